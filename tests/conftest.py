@@ -1,3 +1,11 @@
+import os
+import tempfile
+
 import matplotlib
 
 matplotlib.use("agg")
+# One cache of compiled code for all workers and their subprocesses, and none in the user's home.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="jointfit-tests-")
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from support import (
     LINE,
     MARKER_TRUTH,
@@ -30,9 +31,10 @@ from jointfit.catalog.backend import float64
 from jointfit.cli.main import run as command
 from jointfit.density.build import build_target
 from jointfit.density.target import compiled, value_and_gradient
+from jointfit.density.transport import Centring
 from jointfit.design import blocks
 from jointfit.design.placement import Placement
-from jointfit.sampling import resources, run
+from jointfit.sampling import cache, recentring, resources, run
 
 MODEL = model_of("treated + value(m)")
 TRUTH = {
@@ -72,9 +74,69 @@ def test_a_cohort_with_shared_nodes_recovers_its_truth_and_each_subjects_effects
     assert "fail" not in set(fit.check()["verdict"])
 
 
+def test_recentring_keeps_the_posterior_and_resumes(small, plain, tmp_path, monkeypatch):
+    """So small a study is the hard case: theta moves far from where the subjects were centred."""
+
+    def interrupted(group, kernel, tuning, until, tick):
+        if until > 200:
+            raise KeyboardInterrupt
+        return draw(group, kernel, tuning, until, tick)
+
+    monkeypatch.setattr(blocks, "LARGE_FROM", 100)
+    fit, draw = fitted(MODEL, small, seed=2), run.draw
+    assert_same_posterior(plain, fit)
+    a, b = plain.random_effects(), fit.random_effects()
+    # Each mean has an error of at most sd / sqrt(400), in either fit.
+    assert ((a["mean"] - b["mean"]).abs() < 4.5 * a["sd"] * (2 / 400) ** 0.5).all()
+    monkeypatch.setattr(run, "draw", interrupted)
+    with pytest.warns(jf.ConvergenceWarning, match="interrupted"):
+        fitted(MODEL, small, seed=2, checkpoint=tmp_path / "c")
+    monkeypatch.setattr(run, "draw", draw)
+    resumed = fitted(MODEL, small, seed=2, checkpoint=tmp_path / "c")
+    assert np.array_equal(resumed._posterior.values, fit._posterior.values)
+
+
+def test_recentring_finds_a_normal_posterior_and_survives_an_overflow():
+    rng, shape = np.random.default_rng(0), (2, 3, 5)
+    mean, half = rng.normal(size=shape), rng.normal(size=(2, 3, 3, 5))
+    precision = np.einsum("bikn,bjkn->bijn", half, half) + np.eye(3)[..., None]
+    centring = first = recentring.standard(shape)
+
+    def gradient_at(u):
+        of_z = np.einsum("bijn,bjn->bin", precision, mean - jax.vmap(Centring.place)(centring, u))
+        return np.einsum("bjin,bjn->bin", centring.root, of_z)
+
+    with float64():
+        centring = recentring.improved(centring, lambda u: np.full(shape, np.inf))
+        assert np.array_equal(centring.root, first.root / 2)
+        for _ in range(6):
+            centring = recentring.improved(centring, gradient_at)
+        u = recentring.carried_over(mean + 1, first, centring)
+        assert np.allclose(jax.vmap(Centring.place)(centring, u), mean + 1)
+    whitened = np.einsum("bikn,bijn,bjln->bnkl", centring.root, precision, centring.root)
+    assert np.allclose(whitened, np.eye(3))
+    assert np.allclose(centring.mean, mean)
+
+
+def test_python_keeps_compiled_code_and_leaves_jaxs_settings_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "user_cache_path", lambda _: tmp_path)
+    monkeypatch.setattr(cache, "_LEAST_SECONDS", 0.0)
+    before = jax.config.jax_compilation_cache_dir
+    jax.config.update("jax_compilation_cache_dir", None)
+    try:
+        with cache.cached_code():
+            jax.jit(lambda x: x + 41)(1)
+        jax.jit(lambda x: x + 42)(1)
+        assert jax.config.jax_compilation_cache_dir is None
+    finally:
+        jax.config.update("jax_compilation_cache_dir", before)
+        reset_cache()
+    assert len(list((tmp_path / "compiled").iterdir())) == 1
+
+
 @pytest.mark.parametrize("baseline", ["weibull", "piecewise", "pspline"])
 def test_shared_nodes_converge_to_each_subjects_own(baseline, small, monkeypatch):
-    monkeypatch.setattr(blocks, "SHARED_FROM", 100)
+    monkeypatch.setattr(blocks, "LARGE_FROM", 100)
     case = Likelihood(model_of("value(m)", baseline=baseline), *small)
     case.layout = blocks.Layout.for_fitting(case.design, case.study)
     rule, b = case.layout.initial_rule(), np.random.default_rng(0).normal(0, 0.15, (2, 120))
@@ -106,12 +168,7 @@ def test_batched_chains_and_blocks_give_the_same_posterior(small, plain, monkeyp
 
 def python(folder, code, **variables):
     path = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
-    environment = (
-        os.environ
-        | {"PYTHONPATH": path, "JAX_COMPILATION_CACHE_DIR": str(folder / "cache")}
-        | variables
-    )
-    environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+    environment = os.environ | {"PYTHONPATH": path} | variables
     return subprocess.Popen(
         [sys.executable, "-c", textwrap.dedent(code)], cwd=folder, env=environment
     )
@@ -155,7 +212,9 @@ def test_two_processes_each_hold_half_of_the_subjects(folder, plain):
     code = f"""
         import jax, numpy, test_scale
         from jointfit.cli.main import run
+        test_scale.blocks.LARGE_FROM, usual = 100, test_scale.blocks.LARGE_FROM
         assert run({[*FIT[:6], "--quiet", "--seed", "2", "--out", "two.nc", "--distributed"]}) == 0
+        test_scale.blocks.LARGE_FROM = usual
         found = test_scale.density_and_gradient(test_scale.Placement.available(120))
         numpy.save(f"part{{jax.process_index()}}", found)
     """

@@ -1,21 +1,12 @@
 """Centre a rule on each subject's own posterior in z, by matching its moments."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
-from jointfit.catalog.backend import Array
+from jointfit.density.transport import Centring
 
 _MOST_STEPS = 80
-
-
-class Centring(NamedTuple):
-    mean: Array  # [effect, subject]
-    root: Array  # [effect, effect, subject]
-
-    def place(self, point: Array) -> Array:
-        return self.mean + (self.root * point[:, None]).sum(1)
 
 
 def normalised(log_weights: np.ndarray) -> np.ndarray:

@@ -5,27 +5,33 @@ at the mean of theta, and then serves every draw.
 """
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
-from jointfit.analysis.centring import Centring, centre, normalised
+from jointfit.analysis.centring import centre, normalised
 from jointfit.catalog.backend import Array, float64
 from jointfit.data.study import Study
 from jointfit.density.build import markers_at
 from jointfit.density.markers import marker_log_likelihood
 from jointfit.density.population import Population, population
 from jointfit.density.target import Block, block_terms, compiled
+from jointfit.density.transport import Centring
 from jointfit.design.blocks import Layout
 from jointfit.design.design import Design
 from jointfit.design.form import Form
 from jointfit.design.quadrature import Rule, is_affordable, normal_rule
+from jointfit.sampling.resources import available_threads
 
-_POINTS_AT_ONCE = 32
+_POINTS_AT_ONCE = 16
 _MOST_POINTS = 2100
 TOLERANCE = 0.005  # for any one subject
+# Most subjects' posteriors are so nearly normal that a few points do. Such a rule errs in the
+# same direction for everyone, so it must meet the tolerance for every 100 subjects together.
+_COARSEST_LEVEL = -2
 
 
 @compiled
@@ -88,24 +94,29 @@ def marginal_blocks(
     the change under a finer rule at a few draws."""
     layout = Layout(design, study)
     blocks = Block(markers_at(layout, values.mean(0), with_visits=True), layout.events(rule))
-    trial = values[:: -(-len(values) // 4)]
-    for k, real in enumerate(layout.real):
+    trial, effects = values[:: -(-len(values) // 4)], design.form.effects
+    budget = 2 * _MOST_POINTS * min(1, 200 / len(values))
+
+    def integrate(k: int) -> tuple[np.ndarray, np.ndarray]:
+        real, level = layout.real[k], _COARSEST_LEVEL if effects <= 3 else 0
         with float64():
-            integrator = _Integrator(
-                design.form, jax.tree.map(lambda x, k=k: x[k], blocks), values.mean(0)
-            )
-            level, coarse = 0, integrator.integrals(trial, 0)
+            block = jax.tree.map(lambda x: x[k], blocks)
+            integrator = _Integrator(design.form, block, values.mean(0))
+            coarse = integrator.integrals(trial, level)
             while True:
                 fine = integrator.integrals(trial, level + 1)
                 error = (fine - coarse)[:, real]
-                budget = 2 * _MOST_POINTS * min(1, 200 / len(values))
-                if np.abs(error).max() < tolerance or not is_affordable(
-                    design.form.effects, level + 2, budget
-                ):
-                    break
+                small = np.abs(error).max() < tolerance and (
+                    level >= 0 or 100 * np.abs(error.mean(1)).max() < tolerance
+                )
+                if small or not is_affordable(effects, level + 2, budget):
+                    return integrator.integrals(values, level)[:, real], error.mean(0)
                 level, coarse = level + 1, fine
-            results = integrator.integrals(values, level)[:, real]
-        yield results, error.mean(0)
+
+    threads = available_threads()
+    with ThreadPoolExecutor(threads) as pool:
+        for first in range(0, layout.count, threads):  # so that unread results cannot pile up
+            yield from pool.map(integrate, range(layout.count)[first : first + threads])
 
 
 def marginal_at(design: Design, study: Study, values: np.ndarray) -> pd.DataFrame:

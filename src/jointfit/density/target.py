@@ -11,7 +11,7 @@ from jointfit.catalog.backend import Array
 from jointfit.density.events import event_log_likelihood
 from jointfit.density.markers import beyond_quadratic, effect_terms, free_of_effects
 from jointfit.density.population import Population, constrain, log_prior, with_root
-from jointfit.density.transport import transport
+from jointfit.density.transport import Centring, transport
 from jointfit.design.blocks import EventData
 from jointfit.design.coordinates import Coordinates
 from jointfit.design.form import Form
@@ -42,6 +42,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 class Block(NamedTuple):
     markers: tuple[MarkerData, ...]
     events: EventData
+    centring: Centring | None = None  # if given, the sampled z is first placed by it
 
 
 class Target(NamedTuple):
@@ -64,6 +65,8 @@ def block_terms(
     form: Form, population: Population, z: Array, block: Block
 ) -> tuple[Array, Array, Array]:
     """Each subject's log density, the rest of the block's, and the random effects."""
+    if block.centring is not None:
+        z = block.centring.place(z)
     precision, pull, shares = effect_terms(form, population, block.markers)
     b, log_integral = transport(precision, pull, z)
     own = log_integral - population.log_determinant - 0.5 * sum(z * z)

@@ -4,6 +4,8 @@ With L L' = precision and precision @ mu = pull, z is standard normal if b is no
 precision and mean. The subject axis is last: batched LAPACK is slow on tiny matrices.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +13,17 @@ import numpy as np
 from jointfit.catalog.backend import Array
 
 _UNROLLED_UP_TO = 3
+
+
+class Centring(NamedTuple):
+    """The mean and a root of the covariance of each subject's z, given all of their data."""
+
+    mean: Array  # [effect, subject]
+    root: Array  # [effect, effect, subject]
+
+    def place(self, point: Array) -> Array:
+        """From a standard normal point, [effect] or [effect, subject], to z."""
+        return self.mean + _times(self.root, point.reshape(len(point), -1))
 
 
 def inverse_root(precision: Array) -> Array:
@@ -46,12 +59,13 @@ def _unrolled(precision: Array) -> Array:
     )
 
 
+# Written as sums of rows, these get fused into their users and recomputed, at twice the cost.
 def _times(matrix: Array, vector: Array) -> Array:
-    return sum(matrix[:, k] * vector[k] for k in range(len(vector)))
+    return (matrix * vector).sum(1)
 
 
 def _transposed_times(matrix: Array, vector: Array) -> Array:
-    return sum(matrix[k] * vector[k] for k in range(len(vector)))
+    return (matrix * vector[:, None]).sum(0)
 
 
 @jax.custom_vjp
@@ -85,11 +99,11 @@ def _backward(
     (inverse, u, z), (of_b, of_log), q = saved, cotangents, len(saved[2])
     of_z = _times(inverse, of_b)
     of_u = of_z + of_log * u
-    phi = (np.tril(np.ones((q, q))) - np.eye(q) / 2)[..., None]
-    inner = -phi * ((u + z)[:, None] * of_z + of_u[:, None] * u + np.eye(q)[..., None] * of_log)
-    right: Array = sum(inner[:, k, None] * inverse[k] for k in range(q))
-    of_precision: Array = sum(inverse[k][:, None] * right[k] for k in range(q))
-    return (of_precision + of_precision.swapaxes(0, 1)) / 2, _transposed_times(inverse, of_u), of_z
+    outer = (u + z)[:, None] * of_z + of_u[:, None] * u + np.eye(q)[..., None] * of_log
+    inner = jnp.where(np.tri(q, dtype=bool)[..., None], outer, outer.swapaxes(0, 1))
+    right = (inner[:, :, None] * inverse).sum(1)
+    of_precision = -0.5 * (inverse[:, :, None] * right[:, None]).sum(0)
+    return of_precision, _transposed_times(inverse, of_u), of_z
 
 
 transport.defvjp(_forward, _backward)

@@ -24,7 +24,7 @@ from jointfit.design.timeline import Breaks
 
 T = TypeVar("T")
 BLOCK_SIZE = 1024
-SHARED_FROM = 3000  # subjects
+LARGE_FROM = 3000  # subjects
 
 
 @jax.tree_util.register_dataclass
@@ -97,12 +97,16 @@ class Layout:
         """A large study is sorted by exit, so that each block can share its nodes."""
         order = (
             np.argsort(study.records.exit, kind="stable")
-            if len(study) >= SHARED_FROM
+            if len(study) >= LARGE_FROM
             else np.arange(len(study))
         )
         layout = cls(design, study.of(order), placement=placement)
         layout.order = order
         return layout
+
+    @property
+    def is_large(self) -> bool:
+        return len(self.study) >= LARGE_FROM
 
     def pack(self, values: np.ndarray) -> np.ndarray:
         """[..., subject] to [block, ..., subject], with zeros for padding."""
@@ -270,7 +274,7 @@ class Layout:
         watched = any(h.censoring for h in design.form.hazards) and (entry > design.origin).any()
         own_breaks = len(breaks.time) or design.form.steps or watched
         if (
-            len(entry) < SHARED_FROM
+            not self.is_large
             or kind != "gauss"
             or nodes
             or own_breaks

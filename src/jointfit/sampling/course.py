@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jointfit.data.study import Study
+from jointfit.density.transport import Centring
 from jointfit.design.design import Design
 from jointfit.design.quadrature import Rule
 from jointfit.errors import InputError
@@ -19,7 +20,7 @@ from jointfit.sampling.chain import Chain
 from jointfit.sampling.kernel import Draws, Metric, State, Tuning
 from jointfit.sampling.settings import Settings
 
-_FORMAT = 1
+_FORMAT = 2
 _COUNTERS = ("seed", "stages", "stage", "goal", "until", "caution", "adaptations", "seconds")
 
 
@@ -30,6 +31,7 @@ class Course:
     tuning: Tuning
     chains: list[Chain]
     stages: list[int]  # the lengths of the current warm-up's stages
+    centring: Centring | None
     stage: int = 0  # the next one
     goal: int = 0  # kept draws for each chain; 0 until sampling begins
     until: int = 0  # the end of the current round
@@ -75,6 +77,8 @@ def save(course: Course, expected: dict[str, str], path: Path) -> None:
         "root": course.tuning.metric.root,
         "step": course.tuning.step,
     }
+    if course.centring is not None:
+        arrays |= {f"centring/{name}": part for name, part in course.centring._asdict().items()}
     chains = []
     for c, chain in enumerate(course.chains):
         kept = chain.kept
@@ -118,10 +122,12 @@ def load(path: Path, expected: dict[str, str], seed: int | None) -> Course:
                 Metric(arrays["centre"], arrays["root"]), arrays["step"], notes["reach"]
             )
             chains = [_chain(arrays, c, *own) for c, own in enumerate(notes["chains"])]
+            centring = [arrays[name] for name in arrays if name.startswith("centring/")]
             return Course(
                 rule=Rule(**notes["rule"]),
                 tuning=tuning,
                 chains=chains,
+                centring=Centring(*centring) if centring else None,
                 **{name: notes[name] for name in _COUNTERS},
             )
     except InputError:

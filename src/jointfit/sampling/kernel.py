@@ -1,6 +1,7 @@
 """What the three samplers have in common."""
 
-from typing import Any, NamedTuple
+from copy import copy
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -66,6 +67,14 @@ class Kernel:
         self.z_shape = (blocks, self.form.effects, size)
         # How many draws one compiled call may take: their effects are all held until it returns.
         self.batch = int(np.clip(50_000 // np.prod(self.z_shape), 1, 25))
+
+    def with_blocks(self, **parts: Any) -> Self:
+        """The same kernel, with some parts of the target's blocks replaced."""
+        other, blocks = copy(self), self.target.blocks
+        other.target = self.target._replace(
+            blocks=blocks._replace(**self.form.placement.put(parts))
+        )
+        return other
 
     def acceptance_target(self, caution: int) -> np.ndarray:
         """`caution` counts the adaptations that divergences have caused."""

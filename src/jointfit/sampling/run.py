@@ -17,6 +17,7 @@ from jointfit.catalog.backend import float64
 from jointfit.data.study import Study
 from jointfit.density.build import build_target
 from jointfit.density.population import constrain
+from jointfit.density.transport import Centring
 from jointfit.design.blocks import EventData, Layout
 from jointfit.design.design import Design
 from jointfit.design.pilot import Pilot
@@ -27,6 +28,7 @@ from jointfit.sampling import course as checkpoints
 from jointfit.sampling import outcome
 from jointfit.sampling.accuracy import TOLERANCE, Auditor, Points
 from jointfit.sampling.adaptation import renewed_metric
+from jointfit.sampling.cache import cached_code
 from jointfit.sampling.chain import Chain, Kept, adapt, draw
 from jointfit.sampling.convergence import LEAST_ESS, Diagnostics
 from jointfit.sampling.course import Course
@@ -35,14 +37,22 @@ from jointfit.sampling.kernel import Kernel, Metric, Tuning
 from jointfit.sampling.metropolis import Metropolis
 from jointfit.sampling.outcome import Sample
 from jointfit.sampling.progress import Progress
+from jointfit.sampling.recentring import carried_over, standard
 from jointfit.sampling.resources import bounded_threads, require_memory
 from jointfit.sampling.settings import Settings
-from jointfit.sampling.start import dispersed_start, mode_and_curvature, rough_metric
+from jointfit.sampling.start import (
+    dispersed_start,
+    mode_and_curvature,
+    recentred,
+    rough_metric,
+    settled,
+)
 
 T = TypeVar("T")
 MOST_ADAPTATIONS = 3
 CHECKPOINT_SECONDS = 60.0
 _FIRST_DRAWS = 500
+_SETTLED_STAGES = (15, 30, 40, 30)  # of a warm-up that starts inside the posterior
 _FEWEST_WORTH_KEEPING = 10
 
 
@@ -57,7 +67,7 @@ class Interrupted(KeyboardInterrupt):
 def sample(
     design: Design, study: Study, pilot: Pilot, settings: Settings, checkpoint: Path | None = None
 ) -> Sample:
-    with float64(), bounded_threads(settings.threads) as threads:
+    with float64(), cached_code(), bounded_threads(settings.threads) as threads:
         layout = Layout.for_fitting(design, study, Placement.available(len(study)))
         progress = Progress(settings.progress and jax.process_index() == 0)
         # Shards must meet in the same order, so their chains take turns.
@@ -118,15 +128,19 @@ class _Run:
             )
             require_memory(layout, rule, settings, outcome.room_for_whole_draws(layout))
             self.kernel = _kernel_type(settings.sampler)(layout, build_target(layout, pilot, rule))
+            centring = resumed.centring if resumed else None
+            if not resumed and layout.is_large and self.kernel.uses_gradients:
+                centring = standard(self.kernel.z_shape)
+            self.kernel = self.kernel.with_blocks(centring=centring)
             self.auditor, metric = Auditor(layout), rough_metric(design, study, pilot)
         with self.timed("compile"):
             progress.say("Compiling the model...")
             self.kernel.state_at(metric, np.zeros(design.form.size), np.zeros(self.kernel.z_shape))
         with self.timed("warm-up"):
-            self.course = self.resume(resumed) if resumed else self.begin(metric, rule)
+            self.course = self.resume(resumed) if resumed else self.begin(metric, rule, centring)
         self.course.seconds = self.seconds
 
-    def begin(self, metric: Metric, rule: Rule) -> Course:
+    def begin(self, metric: Metric, rule: Rule, centring: Centring | None) -> Course:
         seed = self.settings.seed
         if seed is None:
             if jax.process_count() > 1:
@@ -134,11 +148,14 @@ class _Run:
             seed = secrets.randbits(31)
         if self.kernel.uses_gradients:
             metric = mode_and_curvature(self.kernel, metric)
-        rngs = np.random.default_rng(seed).spawn(self.settings.chains)
+        shared, stages = np.random.default_rng(seed), list(self.kernel.stages)
+        if centring is not None:
+            self.kernel, metric, centring = settled(self.kernel, metric, centring, shared)
+            stages = list(_SETTLED_STAGES)
+        rngs = shared.spawn(self.settings.chains)
         chains = [Chain(dispersed_start(self.kernel, metric, rng), rng) for rng in rngs]
-        return Course(
-            seed, rule, Tuning(metric, self.kernel.initial_step), chains, list(self.kernel.stages)
-        )
+        tuning = Tuning(metric, self.kernel.initial_step)
+        return Course(seed, rule, tuning, chains, stages, centring)
 
     def resume(self, course: Course) -> Course:
         state = course.chains[0].state
@@ -214,15 +231,18 @@ class _Run:
             and self.settings.nodes is None
             and (rule := self.auditor.refine(*self.audit_points(40, skipped))) != course.rule
         ):
-            target = self.kernel.target
-            blocks = target.blocks._replace(events=self.layout.events(rule))
-            course.rule, self.kernel = (
-                rule,
-                type(self.kernel)(self.layout, target._replace(blocks=blocks)),
-            )
+            course.rule = rule
+            self.kernel = self.kernel.with_blocks(events=self.layout.events(rule))
+        if (before := course.centring) is not None:
+            self.kernel, course.centring = recentred(self.kernel, metric, before)
+            # This posterior is so nearly normal that much of the reach is the noise in a
+            # largest eigenvalue, and paths that are too long stop the tails from mixing.
+            reach = max(1.0, reach / (1 + 0.7 * (x.shape[1] / len(x)) ** 0.5))
         for chain in course.chains:
-            theta = old.centre + old.root @ np.asarray(chain.state.x)
-            chain.state = self.kernel.state_at(metric, metric.whiten(theta), chain.state.z)
+            theta, z = old.centre + old.root @ np.asarray(chain.state.x), chain.state.z
+            if before is not None and course.centring is not None:
+                z = carried_over(np.asarray(z), before, course.centring)
+            chain.state = self.kernel.state_at(metric, metric.whiten(theta), z)
         course.tuning = Tuning(metric, course.tuning.step, reach)
 
     def warm_up(self) -> None:

@@ -4,12 +4,15 @@ import numpy as np
 
 from jointfit.data.study import Study
 from jointfit.density.population import unconstrain
+from jointfit.density.transport import Centring
 from jointfit.design.coordinates import coordinates
 from jointfit.design.design import Design
 from jointfit.design.pilot import Pilot
 from jointfit.errors import InputError
 from jointfit.sampling.kernel import Kernel, Metric, State
+from jointfit.sampling.recentring import improved
 
+_MOST_ROUNDS = 8
 _DISPERSION = 2.0  # of the starting points, in posterior SDs
 
 
@@ -39,12 +42,12 @@ def rough_metric(design: Design, study: Study, pilot: Pilot) -> Metric:
     return Metric(centre, np.diag(sd))
 
 
-def mode_and_curvature(kernel: Kernel, rough: Metric) -> Metric:
-    """Damped Newton steps in theta, with z held at 0.
+def mode_and_curvature(kernel: Kernel, rough: Metric, z: np.ndarray | None = None) -> Metric:
+    """Damped Newton steps in theta, with z held fixed, by default at 0.
 
     The joint mode over theta and z is no use: there, the associations run away.
     """
-    z, size = np.zeros(kernel.z_shape), len(rough.centre)
+    z, size = np.zeros(kernel.z_shape) if z is None else z, len(rough.centre)
 
     def evaluate(x: np.ndarray) -> tuple[float, np.ndarray]:
         state = kernel.state_at(rough, x, z)
@@ -79,6 +82,35 @@ def mode_and_curvature(kernel: Kernel, rough: Metric) -> Metric:
         else:
             break
     return Metric(rough.centre + rough.root @ x, rough.root @ np.linalg.cholesky(covariance))
+
+
+def recentred(kernel: Kernel, metric: Metric, centring: Centring) -> tuple[Kernel, Centring]:
+    """A better centring of the subjects, at the metric's centre, and the kernel that uses it."""
+    x = np.zeros(len(metric.centre))
+    centring = improved(centring, lambda z: np.asarray(kernel.state_at(metric, x, z).of_z))
+    return kernel.with_blocks(centring=centring), centring
+
+
+def settled(
+    kernel: Kernel, metric: Metric, centring: Centring, rng: np.random.Generator
+) -> tuple[Kernel, Metric, Centring]:
+    """Centre the subjects and theta in turn, until theta is within reach of its posterior.
+
+    In a large study, the mode at z = 0 is many SDs away. One draw of z stands in for the integral
+    over it, with an error of about one SD.
+    """
+    z, zero = rng.standard_normal(kernel.z_shape), np.zeros(len(metric.centre))
+    for _ in range(_MOST_ROUNDS):
+        kernel, centring = recentred(kernel, metric, centring)
+        state = kernel.state_at(metric, zero, z)
+        slope = np.asarray(state.of_x)
+        if not np.isfinite([float(state.log_density), *slope]).all():
+            z = z / 2
+        elif slope @ slope < len(slope):
+            break
+        else:
+            metric = mode_and_curvature(kernel, metric, z)
+    return kernel, metric, centring
 
 
 def dispersed_start(kernel: Kernel, metric: Metric, rng: np.random.Generator) -> State:

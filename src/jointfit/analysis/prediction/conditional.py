@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jointfit.analysis.centring import Centring, centre, normalised
+from jointfit.analysis.centring import centre, normalised
 from jointfit.analysis.prediction.setup import future_of, initial_rule
 from jointfit.catalog.backend import Array, float64
 from jointfit.data.study import Study
@@ -20,6 +20,7 @@ from jointfit.density.hazard import subjects_given
 from jointfit.density.incidence import Future, incidences
 from jointfit.density.population import Population, population
 from jointfit.density.target import Block, block_terms, compiled
+from jointfit.density.transport import Centring
 from jointfit.design.blocks import Layout
 from jointfit.design.design import Design
 from jointfit.design.form import Form
