@@ -1,13 +1,16 @@
-"""Time jointfit's command line and the NumPyro peer, each as a whole process.
+"""Time jointfit's command line and its peers, each as a whole process.
 
-    python -m benchmarks.run [WORKLOAD ...]
+    python -m benchmarks.run [--long] [WORKLOAD ...]
 
 The measure is the smallest bulk ESS over the population parameters, per second of wall time.
-`aids_value` is not bundled: set AIDS_FOLDER to a folder with aids_visits.csv and aids_subjects.csv.
+`--long` also measures the peak memory at ten times the draws. stan_jm runs where R has rstanarm.
+Two studies are not bundled: set STUDIES_FOLDER to a folder with aids_visits.csv, aids_subjects.csv,
+nafld_labs.csv.gz and nafld_subjects.csv.
 """
 
 import io
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,9 +19,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
+from arviz_stats.base import array_stats
 
 import jointfit as jf
-from benchmarks.workloads import WORKLOADS, tables, truth
+from benchmarks.workloads import NOT_BUNDLED, WORKLOADS, tables, truth
 
 PEER_UP_TO = 5000  # subjects; beyond that the peer takes hours
 
@@ -43,7 +47,22 @@ def measure(module, arguments, cache):
     return Process(output, time.perf_counter() - start, peak, os.waitstatus_to_exitcode(status))
 
 
-def compare(name, folder):
+def stan_jm(workload, visits, subjects, folder):
+    """Its ESS per second, or None where it is not installed."""
+    probe = ["Rscript", "-e", "library(rstanarm); library(data.table)"]
+    if not shutil.which("Rscript") or subprocess.run(probe, capture_output=True).returncode:
+        return None
+    (marker,) = jf.JointModel.from_toml(workload.path).markers.values()
+    hazard = f"Surv({workload.exit}, {workload.died}) ~ {' + '.join(workload.covariates)}"
+    script, out = Path(__file__).with_name("stan_jm.R"), folder / "stan.csv"
+    start = time.perf_counter()
+    arguments = [visits, subjects, marker.formula, hazard, workload.time, out]
+    subprocess.run(["Rscript", script, *arguments], check=True, capture_output=True)
+    seconds, draws = time.perf_counter() - start, pd.read_csv(out).to_numpy().T
+    return array_stats.ess(draws.reshape(len(draws), 2, -1)).min() / seconds
+
+
+def compare(name, folder, long):
     workload, visits, subjects = WORKLOADS[name], folder / "visits.csv", folder / "subjects.csv"
     for table, path in zip(tables(workload), (visits, subjects), strict=True):
         table.to_csv(path, index=False)
@@ -75,6 +94,9 @@ def compare(name, folder):
             abs(row.mean - values[row.submodel][row.term]) / row.sd for row in table.itertuples()
         ]
         results["largest error, in posterior SDs"] = max(errors)
+    if long:
+        longer = ours("long", "--draws", 10 * fit.to_arviz()["posterior"].sizes["draw"])
+        results["ten times the draws: peak MB"] = longer.megabytes
     if count > PEER_UP_TO:
         return results
 
@@ -90,8 +112,9 @@ def compare(name, folder):
         "cached: times the peer": ess(cached) / cached.seconds / peer_speed,
         "cold: peak MB": cold.megabytes,
     }
-    if name == "pbc_value":
-        results["ten times the draws: peak MB"] = ours("long", "--draws", 10_000).megabytes
+    if name == "pbc_value" and (speed := stan_jm(workload, visits, subjects, folder)):
+        results["stan_jm: ESS/s"] = speed
+        results["cold: times stan_jm"] = results["cold: ESS/s"] / speed
     return results
 
 
@@ -107,14 +130,15 @@ def floor():
     return 1e9 * (time.process_time() - start) / 5000 / 256
 
 
-def main(names):
-    results = {}
-    for name in names or [n for n in WORKLOADS if n != "aids_value" or "AIDS_FOLDER" in os.environ]:
+def main(arguments):
+    results, names = {}, [name for name in arguments if name != "--long"]
+    at_hand = [n for n in WORKLOADS if n not in NOT_BUNDLED or "STUDIES_FOLDER" in os.environ]
+    for name in names or at_hand:
         with tempfile.TemporaryDirectory() as folder:
-            results[name] = compare(name, Path(folder))
+            results[name] = compare(name, Path(folder), "--long" in arguments)
         print(name, results[name], file=sys.stderr)
     rows = list(dict.fromkeys(row for found in results.values() for row in found))
-    print(pd.DataFrame(results).loc[rows].round(1).to_string(na_rep=""))
+    print(pd.DataFrame(results).loc[rows].round(2).to_string(na_rep=""))
     print(f"The floor: {floor():.0f} ns of one core for each subject.")
 
 

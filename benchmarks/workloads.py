@@ -42,6 +42,8 @@ WORKLOADS = {
 COHORTS = (1000, 5000, 10_000, 100_000)
 WORKLOADS |= {f"cohort_{n}": Workload("cohort", (("y", False),), subjects=n) for n in COHORTS}
 WORKLOADS["square_100000"] = Workload("cohort_square", (("y", False),), True, subjects=100_000)
+WORKLOADS["nafld"] = Workload("nafld", ())
+NOT_BUNDLED = ("aids_value", "nafld")
 
 
 def truth(workload):
@@ -61,11 +63,13 @@ def tables(workload):
     """A study, or a cohort seen at 0 and then yearly within 0.3, and censored between 2 and 12."""
     import jointfit as jf  # the peer reads this module too, and must not pay for the import
 
+    folder = Path(os.environ.get("STUDIES_FOLDER", "."))
     if workload.model == "aids_value":
-        return tuple(
-            pd.read_csv(Path(os.environ["AIDS_FOLDER"]) / f"aids_{name}.csv")
-            for name in ("visits", "subjects")
-        )
+        return tuple(pd.read_csv(folder / f"aids_{name}.csv") for name in ("visits", "subjects"))
+    if workload.model == "nafld":
+        labs = pd.read_csv(folder / "nafld_labs.csv.gz")
+        impossible = (labs["test"] == "sbp") & ~labs["value"].between(50, 300)
+        return labs[~impossible], pd.read_csv(folder / "nafld_subjects.csv")
     if not (n := workload.subjects):
         return jf.datasets.pbc()
     rng = np.random.default_rng(1)
