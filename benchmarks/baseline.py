@@ -78,9 +78,15 @@ def build(workload, visits, subjects):
 
 
 def main(name, visits, subjects):
-    model = build(WORKLOADS[name], pd.read_csv(visits), pd.read_csv(subjects))
+    workload, start = WORKLOADS[name], numpyro.infer.init_to_median
+    model = build(workload, pd.read_csv(visits), pd.read_csv(subjects))
+    if workload.subjects > 1000:  # among so many, a chain that starts at the median gets stuck
+        flat = {"alpha": np.zeros(1), "gamma": np.zeros(2), "beta": np.zeros(2), "level": -3.0}
+        spread = {"sd": np.array([1.0, 0.3]), "root": np.eye(2), "sigma0": 1.0, "shape": 1.0}
+        zeros = np.zeros((workload.subjects, 2))
+        start = numpyro.infer.init_to_value(values=flat | spread | {"z": zeros})
     mcmc = numpyro.infer.MCMC(
-        numpyro.infer.NUTS(model, init_strategy=numpyro.infer.init_to_median),
+        numpyro.infer.NUTS(model, init_strategy=start),
         num_warmup=600,
         num_samples=4000,
         num_chains=2,
@@ -90,8 +96,8 @@ def main(name, visits, subjects):
     draws = mcmc.get_samples(group_by_chain=True)
     population = [np.reshape(v, (2, 4000, -1)) for k, v in draws.items() if k not in ("z", "root")]
     series = np.moveaxis(np.concatenate(population, -1), -1, 0)
-    if array_stats.rhat(series).max() > 1.05:
-        raise SystemExit("The peer's chains have not mixed, so a ratio to it would mean nothing.")
+    if (r_hat := array_stats.rhat(series).max()) > 1.05:
+        raise SystemExit(f"The peer's R-hat is {r_hat:.2f}, so a ratio to it would mean nothing.")
     print(array_stats.ess(series).min())
 
 

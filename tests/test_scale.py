@@ -109,7 +109,7 @@ def test_recentring_finds_a_normal_posterior_and_survives_an_overflow():
     with float64():
         centring = recentring.improved(centring, lambda u: np.full(shape, np.inf))
         assert np.array_equal(centring.root, first.root / 2)
-        for _ in range(6):
+        for _ in range(9):
             centring = recentring.improved(centring, gradient_at)
         u = recentring.carried_over(mean + 1, first, centring)
         assert np.allclose(jax.vmap(Centring.place)(centring, u), mean + 1)
@@ -120,7 +120,7 @@ def test_recentring_finds_a_normal_posterior_and_survives_an_overflow():
 
 def test_python_keeps_compiled_code_and_leaves_jaxs_settings_alone(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "user_cache_path", lambda _: tmp_path)
-    monkeypatch.setattr(cache, "_LEAST_SECONDS", 0.0)
+    monkeypatch.setattr(cache, "LEAST_SECONDS", 0.0)
     before = jax.config.jax_compilation_cache_dir
     jax.config.update("jax_compilation_cache_dir", None)
     try:

@@ -109,7 +109,7 @@ def marginal_blocks(
                 small = np.abs(error).max() < tolerance and (
                     level >= 0 or 100 * np.abs(error.mean(1)).max() < tolerance
                 )
-                if small or not is_affordable(effects, level + 2, budget):
+                if small or (level >= 0 and not is_affordable(effects, level + 2, budget)):
                     return integrator.integrals(values, level)[:, real], error.mean(0)
                 level, coarse = level + 1, fine
 

@@ -13,7 +13,7 @@ import numpy as np
 from jointfit.density.transport import Centring
 
 _NODE = 3**0.5  # of the three-point Gauss-Hermite rule
-_PRECISIONS = (0.7, 100.0)  # how far one update may widen or narrow a subject's spread
+_PRECISIONS = (0.5, 6.0)  # how far one update may widen or narrow a subject's spread
 _LONGEST_MOVE = 2.0
 
 
