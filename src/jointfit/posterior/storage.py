@@ -17,6 +17,7 @@ from jointfit.errors import InputError
 from jointfit.files import replacing
 from jointfit.posterior.estimates import Estimates
 from jointfit.posterior.posterior import Posterior
+from jointfit.posterior.screening import require_self_contained
 from jointfit.sampling.convergence import Diagnostics
 from jointfit.sampling.outcome import Effects
 from jointfit.spec.expression import UserFunctions, is_text
@@ -122,6 +123,7 @@ def load(
     if not Path(path).is_file():
         raise InputError(f"There is no file {path}.")
     try:
+        require_self_contained(Path(path))
         with xr.open_datatree(Path(path), engine="h5netcdf", phony_dims="sort") as tree:
             if tree.attrs["jointfit_format"] > FORMAT_VERSION:
                 raise InputError(f"{path} was written by a newer jointfit. Upgrade to read it.")
@@ -133,7 +135,7 @@ def load(
             )
     except InputError:
         raise
-    except (OSError, LookupError, ValueError, TypeError, RuntimeError) as error:
+    except (OSError, LookupError, ValueError, TypeError, RuntimeError, AttributeError) as error:
         raise InputError(
             f"{path} is not a complete jointfit fit file. Was it cut short, or written by another "
             "program?"
