@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-all lint benchmark calibration
+.PHONY: demo test test-all test-install lint docs limits benchmark calibration
 
 demo: $(VENV)/.installed
 	$(BIN)/jointfit demo
@@ -18,6 +18,15 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/mkdocs build --strict --quiet
+
+test-install: $(VENV)/.installed
+	$(BIN)/python -m studies.install
+
+limits: $(VENV)/.installed
+	$(BIN)/python -m studies.limits
 
 benchmark: $(VENV)/.installed-benchmark
 	$(BIN)/python -m benchmarks.run

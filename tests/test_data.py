@@ -207,6 +207,31 @@ def test_a_stray_cell_is_named(tables, cell):
     refused(rf"'x'.*'{cell}' \(row 3\)", visits, subjects)
 
 
+def test_codes_that_the_user_declares_missing(tables):
+    visits, subjects = tables[0].astype({"y": object}), tables[1]
+    visits.loc[[3, 4, 5], "y"] = ["N/A", "-99.0", -99]
+    audit = model_of(missing={"y": ["n/a", -99]}).audit(visits, subjects)
+    assert (audit["m"]["measurements used"], audit["m"]["left out: value missing"]) == (57, 3)
+    long = visits.rename(columns={"y": "result"}).assign(test="y")
+    for name in ("y", "result"):
+        model = model_of(long=("test", "result"), missing={name: ["n/a", -99]})
+        assert model.audit(long, subjects) == audit
+
+
+def test_measurements_do_not_become_a_factor():
+    visits, subjects = small_study()
+    text = subjects["x"].abs().round(2).astype(str)
+    mistyped = text.mask(text.index == 3, "<0.5").astype("category")
+    for cells, message in [
+        (mistyped, r"'<0.5' \(row 3\)"),
+        (text.astype("category"), "as categories"),
+        (text + " mg", r"mg' \(row 0\)"),
+    ]:
+        refused(message, visits, subjects.assign(x=cells))
+    doses = subjects.assign(x=np.resize(["10 mg", "20 mg"], 40))
+    assert "x[20 mg]" in set(model_of().priors(visits, doses)["term"])
+
+
 def test_a_misspelt_column_gets_the_nearest_name(tables):
     refused("'arms'. Did you mean 'arm'", *tables, hazard="arms")
 

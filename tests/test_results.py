@@ -186,11 +186,14 @@ def test_a_bad_model_file(tmp_path, old, new, message, capsys):
 
 
 def test_text_in_csv_cannot_become_a_spreadsheet_formula():
-    assert (
-        as_csv(pd.DataFrame({"id": ["=1+1", "a"], "x": [-1.0, 2.0]})) == "id,x\n'=1+1,-1.0\na,2.0\n"
-    )
+    risky = ["=1+1", "@SUM(1)", "+cmd", "-1+2", " =1", "a;=1+1"]
+    table = pd.DataFrame({"=id": [*risky, "-", "-1.5"], "x": -1.0}).astype({"=id": "category"})
+    found = pd.read_csv(io.StringIO(as_csv(table)))
+    assert found["'=id"].tolist() == [*(f"'{text}" for text in risky[:-1]), "a;'=1+1", "-", "-1.5"]
+    assert (found["x"] == -1).all()
 
 
+@pytest.mark.slow
 def test_demo(capsys):
     assert run(["demo", "--quiet"]) == 0
     assert "I(value(bili)**2)" in capsys.readouterr().out

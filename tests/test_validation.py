@@ -10,10 +10,11 @@ import pytest
 from sksurv import metrics
 from sksurv.linear_model import CoxPHSurvivalAnalysis
 from sksurv.util import Surv
-from support import LINE, MARKER_TRUTH, fitted, model_of, people, simulated
+from support import LINE, MARKER_TRUTH, Likelihood, fitted, model_of, people, simulated, small_study
 
 import jointfit as jf
 from jointfit.analysis.validation.landmarks import Landmark, cox_risks, marginal_risks
+from jointfit.analysis.validation.run import require_scorable
 from jointfit.analysis.validation.scores import censoring_weights, scores
 from jointfit.cli.main import run
 
@@ -166,3 +167,11 @@ def test_a_level_too_rare_to_cross_validate_is_refused_before_any_refit():
     with pytest.raises(jf.InputError, match="Too few subjects have rare in 'site'"):
         fit.validate(landmark=1, horizon=4, executor=executor)
     assert executor.jobs == []
+
+
+def test_a_covariate_from_after_the_landmark_is_not_carried_back():
+    visits, subjects = small_study()
+    visits = visits.assign(dose=np.arange(len(visits)) % 3).query("id != 5 or t > 1")
+    case = Likelihood(model_of("value(m)", "y ~ dose + (1 | id)"), visits, subjects)
+    with pytest.raises(jf.InputError, match="'dose'.*not yet known for subjects 5\\."):
+        require_scorable(case.design, case.study, np.array([[1.0, 5.0]]))

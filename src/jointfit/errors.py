@@ -25,12 +25,22 @@ def unknown(what: str, name: object, valid: Iterable[str]) -> InputError:
     """The error for a name that does not exist, with the nearest one and the valid ones."""
     choices = [str(choice) for choice in valid]
     folded = {choice.casefold(): choice for choice in choices}
-    nearest = difflib.get_close_matches(str(name).casefold(), folded, n=1)
+    nearest = difflib.get_close_matches(str(name)[:100].casefold(), folded, n=1)
     hint = f" Did you mean '{folded[nearest[0]]}'?" if nearest else ""
-    return InputError(f"Unknown {what}: '{name}'.{hint} Valid: {listing(choices, 40) or 'none'}.")
+    return InputError(
+        f"Unknown {what}: '{str(name)[:200]}'.{hint} Valid: {listing(choices, 40) or 'none'}."
+    )
 
 
 def require_choice(what: str, name: object, valid: Iterable[str]) -> None:
     choices = list(valid)
     if name not in choices:
         raise unknown(what, name, choices)
+
+
+def chosen(what: str, name: object, valid: Iterable[str]) -> str:
+    """The valid name that this one is, in any letter case."""
+    choices = {choice.casefold(): choice for choice in valid}
+    if not isinstance(name, str) or name.casefold() not in choices:
+        raise unknown(what, name, choices.values())
+    return choices[name.casefold()]

@@ -1,6 +1,7 @@
 """Writing a file so that it is either complete or not there."""
 
 import os
+import re
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -8,6 +9,12 @@ from os import PathLike
 from pathlib import Path
 
 from jointfit.errors import InputError
+
+
+def file_and_sheet(path: str | PathLike[str]) -> tuple[Path, str | None]:
+    """`study.xlsx#visits` is one sheet of a workbook."""
+    match = re.fullmatch(r"(.*?\.xls[xm]?)#(.+)", str(path), re.IGNORECASE)
+    return (Path(match[1]), match[2]) if match and not os.path.exists(path) else (Path(path), None)
 
 
 def _beside(path: Path) -> Path:
@@ -22,7 +29,8 @@ def require_writable(
     if target.exists():
         if not target.is_file():
             raise InputError(f"{path} is not a file. Give a file's name.")
-        if any(source and Path(source).exists() and target.samefile(source) for source in inputs):
+        sources = [file_and_sheet(source)[0] for source in inputs if source]
+        if any(source.exists() and target.samefile(source) for source in sources):
             raise InputError(
                 f"{path} is one of the inputs, and will not be replaced. Choose another name."
             )

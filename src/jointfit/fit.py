@@ -120,7 +120,7 @@ class Fit(Predictor):
         curve = association_curve(
             self._shown(), association, event, reference, values, at or {}, level
         )
-        return AssociationCurve(*curve, self.converged)
+        return AssociationCurve(**vars(curve), converged=self.converged)
 
     def simulate(
         self,

@@ -48,6 +48,10 @@ class JointModel(ModelSpec):
         long: For a long visits table, the columns that hold a test's name and its value.
         late_visits: What to do with visits after follow-up ends: `error`, `keep` or `drop`.
         incomplete: What to do with subjects who lack a covariate: `error` or `drop`.
+        dates: If times are dates: the `origin` column, a `unit`, and optionally the `order` of day
+            and month and the `columns` that hold dates.
+        missing: For each column, the codes that mean missing, such as `{"bili": [-99, "n/a"]}`.
+        wide: For a table with a column for each visit, their pattern, such as `{"y": "y_week*"}`.
     """
 
     def audit(self, visits: Visits, subjects: TableLike | None = None) -> Audit:

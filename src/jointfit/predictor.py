@@ -199,10 +199,7 @@ class Predictor:
             shared = set.intersection(*map(set, scenarios.values()))
             first = next(iter(scenarios.values()))
             over = pd.DataFrame(
-                [
-                    {self.model.subject_id or self.model.id: 1}
-                    | {name: first[name] for name in shared}
-                ]
+                [{self.model.roster_id: 1} | {name: first[name] for name in shared}]
             )
             try:
                 return read_history(self.model, None, over, "last", self._estimates.design.origin)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from jointfit.analysis.curve import Curve
 from jointfit.display.text import as_text
 from jointfit.errors import InputError, listing, unknown
 from jointfit.spec.submodel import same_term
@@ -48,15 +49,9 @@ class Residuals:
 
 
 @dataclass(frozen=True, repr=False)
-class AssociationCurve:
+class AssociationCurve(Curve):
     """The hazard ratio in `table`, from `reference`. 95% of the events lie in `supported`."""
 
-    event: str
-    reading: str
-    reference: float
-    supported: tuple[float, float]
-    table: pd.DataFrame
-    turning_point: pd.DataFrame
     converged: bool
 
     def plot(self) -> "Figure":

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -30,7 +31,8 @@ SUPPORT = (0.025, 0.975)
 _MOST_DRAWS = 4000
 
 
-class Curve(NamedTuple):
+@dataclass(frozen=True, repr=False)
+class Curve:
     event: str
     reading: str
     reference: float

@@ -11,6 +11,7 @@ from jointfit.analysis.event_times import draw_effects, event_times
 from jointfit.analysis.inverse import solve, solve_indicators
 from jointfit.analysis.measuring import draw_values
 from jointfit.analysis.parameter_values import to_names
+from jointfit.data.clock import as_dates
 from jointfit.data.plan import Plan
 from jointfit.data.study import NO_EVENT, Records
 from jointfit.design.design import Design
@@ -102,6 +103,8 @@ def _visits_table(
                 "supported."
             )
         responses |= solve(spec, response, y)
+    if plan.origins is not None:
+        table = as_dates(spec, table, plan.origins.iloc[plan.visit_rows.subject[attended]])
     if spec.long is None:
         return table.assign(**responses)
     return pd.concat(
@@ -127,4 +130,10 @@ def _subjects_table(design: Design, plan: Plan) -> pd.DataFrame:
         columns |= solve(
             spec, surv.upper, np.where(cause == NO_EVENT, np.nan, records.upper[subject])
         )
-    return plan.subjects[begun].reset_index(drop=True).assign(**columns)
+    table = plan.subjects[begun].reset_index(drop=True).assign(**columns)
+    if plan.origins is None:
+        return table
+    origins = plan.origins.iloc[subject]
+    if spec.dates["origin"].casefold() not in table.columns.str.casefold():
+        table[spec.dates["origin"]] = origins.array
+    return as_dates(spec, table, origins)

@@ -3,11 +3,21 @@
 import numpy as np
 import pandas as pd
 
-from jointfit.data.sources import compared_texts, one_per_group, reader
+from jointfit.data.clock import subject_times
+from jointfit.data.opening import open_table
+from jointfit.data.sources import one_per_group
 from jointfit.data.table import TableLike
+from jointfit.data.wanted import Wanted
 from jointfit.errors import InputError, listing, unknown
 from jointfit.posterior.posterior import Posterior
-from jointfit.spec.expression import check_expression, columns_in, is_text, labels, on_columns
+from jointfit.spec.expression import (
+    check_expression,
+    columns_in,
+    compared_texts,
+    is_text,
+    labels,
+    on_columns,
+)
 from jointfit.spec.syntax import parse
 
 
@@ -22,18 +32,21 @@ def subject_values(posterior: Posterior, text: str, subjects: TableLike | None) 
         if not pd.isna(values).any()
     }
     columns |= study.covariates.fixed | study.outcomes
+    if subjects is not None:  # the fit may hold a column's codes, where the file has its labels
+        compared = {name for _, name, _ in compared_texts(node)}
+        columns = {n: v for n, v in columns.items() if n not in compared or is_text(v)}
     for name in (name for name in columns_in(node) if name not in columns):
         if subjects is None:
             raise InputError(
                 f"{unknown('column in the fit', name, columns)} For any other, give the subjects "
                 "table too."
             )
-        table = reader(spec, [node])(subjects, "subjects")
-        table, ids = table.identified(spec.subject_id or spec.id)
+        table = open_table(subjects, "subjects", Wanted.for_expression(spec, node))
+        table, ids = table.identified(spec.roster_id)
         position = pd.Index(study.ids, dtype=object).get_indexer(ids)
         known = position >= 0
         columns[name], varying = one_per_group(
-            table.values(name)[known], position[known], len(study)
+            subject_times(spec, table, name)[known], position[known], len(study)
         )
         if len(bad := np.union1d(varying, np.flatnonzero(pd.isna(columns[name])))):
             raise InputError(

@@ -1,4 +1,4 @@
-"""The commands `demo`, `fit` and `summary`."""
+"""The commands `demo`, `audit`, `fit` and `summary`."""
 
 import os
 import sys
@@ -42,6 +42,24 @@ def demo(
         result.save(out)
     show(result.summary(), format)
     return conclude(result, format)
+
+
+def audit(
+    model: Path, /, *, visits: list[str], subjects: Path | None = None, format: Format = "table"
+) -> None:
+    """Read the files as `fit` would, and say what is used and left out.
+
+    Args:
+        model: The model, as TOML.
+        visits: A file with a row for each visit. Repeat it as MARKER=FILE for a file per marker.
+        subjects: A file with a row for each subject, unless the visits have the event's columns.
+    """
+    description = jf.JointModel.from_toml(model)
+    found = description.audit(visit_files(visits, list(description.markers))[0], subjects)
+    if format == "table":
+        print(found)
+    else:
+        show(found.to_frame(), format)
 
 
 def fit(

@@ -7,10 +7,10 @@ import warnings
 from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError, Parameter
-from platformdirs import user_cache_path
 
 from jointfit.cli import checking, fitting, predicting, simulating
 from jointfit.errors import ConvergenceWarning, InputError
+from jointfit.sampling import cache
 
 app = App(
     name="jointfit",
@@ -20,6 +20,7 @@ app = App(
 )
 for command in (
     fitting.demo,
+    fitting.audit,
     fitting.fit,
     fitting.summary,
     checking.check,
@@ -40,15 +41,21 @@ def run(arguments: Sequence[str] | None = None) -> int:
             warnings.simplefilter("ignore", ConvergenceWarning)  # each command prints the verdict
             return int(app(arguments, exit_on_error=False, print_error=False) or 0)
     except (InputError, CycloptsError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 2
+        advice = str(error)
+    except BrokenPipeError:
+        raise
+    except OSError as error:  # such as a full disk
+        advice = f"{error}. No file was replaced."
+    except MemoryError:
+        advice = "The memory ran out. Use fewer draws or chains, or a larger machine."
+    print(f"Error: {advice}", file=sys.stderr)
+    return 2
 
 
 def main() -> int:
     """Set up the process, which a library call must not do, and run."""
-    cache = user_cache_path("jointfit") / "compiled"
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache.folder()))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", str(cache.LEAST_SECONDS))
     os.environ.setdefault("MPLBACKEND", "agg")
     # Importing and tracing make millions of objects that stay, and each collection visits them all.
     gc.set_threshold(200_000, 50, 100)

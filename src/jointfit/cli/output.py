@@ -19,19 +19,17 @@ Format: TypeAlias = Annotated[
 ]
 Quiet: TypeAlias = Annotated[bool, Parameter(negative="", help="Show no audit and no progress.")]
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+# A spreadsheet may also start a new cell after a semicolon or a tab.
+_FORMULA_START = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@＝＋－＠].)", re.DOTALL)
+_NUMBER = re.compile(r"[-+][0-9.]+([eE][-+]?[0-9]+)?")
 
 
 def as_csv(table: "pd.DataFrame") -> str:
     """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
 
     def inert(cell: Any) -> Any:
-        risky = isinstance(cell, str) and cell.startswith(_FORMULA_STARTS)
-        return (
-            f"'{cell}"
-            if risky and not re.fullmatch(r"[-+][0-9.]+([eE][-+]?[0-9]+)?", cell)
-            else cell
-        )
+        harmless = not isinstance(cell, str) or _NUMBER.fullmatch(cell)
+        return cell if harmless else _FORMULA_START.sub(r"\1'", cell)
 
     safe = table.rename(columns=inert)
     for name in safe.select_dtypes(exclude="number"):

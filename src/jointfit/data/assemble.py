@@ -6,30 +6,25 @@ from difflib import SequenceMatcher
 import pandas as pd
 
 from jointfit.data.audit import Audit, audit
+from jointfit.data.clock import on_the_clock
 from jointfit.data.measurements import read_measurements
 from jointfit.data.records import Episodes, read_records
-from jointfit.data.sources import (
-    IncompleteError,
-    Sources,
-    Visits,
-    compared_texts,
-    expressions,
-    factor_columns,
-    link,
-)
+from jointfit.data.sources import IncompleteError, Sources, Visits, link
 from jointfit.data.study import Study
 from jointfit.data.table import TableLike
+from jointfit.data.wanted import Wanted, factor_columns
 from jointfit.errors import InputError, listing
-from jointfit.spec.expression import columns_in, is_text, labels
+from jointfit.spec.expression import columns_in, compared_texts, is_text, labels
 from jointfit.spec.model import ModelSpec
 
 
 def assemble(spec: ModelSpec, visits: Visits, subjects: TableLike | None) -> tuple[Study, Audit]:
-    sources = link(spec, visits, subjects)
+    wanted = Wanted.of(spec)
+    sources = link(wanted, visits, subjects)
     dropped: Counter[str] = Counter()
     while True:
         try:
-            study, left_out = _read(spec, sources)
+            study, left_out = _read(spec, on_the_clock(wanted, sources))
             break
         except IncompleteError as gap:
             if spec.incomplete != "drop":
@@ -67,7 +62,7 @@ def declared_levels(spec: ModelSpec, sources: Sources) -> dict[str, list[str]]:
     responses = {name for marker in spec.markers.values() for name in columns_in(marker.response)}
     return {
         name: declared
-        for node in expressions(spec)
+        for node in spec.expressions
         for name in columns_in(node)
         for table, _ in (sources.subjects, *sources.visits.values())
         if name in table and (declared := table.declared_levels(name, name in responses))
@@ -96,7 +91,7 @@ def categorical_columns(spec: ModelSpec, study: Study) -> list[str]:
         for scope in scopes
         for table in (scope.fixed, *(path.columns for path in scope.paths.values()))
     ]
-    declared = factor_columns(list(expressions(spec)))
+    declared = factor_columns(spec.expressions)
     return sorted(
         {
             name
@@ -108,7 +103,7 @@ def categorical_columns(spec: ModelSpec, study: Study) -> list[str]:
 
 
 def _require_matches(spec: ModelSpec, study: Study) -> None:
-    for root in expressions(spec):
+    for root in spec.expressions:
         for node, column, text in compared_texts(root):
             values = observed_levels(study, column)
             if text not in values:

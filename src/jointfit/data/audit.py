@@ -44,6 +44,8 @@ def audit(
     subjects: dict[str, Any] = {"used": len(study)}
     subjects |= {f"left out: '{column}' missing": count for column, count in dropped.items()}
     subjects |= {"censored": int(censored.sum()), "end of follow-up": _range(records.upper)}
+    if spec.dates:
+        subjects["dates read as"] = f"{spec.dates['unit']} since '{spec.dates['origin']}'"
     if spec.surv.entry is not None:
         subjects["entry"] = _range(records.entry)
     if (records.upper == records.entry).any():

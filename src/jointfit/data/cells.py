@@ -5,14 +5,17 @@ import re
 import numpy as np
 import pandas as pd
 
+from jointfit.data.dates import looks_like_a_date
+from jointfit.data.formats.sheet import MISSING
 from jointfit.errors import InputError, listing
 from jointfit.spec.expression import label
 
-MISSING = frozenset({"", ".", "na", "nan"})
 _WHOLE = re.compile(r"^([0-9]+)\.0+$")  # an id that was saved as a float
 _TRUTHS = {"true": 1.0, "false": 0.0}
 _NUMBER = r"(?i)[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf(inity)?)"
 _NEARLY_A_NUMBER = r"[<>≤≥~=\s$€£(]*[-+−]?[0-9.,][0-9.,\s'/:\-]*[%)]?"
+_WITH_UNIT = r"[<>≤≥]?\s*[-+]?[0-9][0-9.,]*\s*[^\d\s.,].{0,12}"
+_FEW_LEVELS = 12
 
 
 def read_ids(cells: pd.Series) -> np.ndarray:
@@ -24,39 +27,54 @@ def read_ids(cells: pd.Series) -> np.ndarray:
     ]
 
 
-def read_values(cells: pd.Series, where: str, is_factor: bool) -> np.ndarray:
+def read_values(cells: pd.Series, name: str, where: str, is_factor: bool) -> np.ndarray:
     """Floats with NaN for missing, or text (dtype object) with None for missing."""
     dtype = cells.dtype
     if pd.api.types.is_numeric_dtype(dtype):
         return np.asarray(cells.to_numpy(dtype=float, na_value=np.nan))
-    if dtype.kind in "mM":
-        raise InputError(
-            f"{where} holds dates or durations. Convert it to a number, such as days since entry."
-        )
+    if dtype.kind == "m":
+        raise InputError(f"{where} holds durations. Convert it to a number, such as days.")
     codes, distinct = pd.factorize(cells)
     if len(distinct) > 1000 and (numbers := _plain_numbers(distinct)) is not None:
         return np.append(numbers, np.nan)[codes]
-    text = pd.Series([label(value).strip() for value in distinct], dtype=object)
+    text = pd.Series([label(value).strip().replace("−", "-") for value in distinct], dtype=object)
     folded = text.str.casefold()
     missing = folded.isin(MISSING).to_numpy()
-    if not isinstance(dtype, pd.CategoricalDtype):
-        if (missing | folded.isin(_TRUTHS)).all():
-            return np.append(folded.map(_TRUTHS).to_numpy(float), np.nan)[codes]
-        numeric = text.str.fullmatch(_NUMBER).to_numpy(bool)
-        if (missing | numeric).all():
-            return np.append(text.where(numeric, "nan").to_numpy().astype(float), np.nan)[codes]
-        if not is_factor and (
-            numeric.any() or text[~missing].str.fullmatch(_NEARLY_A_NUMBER).any()
-        ):
-            rows = np.flatnonzero(np.append(~numeric & ~missing, False)[codes])
-            shown = listing((f"'{cells.iloc[r]}' (row {cells.index[r]})" for r in rows[:50]), 5)
+    numeric = text.str.fullmatch(_NUMBER).to_numpy(bool)
+    declared, many = isinstance(dtype, pd.CategoricalDtype), (~missing).sum() > _FEW_LEVELS
+    if not declared and (missing | folded.isin(_TRUTHS)).all():
+        return np.append(folded.map(_TRUTHS).to_numpy(float), np.nan)[codes]
+    if not declared and (missing | numeric).all():
+        return np.append(text.where(numeric, "nan").to_numpy().astype(float), np.nan)[codes]
+    words = text[~missing & ~numeric]
+    if not is_factor and not numeric.any() and any(map(looks_like_a_date, words[:20])):
+        raise InputError(
+            f"{where} holds dates, such as '{words.iloc[0]}'. For times, set dates = {{ origin = "
+            '"COLUMN", unit = "years" } in the model. Any other date must be among its columns = '
+            "[...]."
+        )
+    if declared:
+        # R makes a factor of measurements when one of them is mistyped.
+        doubtful = many and numeric.mean() > 0.5 and not text[~missing].str.isdecimal().all()
+    else:
+        doubtful = numeric.any() or words.str.fullmatch(_NEARLY_A_NUMBER).any()
+        doubtful |= many and words.str.fullmatch(_WITH_UNIT).mean() > 0.5
+    if doubtful and not is_factor:
+        rows = np.flatnonzero(np.append(~numeric & ~missing, False)[codes])
+        if not len(rows):
             raise InputError(
-                f"{where} looks numeric, but {len(rows)} cell(s) are not plain numbers: {shown}. "
-                "Correct them, or empty those that are missing. If the column holds categories, "
-                "wrap it in factor()."
+                f"{where} holds numbers, such as {text[numeric].iloc[0]}, but as categories. "
+                "Convert it to numbers, or wrap it in factor()."
             )
-    _refuse_near_twins(text[~missing], where)
-    return np.append(np.where(missing, None, text.to_numpy()), None)[codes]  # type: ignore[call-overload]
+        shown = listing((f"'{cells.iloc[r]}' (row {cells.index[r]})" for r in rows[:50]), 5)
+        raise InputError(
+            f"{where} looks numeric, but {len(rows)} cell(s) are not plain numbers: {shown}. "
+            f'Correct them, or if they mean missing, set missing = {{ "{name}" = ["..."] }} in '
+            "the model. If the column holds categories, wrap it in factor()."
+        )
+    levels = np.array([label(value).strip() for value in distinct], object)
+    _refuse_near_twins(levels[~missing], where)
+    return np.append(np.where(missing, None, levels), None)[codes]  # type: ignore[call-overload]
 
 
 def _plain_numbers(distinct: pd.Index) -> np.ndarray | None:
@@ -70,7 +88,7 @@ def _plain_numbers(distinct: pd.Index) -> np.ndarray | None:
         return None
 
 
-def _refuse_near_twins(levels: pd.Series, where: str) -> None:
+def _refuse_near_twins(levels: np.ndarray, where: str) -> None:
     seen: dict[str, str] = {}
     for level in levels:
         twin = seen.setdefault(

@@ -5,11 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from jointfit.data.clock import on_the_clock
 from jointfit.data.measurements import read_measurements
 from jointfit.data.records import Episodes
 from jointfit.data.sources import IncompleteError, Linked, Sources, Visits, link
 from jointfit.data.study import NO_EVENT, Covariates, Measurements, Records, Rows, Study
 from jointfit.data.table import TableLike
+from jointfit.data.wanted import Wanted
 from jointfit.errors import InputError, listing
 from jointfit.spec.expression import columns_in, is_text
 from jointfit.spec.keywords import is_number
@@ -37,8 +39,9 @@ def read_history(
             c for marker in spec.markers.values() for c in columns_in(marker.response)
         ]
         visits = pd.DataFrame({name: np.empty(0) for name in (spec.id, spec.time, *responses)})
+    wanted = Wanted.of(spec, outcomes=False)
     try:
-        return _read(spec, link(spec, visits, subjects), landmark, origin)
+        return _read(spec, on_the_clock(wanted, link(wanted, visits, subjects)), landmark, origin)
     except IncompleteError as gap:
         raise InputError(
             f"'{gap.column}' is missing for subjects {listing(gap.ids)}, who cannot be predicted "

@@ -11,9 +11,10 @@ from jointfit.data.study import RESPONSE, Covariates, Measurements, Rows
 from jointfit.errors import InputError, listing, unknown
 from jointfit.spec.expression import columns_in, is_text, label, on_columns
 from jointfit.spec.model import ModelSpec
+from jointfit.spec.tables import DAYS_IN
 
-# A visit and an end of follow-up on one day may differ by the rounding of a unit conversion.
-_SAME_TIME = 1e-9
+# A visit and an end of follow-up on one day may differ by rounding, even in single precision.
+_SAME_TIME = 2e-7
 _SAME_VALUE = 2e-4
 
 
@@ -27,7 +28,7 @@ def read_measurements(
         raise InputError(
             f"The time '{spec.time}' must be a number, but it holds {listing(pd.unique(time), 4)}."
         )
-    late = time > end[linked.subject] + _SAME_TIME * np.abs(end[linked.subject])
+    late = time > _last_moment(spec, end)[linked.subject]
     counts: Counter[str] = Counter()
     if late_visits == "drop":
         counts["left out: after the end of follow-up"] = int(late.sum())
@@ -67,6 +68,18 @@ def read_measurements(
     rows.columns[RESPONSE] = y
     ties = pd.factorize(rows.columns[RESPONSE], sort=True)[0]
     return Measurements(rows.where(np.lexsort((ties, rows.time, rows.subject))), covariates), counts
+
+
+def _last_moment(spec: ModelSpec, end: np.ndarray) -> np.ndarray:
+    """An end that is a date with no time of day lasts through that day."""
+    slack = _SAME_TIME * np.abs(end)
+    if spec.time in spec.date_columns:
+        day = 1 / DAYS_IN[spec.dates["unit"]]
+        with np.errstate(invalid="ignore"):
+            slack = np.where(
+                np.abs(end / day - np.round(end / day)) < 1e-6, day * (1 - 1e-6), slack
+            )
+    return np.asarray(end + slack)
 
 
 def read_covariates(
@@ -116,7 +129,7 @@ def _add_covariate(
     roster = sources.subjects
     by_visit = table.prefers(name, roster.table)
     if not by_visit and name not in roster.table:
-        header = dict.fromkeys([*table.frame.columns, *roster.table.frame.columns])
+        header = dict.fromkeys([*table.header, *roster.table.header])
         raise unknown("column in the visits and the subjects", name, header)
     values, owner = (
         (table.values(name), subject) if by_visit else (roster.table.values(name), roster.subject)

@@ -2,18 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from os import PathLike
 from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from jointfit.data.assemble import declared_levels
+from jointfit.data.clock import on_the_clock, planned_origins
+from jointfit.data.formats.read import is_table
 from jointfit.data.measurements import read_covariates
+from jointfit.data.opening import open_table
 from jointfit.data.records import Episodes
-from jointfit.data.sources import link, reader
+from jointfit.data.sources import link
 from jointfit.data.study import NO_EVENT, Measurements, Records, Rows, Study
 from jointfit.data.table import Table, TableLike
+from jointfit.data.wanted import Use, Wanted
 from jointfit.errors import InputError
 from jointfit.spec.expression import columns_in, is_text
 from jointfit.spec.keywords import is_number
@@ -29,24 +32,30 @@ class Plan:
     subject_rows: Rows  # the time is each row's start
     visits: pd.DataFrame
     visit_rows: Rows
+    origins: pd.Series | None  # each subject's, if the model reads dates
 
 
 def read_plan(
     spec: ModelSpec, subjects: TableLike | int, schedule: Schedule, follow_up: float | str
 ) -> Plan:
     """`follow_up` is a length from entry, or a column that holds the time at which it ends."""
-    spec, read = replace(spec, long=None), reader(spec)
-    subject_id = spec.subject_id or spec.id
+    spec = replace(spec, long=None, wide={}, missing=_own_codes(spec))
+    wanted = replace(Wanted.of(spec, outcomes=False), planned=True)
+    if isinstance(follow_up, str):
+        dates = [*wanted.dates, follow_up] if spec.dates else ()
+        wanted = replace(wanted, uses=wanted.uses | {follow_up: {Use.TIME}}, dates=dates)
+    subject_id = spec.roster_id
     if isinstance(subjects, int):
         subjects = pd.DataFrame({subject_id: np.arange(1, subjects + 1)})
-    roster = read(subjects, "subjects")
+    roster = open_table(subjects, "subjects", wanted)
     if subject_id not in roster:
         roster = replace(
             roster, frame=roster.frame.assign(**{subject_id: np.arange(1, len(roster.frame) + 1)})
         )
-    if not isinstance(schedule, pd.DataFrame | str | PathLike):
-        schedule = _everyones_schedule(spec, roster, np.array(schedule, float, ndmin=1))
-    sources = link(spec, schedule, roster)
+    if not is_table(schedule):
+        schedule = _everyones_schedule(wanted, roster, np.array(schedule, float, ndmin=1))
+    given = link(wanted, schedule, roster)  # type: ignore[arg-type]
+    sources = on_the_clock(wanted, given)
     episodes = Episodes.of(spec, sources, has_starts=True)
     entry = episodes.start[np.roll(episodes.is_last, 1)]
     if not isinstance(follow_up, str) and not is_number(follow_up):
@@ -77,21 +86,27 @@ def read_plan(
     }
     return Plan(
         study,
-        _without(sources.subjects.table, outcomes).iloc[np.argsort(episodes.of_row)],
+        _without(given.subjects.table, outcomes).iloc[np.argsort(episodes.of_row)],
         Rows(episodes.subject, episodes.start, {}),
         _without(table, written).iloc[order],
         Rows(subject[order], time[order], {}),
+        planned_origins(spec, given) if spec.dates else None,
     )
+
+
+def _own_codes(spec: ModelSpec) -> dict[str, Sequence[float | str]]:
+    return {name: codes for name, codes in spec.missing.items() if name not in (spec.long or ())}
 
 
 def _without(table: Table, names: set[str]) -> pd.DataFrame:
     return table.frame.drop(columns=[table.cells(name).name for name in names if name in table])
 
 
-def _everyones_schedule(spec: ModelSpec, roster: Table, times: np.ndarray) -> pd.DataFrame:
+def _everyones_schedule(wanted: Wanted, roster: Table, times: np.ndarray) -> pd.DataFrame:
     """The same times since entry, for every subject."""
-    subject_id = spec.subject_id or spec.id
-    sources = link(spec, pd.DataFrame({spec.id: []}), roster)
+    spec = wanted.spec
+    subject_id = spec.roster_id
+    sources = on_the_clock(wanted, link(wanted, pd.DataFrame({spec.id: []}), roster))
     episodes = Episodes.of(spec, sources, has_starts=True)
     first = np.argsort(episodes.of_row)[np.roll(episodes.is_last, 1)]
     ids = sources.subjects.table.cells(subject_id).to_numpy()[first]

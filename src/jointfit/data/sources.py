@@ -1,19 +1,20 @@
 """The user's tables, linked by subject."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from jointfit.catalog.functions import EQUALITIES, FACTOR
 from jointfit.data.cells import read_ids
+from jointfit.data.codes import without_missing_codes
+from jointfit.data.opening import open_table
 from jointfit.data.table import Table, TableLike
+from jointfit.data.wanted import Wanted
 from jointfit.errors import InputError, listing, require_choice
 from jointfit.spec.expression import columns_in
 from jointfit.spec.model import ModelSpec
-from jointfit.spec.syntax import Node, literal
 
 Visits: TypeAlias = TableLike | Mapping[str, TableLike]
 
@@ -79,49 +80,18 @@ def one_per_group(
     return single, np.unique(group[present & (values != single[group])])
 
 
-def expressions(spec: ModelSpec) -> Iterator[Node]:
-    for marker in spec.markers.values():
-        yield from (marker.response, *marker.visit_factors)
-    for event in spec.events.values():
-        yield from (*event.surv.parts, *event.factors)
-
-
-def compared_texts(root: Node) -> Iterator[tuple[Node, str, str]]:
-    """Each comparison of a column with a text, as (comparison, column, text)."""
-    for node in root.walk():
-        if node.calls(*EQUALITIES):
-            for column, other in (node.args, node.args[::-1]):
-                if column.kind == "name" and (other.kind == "text" or other.calls("c")):
-                    options = literal(other) if other.calls("c") else [other.value]
-                    yield from ((node, column.value, o) for o in options if isinstance(o, str))
-
-
-def factor_columns(nodes: Sequence[Node]) -> set[str]:
-    """The columns that these expressions treat as categories, whatever they hold."""
-    compared = {column for node in nodes for _, column, _ in compared_texts(node)}
-    return compared | {a.value for node in nodes if node.calls(FACTOR, "strata") for a in node.args}
-
-
-def reader(spec: ModelSpec, more: Sequence[Node] = ()) -> Callable[[TableLike | Table, str], Table]:
-    """A function that opens a table, knowing which columns the model wants and how."""
-    nodes = [*expressions(spec), *more]
-    wanted = {spec.id, spec.subject_id or spec.id, spec.time, *(spec.long or ())}
-    wanted.update(name for node in nodes for name in columns_in(node))
-    factors = factor_columns(nodes)
-    return lambda source, title: (
-        source if isinstance(source, Table) else Table.of(source, title, wanted, factors)
-    )
-
-
-def link(spec: ModelSpec, visits: Visits, subjects: TableLike | Table | None) -> Sources:
-    subject_id, open_table = spec.subject_id or spec.id, reader(spec)
+def link(wanted: Wanted, visits: Visits, subjects: TableLike | Table | None) -> Sources:
+    spec = wanted.spec
+    subject_id = spec.roster_id
 
     def read(source: TableLike, title: str) -> tuple[Table, np.ndarray]:
-        return open_table(source, title).identified(spec.id)
+        return open_table(source, title, wanted).identified(spec.id)
 
     if isinstance(visits, Mapping):
         for name in visits:
             require_choice("marker among the visits tables", name, spec.markers)
+        if spec.wide:
+            raise InputError("Wide columns are not supported with a visits table for each marker.")
         if subjects is None or len(visits) < len(spec.markers):
             raise InputError(
                 f"Give a visits table for each of {listing(spec.markers)}, and a subjects table."
@@ -133,11 +103,11 @@ def link(spec: ModelSpec, visits: Visits, subjects: TableLike | Table | None) ->
     if subjects is None:
         roster, roster_ids = next(iter(tables.values()))
     else:
-        roster = open_table(subjects, "subjects")
+        roster = open_table(subjects, "subjects", wanted)
         if subject_id not in roster:
             raise InputError(
                 f"The visits' id column is '{spec.id}', but {roster.title} has no '{subject_id}': "
-                f"it has {listing(roster.frame.columns, 20)}. Name its id column by setting "
+                f"it has {listing(roster.header, 20)}. Name its id column by setting "
                 'subject_id = "..." in the model.'
             )
         roster, roster_ids = roster.identified(subject_id)
@@ -158,15 +128,14 @@ def link(spec: ModelSpec, visits: Visits, subjects: TableLike | Table | None) ->
             )
         linked[name] = Linked(table, subject)
         if spec.long is not None:
-            linked[name] = _one_test(
-                linked[name], columns_in(spec.markers[name].response), *spec.long
-            )
+            linked[name] = _one_test(spec, linked[name], columns_in(spec.markers[name].response))
     return Sources(ids, Linked(roster, index.get_indexer(roster_ids)), linked, subjects is None)
 
 
-def _one_test(linked: Linked, response: list[str], test: str, value: str) -> Linked:
+def _one_test(spec: ModelSpec, linked: Linked, response: list[str]) -> Linked:
     """The rows of a long table that hold one test, with the value column named after it."""
-    table = linked.table
+    assert spec.long is not None
+    table, (test, value) = linked.table, spec.long
     wanted = [name for name in response if name not in table]
     if len(wanted) != 1:
         raise InputError(
@@ -178,4 +147,6 @@ def _one_test(linked: Linked, response: list[str], test: str, value: str) -> Lin
         raise InputError(f"'{test}' is empty in {table.rows(codes < 0)}. Fill it in.")
     rows = np.array([name.casefold() == wanted[0].casefold() for name in tests], bool)[codes]
     frame = table.frame.iloc[rows].rename(columns={table.cells(value).name: wanted[0]})
+    if missing := spec.missing.get(wanted[0]):
+        frame[wanted[0]] = without_missing_codes(frame[wanted[0]], missing, {})
     return Linked(replace(table, frame=frame), linked.subject[rows])

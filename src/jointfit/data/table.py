@@ -1,38 +1,33 @@
 """One of the user's tables, read column by column."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from jointfit.data.cells import read_ids, read_values
-from jointfit.data.readers import read_table
 from jointfit.errors import InputError, listing, unknown
 
-TableLike: TypeAlias = pd.DataFrame | str | PathLike[str]
+
+class ArrowTable(Protocol):
+    """A table of Polars or PyArrow, or any other that can hand itself over as Arrow."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
+
+
+TableLike: TypeAlias = pd.DataFrame | ArrowTable | str | PathLike[str]
 
 
 @dataclass(frozen=True)
 class Table:
-    frame: pd.DataFrame
+    frame: pd.DataFrame  # the columns that the model reads
     title: str
-    factors: Collection[str]  # the columns that the model treats as categories
+    factors: Collection[str]  # those that it treats as categories
+    header: Sequence[str]  # every column that the user has
     _read: dict[str, np.ndarray] = field(default_factory=dict, init=False)
-
-    @classmethod
-    def of(
-        cls, source: Any, title: str, wanted: Collection[str], factors: Collection[str]
-    ) -> "Table":
-        if isinstance(source, str | PathLike):
-            return cls(read_table(source, wanted), f"the {title} file {source}", factors)
-        if not isinstance(source, pd.DataFrame):
-            raise InputError(
-                f"The {title} must be a data frame or a file's path, not {type(source).__name__}."
-            )
-        return cls(source, f"the {title} table", factors)
 
     def find(self, name: str) -> int | None:
         """The position of a column. Its letter case need not match, unless that is ambiguous."""
@@ -57,13 +52,22 @@ class Table:
     def cells(self, name: str) -> pd.Series:
         position = self.find(name)
         if position is None:
-            raise unknown(f"column in {self.title}", name, self.frame.columns)
+            raise unknown(f"column in {self.title}", name, self.header)
         return self.frame.iloc[:, position]
+
+    def describe(self, name: str) -> str:
+        return f"The column '{name}' of {self.title}"
+
+    def with_cells(self, name: str, cells: pd.Series) -> "Table":
+        frame = self.frame.copy(deep=False)
+        frame.isetitem(self.find(name), cells.array)
+        return replace(self, frame=frame)
 
     def values(self, name: str) -> np.ndarray:
         if name not in self._read:
-            where = f"The column '{name}' of {self.title}"
-            self._read[name] = read_values(self.cells(name), where, name in self.factors)
+            self._read[name] = read_values(
+                self.cells(name), name, self.describe(name), name in self.factors
+            )
         return self._read[name]
 
     def declared_levels(self, name: str, ordered: bool) -> list[str] | None:

@@ -48,7 +48,7 @@ def ordered_levels(values: np.ndarray, declared: Sequence[str] | None) -> list[s
     if not is_text(values):
         return [label(value) for value in np.sort(present)]
     if declared:
-        return [level for level in declared if level in set(present)]
+        return list(filter(set(present).__contains__, declared))
     return sorted(present, key=str.casefold)
 
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from jointfit.catalog.families import FAMILIES
 from jointfit.data.assemble import observed_levels
-from jointfit.data.sources import compared_texts, expressions
 from jointfit.data.study import RESPONSE, Study
 from jointfit.design.bases import MAX_BASIS
 from jointfit.design.coding import MAX_COLUMNS, Coding, ordered_levels
@@ -20,7 +19,7 @@ from jointfit.design.markers import MarkerDesign
 from jointfit.design.pilot import Pilot, fit_pilot
 from jointfit.design.scaling import learn_scaling, override
 from jointfit.errors import InputError, listing
-from jointfit.spec.expression import columns_in, is_text, reads_marker
+from jointfit.spec.expression import columns_in, compared_texts, is_text, reads_marker
 from jointfit.spec.model import ModelSpec
 
 
@@ -108,7 +107,7 @@ def _coded(spec: ModelSpec, study: Study, levels: Mapping[str, list[str]]) -> Te
         "origin": origin,
         "compared": {
             column: sorted(observed_levels(study, column))
-            for root in expressions(spec)
+            for root in spec.expressions
             for _, column, _ in compared_texts(root)
             if column not in study.outcomes
         },
@@ -131,9 +130,7 @@ def changing_columns(spec: ModelSpec, study: Study) -> dict[str, list[str]]:
 def _marker_factors(spec: ModelSpec, name: str, study: Study) -> dict[str, Any]:
     marker, visits = spec.markers[name], study.markers[name].visits
     coding = Coding({}, spec.functions)
-    for factor in dict.fromkeys(
-        [*marker.trajectory_factors, *(f for term in marker.scale_terms for f in term)]
-    ):
+    for factor in marker.term_factors:
         coding.learn(factor, visits.columns.__getitem__, study.levels)
     return coding.states
 

@@ -4,11 +4,16 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from platformdirs import user_cache_path
 
-_LEAST_SECONDS = 0.1  # of compilation, for code to be worth keeping
+LEAST_SECONDS = 0.1  # of compilation, for code to be worth keeping
 _in_use = threading.Lock()
+
+
+def folder() -> Path:
+    return user_cache_path("jointfit") / "compiled"
 
 
 @contextmanager
@@ -20,17 +25,16 @@ def cached_code() -> Iterator[None]:
     import jax
     from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
-    folder = user_cache_path("jointfit") / "compiled"
     ours = {
-        "jax_compilation_cache_dir": str(folder),
-        "jax_persistent_cache_min_compile_time_secs": _LEAST_SECONDS,
+        "jax_compilation_cache_dir": str(folder()),
+        "jax_persistent_cache_min_compile_time_secs": LEAST_SECONDS,
     }
     theirs = {name: getattr(jax.config, name) for name in ours}
     wanted = theirs["jax_compilation_cache_dir"] is None
     if wanted:
         with suppress(OSError):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if not (wanted and os.access(folder, os.W_OK) and _in_use.acquire(blocking=False)):
+            folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not (wanted and os.access(folder(), os.W_OK) and _in_use.acquire(blocking=False)):
         yield
         return
 

@@ -11,7 +11,7 @@ from jointfit.catalog.functions import SMOOTH
 from jointfit.errors import InputError, require_choice
 from jointfit.spec.expression import check_expression, columns_in, reads_marker
 from jointfit.spec.formula import Formula, Term, parse_formula
-from jointfit.spec.keywords import checked_keywords, is_number
+from jointfit.spec.keywords import checked_keywords, choose, is_number
 from jointfit.spec.submodel import check_by_term, check_factors
 from jointfit.spec.syntax import Node, literal
 
@@ -58,8 +58,8 @@ class Event:
     scaling: Mapping[str, Sequence[float]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        require_choice("baseline", self.baseline, BASELINES)
-        require_choice("role", self.role, ("event", "censoring"))
+        choose(self, "baseline", BASELINES)
+        choose(self, "role", ("event", "censoring"))
         check_by_term(self)
         if self._parsed.random or any(f.calls("frailty", "cluster") for f in self.factors):
             raise InputError(

@@ -75,6 +75,16 @@ def columns_in(node: Node) -> list[str]:
     return list(dict.fromkeys(name for arg in node.args for name in columns_in(arg)))
 
 
+def compared_texts(root: Node) -> Iterator[tuple[Node, str, str]]:
+    """Each comparison of a column with a text, as (comparison, column, text)."""
+    for node in root.walk():
+        if node.calls(*EQUALITIES):
+            for column, other in (node.args, node.args[::-1]):
+                if column.kind == "name" and (other.kind == "text" or other.calls("c")):
+                    options = literal(other) if other.calls("c") else [other.value]
+                    yield from ((node, column.value, o) for o in options if isinstance(o, str))
+
+
 def data_parts(node: Node) -> Iterator[Node]:
     """The largest pieces of an expression that read columns but no marker."""
     if not reads_marker(node):
@@ -170,6 +180,11 @@ def labels(values: np.ndarray) -> np.ndarray:
 def _equality(node: Node, left: Array, right: Array) -> np.ndarray:
     matches = np.zeros((), bool)
     for option in right if isinstance(right, list) else [right]:
+        if is_text(left) != is_text(option) and float in (type(left), type(option)):
+            raise InputError(
+                f"'{node.text}' compares categories with a number. Name a level in quotes, as in "
+                "stage == '3'."
+            )
         if is_text(left) or is_text(option):
             sides = [
                 np.array(s, object) if isinstance(s, str) else np.asarray(s) for s in (left, option)

@@ -2,13 +2,12 @@
 
 import dataclasses
 import functools
-import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Real
 from types import MappingProxyType
 from typing import Any, TypeVar
 
-from jointfit.errors import InputError, require_choice
+from jointfit.errors import InputError, chosen, listing
 
 T = TypeVar("T")
 
@@ -16,19 +15,26 @@ T = TypeVar("T")
 def checked_keywords(cls: type[T]) -> type[T]:
     """Make a misspelt or missing keyword of a dataclass an error that lists the valid ones."""
     fields = [f for f in dataclasses.fields(cls) if f.init]  # type: ignore[arg-type]
-    plain_init = cls.__init__
+    names, plain_init = [f.name for f in fields], cls.__init__
 
     @functools.wraps(plain_init)
     def init(self: T, /, *args: Any, **keywords: Any) -> None:
-        for key in keywords:
-            require_choice(f"key of {type(self).__name__}", key, [f.name for f in fields])
+        what = "model" if "markers" in names else cls.__name__.lower()
+        given = {chosen(f"key of the {what}", key, names): v for key, v in keywords.items()}
+        if len(given) < len(keywords):
+            raise InputError(f"The {what} has one key twice, among {listing(keywords, 20)}.")
         for f in fields[len(args) :]:
-            if f.default is f.default_factory is dataclasses.MISSING and f.name not in keywords:
-                raise InputError(f"The {type(self).__name__} needs '{f.name}'.")
-        plain_init(self, *args, **keywords)
+            if f.default is f.default_factory is dataclasses.MISSING and f.name not in given:
+                raise InputError(f"The {what} needs '{f.name}'.")
+        plain_init(self, *args, **given)
 
     cls.__init__ = init  # type: ignore[method-assign, assignment]
     return cls
+
+
+def choose(owner: object, name: str, valid: Iterable[str]) -> None:
+    """Check an attribute that names one of some options, and give it the usual spelling."""
+    object.__setattr__(owner, name, chosen(name, getattr(owner, name), valid))
 
 
 def freeze(owner: object, name: str, of: type | tuple[type, ...], example: str) -> None:
@@ -42,7 +48,8 @@ def freeze(owner: object, name: str, of: type | tuple[type, ...], example: str) 
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    """Finite, and small enough to be a float."""
+    return isinstance(value, Real) and not isinstance(value, bool) and -1e300 < value < 1e300  # type: ignore[operator]
 
 
 def given_keywords(owner: Any) -> dict[str, Any]:

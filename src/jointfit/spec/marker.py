@@ -5,10 +5,10 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 
 from jointfit.catalog.families import FAMILIES
-from jointfit.errors import InputError, require_choice
+from jointfit.errors import InputError
 from jointfit.spec.expression import check_expression, columns_in
 from jointfit.spec.formula import Formula, Term, parse_formula
-from jointfit.spec.keywords import checked_keywords, is_number
+from jointfit.spec.keywords import checked_keywords, choose, is_number
 from jointfit.spec.submodel import check_by_term, check_factors
 from jointfit.spec.syntax import Node, parse
 
@@ -41,7 +41,7 @@ class Marker:
     scaling: Mapping[str, Sequence[float]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        require_choice("family", self.family, FAMILIES)
+        choose(self, "family", FAMILIES)
         check_by_term(self)
         family = FAMILIES[self.family]
         if not columns_in(self.response):
@@ -123,16 +123,20 @@ class Marker:
         return list(dict.fromkeys(factor for term in terms for factor in term))
 
     @property
+    def term_factors(self) -> list[Node]:
+        """Those of the trajectory, and of the formula for sigma."""
+        scale = (factor for term in self.scale_terms for factor in term)
+        return list(dict.fromkeys([*self.trajectory_factors, *scale]))
+
+    @property
     def visit_factors(self) -> list[Node]:
         """Everything but the response that is evaluated at a visit."""
-        scale = [factor for term in self.scale_terms for factor in term]
-        return [*self.trajectory_factors, *scale, *self.offsets, *self.known.values()]
+        return [*self.term_factors, *self.offsets, *self.known.values()]
 
     def check_expressions(self, functions: Collection[str]) -> None:
         for node in (self.response, *self.offsets, *self.known.values()):
             check_expression(node, functions)
-        scale = [factor for term in self.scale_terms for factor in term]
-        check_factors(self.trajectory_factors + scale, functions)
+        check_factors(self.term_factors, functions)
 
 
 def _is_offset(term: Term) -> bool:

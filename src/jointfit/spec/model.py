@@ -1,19 +1,21 @@
 """A whole joint model, and its form as plain data and as TOML."""
 
-from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields
 from os import PathLike
 from typing import Any, Self
 
-from jointfit.errors import InputError, listing, require_choice
+from jointfit.errors import InputError, listing
 from jointfit.spec.event import Event, Surv
 from jointfit.spec.expression import RESERVED, UserFunctions, columns_in, steps_in
-from jointfit.spec.keywords import checked_keywords, freeze, given_keywords, is_number
+from jointfit.spec.keywords import checked_keywords, choose, freeze, given_keywords, is_number
 from jointfit.spec.marker import Marker
 from jointfit.spec.syntax import Node
+from jointfit.spec.tables import check_wide, checked_dates, checked_missing
 from jointfit.spec.text import read_toml
 
 SHARED = "shared"
+MAX_SUBMODELS = 30
 
 
 @checked_keywords
@@ -32,6 +34,9 @@ class ModelSpec:
     long: tuple[str, str] | None = None
     late_visits: str = "error"
     incomplete: str = "error"
+    dates: Mapping[str, Any] = field(default_factory=dict)
+    missing: Mapping[str, Sequence[float | str]] = field(default_factory=dict)
+    wide: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         freeze(self, "markers", Marker, '{"bili": Marker("y ~ time + (time | id)")}')
@@ -44,10 +49,11 @@ class ModelSpec:
         for event in self.events.values():
             event.check_expressions(self.functions, self.markers)
         self._check_combinations()
+        self._check_tables()
 
     def _check_settings(self) -> None:
-        require_choice("value of late_visits", self.late_visits, ("error", "keep", "drop"))
-        require_choice("value of incomplete", self.incomplete, ("error", "drop"))
+        choose(self, "late_visits", ("error", "keep", "drop"))
+        choose(self, "incomplete", ("error", "drop"))
         if not isinstance(self.time, str) or not isinstance(self.subject_id, str | None):
             raise InputError("'time' and 'subject_id' are column names, in quotes.")
         if not isinstance(self.correlated, bool):
@@ -62,9 +68,26 @@ class ModelSpec:
                 raise InputError("'long' names two columns: the test's name and its value.")
             object.__setattr__(self, "long", tuple(self.long))
 
+    def _check_tables(self) -> None:
+        freeze(self, "dates", object, '{"origin": "randomised", "unit": "years"}')
+        freeze(self, "missing", (list, tuple), '{"bili": [-99, "n/a"]}')
+        freeze(self, "wide", str, '{"y": "y_week*"}')
+        read = (name for node in self.expressions for name in columns_in(node))
+        columns = list(dict.fromkeys([self.time, *read]))
+        object.__setattr__(self, "dates", checked_dates(self.dates, columns))
+        check_wide(self.wide, columns)
+        columns += [*(self.long or ()), *([self.dates["origin"]] if self.dates else [])]
+        object.__setattr__(self, "missing", checked_missing(self.missing, columns))
+        if self.wide and self.long:
+            raise InputError("A visits table cannot be both 'wide' and 'long'. Set one of them.")
+
     def _check_names(self) -> None:
         if not self.markers or not self.events:
             raise InputError("A joint model needs at least one marker and one event.")
+        if max(len(self.markers), len(self.events)) > MAX_SUBMODELS:
+            raise InputError(
+                f"A model may have at most {MAX_SUBMODELS} markers, and as many events."
+            )
         names = [*self.markers, *self.events, SHARED]
         for name in names:
             if names.count(name) > 1 or not name.replace(".", "_").isidentifier():
@@ -115,9 +138,30 @@ class ModelSpec:
         return next(iter(self.markers.values())).group
 
     @property
+    def roster_id(self) -> str:
+        """The id column of the subjects."""
+        return self.subject_id or self.id
+
+    @property
     def surv(self) -> Surv:
         """The times, which all hazards share."""
         return next(iter(self.events.values())).surv
+
+    @property
+    def expressions(self) -> list[Node]:
+        """All that the formulas evaluate."""
+        markers = [node for m in self.markers.values() for node in (m.response, *m.visit_factors)]
+        return markers + [
+            node for e in self.events.values() for node in (*e.surv.parts, *e.factors)
+        ]
+
+    @property
+    def date_columns(self) -> Sequence[str]:
+        if not self.dates:
+            return ()
+        nodes = (self.surv.entry, self.surv.exit, self.surv.upper)
+        times = [self.time, *(name for node in nodes if node for name in columns_in(node))]
+        return list(dict.fromkeys(self.dates.get("columns", times)))
 
     @property
     def steps(self) -> list[Node]:
@@ -138,7 +182,9 @@ class ModelSpec:
     def from_dict(
         cls, description: Mapping[str, Any], functions: UserFunctions | None = None
     ) -> Self:
-        keywords = dict(description)
+        keywords = {key.casefold(): value for key, value in description.items()}
+        if len(keywords) < len(description):
+            raise InputError(f"The model has one key twice, among {listing(description, 20)}.")
         if "functions" in keywords:
             raise InputError(
                 "A model file cannot define functions. Pass functions={...} in Python."
@@ -150,7 +196,9 @@ class ModelSpec:
             ):
                 raise InputError(f"Give each of the {key} its own table, headed [{key}.NAME].")
             if key in keywords:
-                keywords[key] = {name: kind(**table) for name, table in tables.items()}
+                keywords[key] = {
+                    name: _submodel(kind, name, table) for name, table in tables.items()
+                }
         return cls(**keywords, functions=functions or {})
 
     @classmethod
@@ -160,3 +208,14 @@ class ModelSpec:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self).from_dict, (self.to_dict(), dict(self.functions))
+
+
+def _submodel(kind: type[Marker | Event], name: str, table: Mapping[str, Any]) -> Marker | Event:
+    """In TOML, a setting of the model that is typed at the end lands in the last table."""
+    settings = {f.name for f in fields(ModelSpec)}
+    if misplaced := [key for key in table if key.casefold() in settings]:
+        raise InputError(
+            f"'{misplaced[0]}' is a setting of the model, not of '{name}'. In a model file, move "
+            "it above the first [heading]."
+        )
+    return kind(**table)

@@ -130,6 +130,8 @@ class _Parser:
         hint = {"=": " Compare with ==."}.get(self.next.text, "")
         if self.next.kind in ("name", "other"):
             hint = " Put a column name with spaces or symbols in backticks."
+        if self.next.text in ("‘", "’", "“", "”"):
+            hint = " Use straight quotes, not curly ones."
         return InputError(
             f'Cannot read "{self.source[:200]}": expected {wanted} at character '
             f"{self.next.start + 1}, but found {found}.{hint}"

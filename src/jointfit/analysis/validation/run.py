@@ -145,10 +145,24 @@ def require_scorable(design: Design, study: Study, windows: np.ndarray) -> None:
             raise InputError(
                 f"Nobody is followed from {landmark:g} to {horizon:g}. Choose an earlier horizon."
             )
+        _require_known_covariates(study, landmark)
         if not at_landmark(design, study, landmark, horizon).cause.any():
             raise InputError(
                 f"Nobody has an event between {landmark:g} and {horizon:g}. Choose a longer window."
             )
+
+
+def _require_known_covariates(study: Study, landmark: float) -> None:
+    """A first value from after the landmark would tell the prediction about the future."""
+    members, history = history_at(study, landmark)
+    for marker in history.markers.values():
+        for name, path in marker.covariates.paths.items():
+            if len(late := members[path.subject[path.time > landmark]]):
+                raise InputError(
+                    f"'{name}' changes between visits, and at the landmark {landmark:g} it is not "
+                    f"yet known for subjects {listing(study.ids[late])}. Choose a later landmark, "
+                    "or give its first value in a row at their entry."
+                )
 
 
 def validate(

@@ -1,79 +1,65 @@
-"""Delimited text files as tables of text cells, indexed by their line numbers."""
+"""Delimited text, as text cells indexed by their line numbers."""
 
 import csv
+import gzip
 import io
-import re
-from collections.abc import Collection
-from os import PathLike
+from itertools import islice
+from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
+from jointfit.data.formats.sheet import LINES_ABOVE_HEADER, Sheet, Wants, header_merit
 from jointfit.errors import InputError
-from jointfit.spec.text import read_text
+from jointfit.spec.text import decoded
 
 SEPARATORS = ",;\t|"
-_LINES_ABOVE_HEADER = 50
-_DECIMAL_COMMA = r"[-+]?[0-9]*,[0-9]+([eE][-+]?[0-9]+)?"
-_COULD_BE_THOUSANDS = r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}"
-_DECIMAL_POINT = r"[-+]?[0-9]*\.[0-9]+([eE][-+]?[0-9]+)?"
 
 
-def read_table(path: str | PathLike[str], wanted: Collection[str]) -> pd.DataFrame:
-    """The header is the line that names most of the `wanted` columns; a title may precede it."""
-    stream = io.StringIO(read_text(path), newline=None)
-    names = {name.casefold() for name in wanted}
-    head = [stream.readline() for _ in range(_LINES_ABOVE_HEADER)]
-
-    def matches(candidate: tuple[int, str]) -> tuple[int, int]:
-        cells = [
-            cell.strip().strip('"').casefold() for cell in head[candidate[0]].split(candidate[1])
-        ]
-        found = len(names.intersection(cells))
-        return found, sum(map(bool, cells)) if found else len(cells) > 1
-
-    line, separator = max(((k, s) for k in range(len(head)) for s in SEPARATORS), key=matches)
-    stream.seek(sum(map(len, head[:line])))
-    reader = csv.reader(
-        stream, delimiter=separator, skipinitialspace=separator != "\t", strict=True
+def read_delimited(path: Path, wants: Wants, keeps: Wants) -> tuple[Sheet, str]:
+    """Also returns the separator."""
+    content = gzip.decompress(path.read_bytes()) if is_gzipped(path) else path.read_bytes()
+    stream = io.TextIOWrapper(io.BytesIO(decoded(content, path).encode()), "utf-8")
+    del content
+    head = list(islice(stream, LINES_ABOVE_HEADER)) or [""]
+    above, separator = max(
+        ((k, s) for k in range(len(head)) for s in SEPARATORS),
+        key=lambda choice: header_merit(head[choice[0]].split(choice[1]), wants),
     )
+    stream.seek(0)
+    reader = csv.reader(
+        islice(stream, above, None),
+        delimiter=separator,
+        skipinitialspace=separator != "\t",
+        strict=True,
+    )
+    lines: list[int] = []
+    cells: list[str] = []
     try:
         header = [name.strip() for name in next(reader, [])]
-        rows = {line + reader.line_num: row for row in reader if "".join(row).strip()}  # noqa: B035
+        width = max((k + 1 for k, name in enumerate(header) if name), default=0)
+        if not width:
+            raise InputError(f"{path} has no header row.")
+        kept = [k for k in range(width) if keeps(header[k])]
+        for row in reader:
+            if not "".join(row).strip():
+                continue
+            if len(row) != width and (len(row) < width or "".join(row[len(header) :]).strip()):
+                raise InputError(
+                    f"Line {above + reader.line_num} of {path} has {len(row)} cell(s), but the "
+                    f"header has {width}: '{separator.join(row)[:80]}'. Complete or remove it, and "
+                    f"quote any cell that holds {separator!r}."
+                )
+            lines.append(above + reader.line_num)
+            cells += [row[k] for k in kept]
     except csv.Error as error:
-        raise InputError(f"Cannot read line {line + reader.line_num} of {path}: {error}.") from None
-    width = max((k + 1 for k, name in enumerate(header) if name), default=0)
-    if not width:
-        raise InputError(f"{path} has no header row.")
-    for number, row in rows.items():
-        if len(row) < width or "".join(row[len(header) :]).strip():
-            raise InputError(
-                f"Line {number} of {path} has {len(row)} cell(s), but the header has {width}: "
-                f"'{separator.join(row)[:80]}'. Complete or remove it, and quote any cell that "
-                f"holds {separator!r}."
-            )
-        del row[width:]
-    table = pd.DataFrame(
-        list(rows.values()), index=list(rows), columns=header[:width], dtype=object
-    )
-    return _with_decimal_points(table, names)
+        raise InputError(
+            f"Cannot read line {above + reader.line_num} of {path}: {error}. Check its quotes."
+        ) from None
+    grid = np.array(cells, object).reshape(len(lines), len(kept))
+    frame = pd.DataFrame(grid, np.array(lines, int), [header[k] for k in kept], dtype=object)
+    return Sheet(frame, header[:width]), separator
 
 
-def _with_decimal_points(table: pd.DataFrame, wanted: Collection[str]) -> pd.DataFrame:
-    """Rewrite decimal commas, where the file leaves no doubt that they are decimal."""
-    used = [k for k, name in enumerate(table.columns) if name.casefold() in wanted]
-    if not any("," in "".join(table.iloc[:, k].tolist()) for k in used):
-        return table
-    cells = pd.Series(pd.unique(table.iloc[:, used].to_numpy().ravel()), dtype=object).str.strip()
-    commas = cells[cells.str.fullmatch(_DECIMAL_COMMA).astype(bool)]
-    if commas.empty:
-        return table
-    points = cells[cells.str.fullmatch(_DECIMAL_POINT).astype(bool)]
-    if not points.empty or commas.str.fullmatch(_COULD_BE_THOUSANDS).all():
-        return table  # the cells that have a comma are named when their column is read
-    pattern = re.compile(_DECIMAL_COMMA)
-    for k in used:
-        table.iloc[:, k] = [
-            cell.replace(",", ".") if pattern.fullmatch(cell.strip()) else cell
-            for cell in table.iloc[:, k]
-        ]
-    return table
+def is_gzipped(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"

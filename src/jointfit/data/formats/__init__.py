@@ -1,0 +1,1 @@
+"""One reader for each kind of file. Each returns the wanted columns as a `Sheet`."""

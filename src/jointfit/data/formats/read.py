@@ -1,0 +1,80 @@
+"""Choose the reader for a table or a file."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from jointfit.data.formats import arrow, statistical
+from jointfit.data.formats.decimals import with_decimal_points
+from jointfit.data.formats.delimited import read_delimited
+from jointfit.data.formats.rds import read_rds
+from jointfit.data.formats.sheet import Sheet
+from jointfit.data.formats.workbooks import read_workbook
+from jointfit.data.wanted import Wanted
+from jointfit.errors import InputError
+from jointfit.files import file_and_sheet
+
+_WORKBOOKS = (".xlsx", ".xlsm", ".xls")
+_SAVE_INSTEAD = {
+    **dict.fromkeys((".ods", ".xlsb", ".numbers"), "Save it as .xlsx or .csv."),
+    **dict.fromkeys((".rda", ".rdata"), "In R, save the one table with saveRDS()."),
+    **dict.fromkeys((".zip", ".7z", ".bz2", ".xz"), "Unpack it, or compress it with gzip."),
+}
+
+
+def is_table(source: object) -> bool:
+    return isinstance(source, str | PathLike | pd.DataFrame) or (
+        hasattr(source, "__arrow_c_stream__") and hasattr(source, "columns")
+    )
+
+
+def read_sheet(source: Any, title: str, wanted: Wanted) -> Sheet:
+    if isinstance(source, pd.DataFrame):
+        inside = [n for n in source.index.names if n and n not in source and wanted.reads(str(n))]
+        frame = source.reset_index(inside) if inside else source
+        header = [str(name).strip() for name in frame.columns]
+        kept = [wanted.keeps(name) for name in header]
+        return Sheet(frame.set_axis(header, axis=1).loc[:, kept], header)
+    if hasattr(source, "__arrow_c_stream__"):
+        return arrow.read_arrow(source, wanted.keeps)
+    if not isinstance(source, str | PathLike):
+        raise InputError(
+            f"The {title} must be a pandas, Polars or Arrow table, or a file's path, not "
+            f"{type(source).__name__}."
+        )
+    path, sheet = file_and_sheet(source)
+    try:
+        path.open("rb").close()
+    except OSError as error:
+        raise InputError(f"Cannot read {source}: {error.strerror}.") from None
+    try:
+        return _read_file(path, sheet, wanted)
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # each library has errors of its own for a damaged file
+        raise InputError(
+            f"Cannot read {path} as a {path.suffix} file ({str(error)[:200]}). It may be cut "
+            f"short, "
+            "protected by a password, or of another format than its name says."
+        ) from error
+
+
+def _read_file(path: Path, sheet: str | None, wanted: Wanted) -> Sheet:
+    suffix = path.suffix.lower()
+    if suffix in _SAVE_INSTEAD:
+        raise InputError(
+            f"{suffix} files, such as {path}, are not supported. {_SAVE_INSTEAD[suffix]}"
+        )
+    if suffix in _WORKBOOKS:
+        return read_workbook(path, sheet, wanted.reads, wanted.keeps)
+    if suffix in statistical.READERS:
+        return statistical.read_statistical(path, wanted.keeps)
+    if suffix == ".rds":
+        return read_rds(path, wanted.keeps)
+    if suffix in (".parquet", ".pq"):
+        return arrow.read_parquet(path, wanted.keeps)
+    found, separator = read_delimited(path, wanted.reads, wanted.keeps)
+    frame = with_decimal_points(found.frame, wanted.may_be_numeric, separator, path)
+    return found._replace(frame=frame)

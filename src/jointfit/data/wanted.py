@@ -1,0 +1,106 @@
+"""Which columns a model reads, and as what."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+
+from jointfit.catalog.associations import ASSOCIATIONS
+from jointfit.catalog.families import FAMILIES
+from jointfit.catalog.functions import EQUALITIES, FACTOR
+from jointfit.spec.expression import compared_texts
+from jointfit.spec.model import ModelSpec
+from jointfit.spec.syntax import Node
+from jointfit.spec.tables import wide_pattern
+
+
+class Use(Enum):
+    CATEGORY = auto()  # in factor() or strata(), or compared with text
+    TERM = auto()  # on its own, so that the column decides
+    RANK = auto()  # an ordinal response
+    ID = auto()
+    TIME = auto()
+    CODE = auto()  # a status, or matched with a number
+    NUMBER = auto()
+
+
+def factor_columns(nodes: Iterable[Node]) -> set[str]:
+    """The columns that these expressions treat as categories, whatever they hold."""
+    return {name for node in nodes for name, use in _uses(node, Use.TERM) if use is Use.CATEGORY}
+
+
+def _uses(node: Node, use: Use) -> Iterator[tuple[str, Use]]:
+    if node.kind == "name":
+        yield node.value, use
+    elif not node.calls(*ASSOCIATIONS):
+        inner = Use.CATEGORY if node.calls(FACTOR, "strata") else Use.NUMBER
+        if node.calls(*EQUALITIES):
+            inner = Use.CATEGORY if any(c[0] is node for c in compared_texts(node)) else Use.CODE
+        for arg in node.args:
+            yield from _uses(arg, inner)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    spec: ModelSpec
+    uses: dict[str, set[Use]]
+    dates: Sequence[str]
+    planned: bool = False  # a simulation's table: every column is kept, and dates are optional
+
+    @classmethod
+    def of(cls, spec: ModelSpec, outcomes: bool = True) -> "Wanted":
+        roots = [(node, Use.NUMBER) for m in spec.markers.values() for node in m.known.values()]
+        for marker in spec.markers.values():
+            roots.append(
+                (marker.response, Use.RANK if FAMILIES[marker.family].ordered else Use.NUMBER)
+            )
+            roots += [(node, Use.NUMBER) for node in marker.offsets]
+            roots += [(node, Use.TERM) for node in marker.term_factors]
+        for event in spec.events.values():
+            entry, exit_time, status, upper = event.surv
+            record = [
+                (entry, Use.TIME),
+                (exit_time, Use.TIME),
+                (status, Use.CODE),
+                (upper, Use.TIME),
+            ]
+            roots += [(node, use) for node, use in record[: 4 if outcomes else 1] if node]
+            roots += [(node, Use.TERM) for node in event.factors]
+        uses = _gathered(spec, roots)
+        uses[spec.time] = {Use.TIME}
+        if spec.long:
+            uses |= {spec.long[0]: {Use.CATEGORY}, spec.long[1]: {Use.NUMBER}}
+        dates = [name for name in spec.date_columns if name in uses]
+        if spec.dates:
+            dates.append(spec.dates["origin"])
+            uses[dates[-1]] = {Use.TIME}
+        return cls(spec, uses, list(dict.fromkeys(dates)))
+
+    @classmethod
+    def for_expression(cls, spec: ModelSpec, node: Node) -> "Wanted":
+        origin = {spec.dates["origin"]: {Use.TIME}} if spec.dates else {}
+        return cls(spec, _gathered(spec, [(node, Use.TERM)]) | origin, ())
+
+    @cached_property
+    def _names(self) -> re.Pattern[str]:
+        wide = (wide_pattern(pattern).pattern for pattern in self.spec.wide.values())
+        return re.compile("|".join([*map(re.escape, self.uses), *wide]), re.IGNORECASE)
+
+    def reads(self, column: str) -> bool:
+        return bool(self._names.fullmatch(column.strip()))
+
+    def keeps(self, column: str) -> bool:
+        return self.planned or self.reads(column)
+
+    def may_be_numeric(self, column: str) -> bool:
+        ids = (self.spec.id, self.spec.roster_id)
+        return self.reads(column) and column.casefold() not in map(str.casefold, ids)
+
+
+def _gathered(spec: ModelSpec, roots: Iterable[tuple[Node, Use]]) -> dict[str, set[Use]]:
+    uses: dict[str, set[Use]] = {}
+    for root, outermost in roots:
+        for name, use in _uses(root, outermost):
+            uses.setdefault(name, set()).add(use)
+    return uses | {name: {Use.ID} for name in (spec.id, spec.roster_id)}

@@ -1,0 +1,54 @@
+"""The settings that say how tables are written: dates, codes for missing values, wide columns."""
+
+import re
+from collections.abc import Collection, Mapping
+from types import MappingProxyType
+from typing import Any
+
+from jointfit.errors import InputError, chosen, require_choice
+from jointfit.spec.keywords import is_number
+
+DAYS_IN = {"hours": 1 / 24, "days": 1.0, "weeks": 7.0, "months": 365.25 / 12, "years": 365.25}
+ORDERS = ("day-first", "month-first", "year-first")
+
+
+def checked_dates(dates: Mapping[str, Any], columns: Collection[str]) -> Mapping[str, Any]:
+    keys = ("origin", "unit", "order", "columns")
+    given = {chosen("key of dates", key, keys): value for key, value in dates.items()}
+    if given and not (isinstance(given.get("origin"), str) and "unit" in given):
+        raise InputError(
+            "'dates' needs the column that holds each subject's time 0, and a unit, as in "
+            'dates = { origin = "randomised", unit = "years" }.'
+        )
+    for key, options in (("unit", DAYS_IN), ("order", ORDERS)):
+        if key in given:
+            given[key] = chosen(f"{key} of dates", given[key], options)
+    if "columns" in given:
+        if not isinstance(given["columns"], list | tuple) or not given["columns"]:
+            raise InputError('The columns of dates are a list, as in columns = ["visit"].')
+        for name in given["columns"]:
+            require_choice("column of the model, in dates", name, columns)
+        given["columns"] = tuple(given["columns"])
+    return MappingProxyType(given)
+
+
+def checked_missing(missing: Mapping[str, Any], columns: Collection[str]) -> Mapping[str, Any]:
+    for name, codes in missing.items():
+        require_choice("column of the model, in missing", name, columns)
+        if not all(isinstance(code, str) or is_number(code) for code in codes):
+            raise InputError(f"The missing codes of '{name}' must be numbers or texts.")
+    return MappingProxyType({name: tuple(codes) for name, codes in missing.items()})
+
+
+def check_wide(wide: Mapping[str, str], columns: Collection[str]) -> None:
+    for name, pattern in wide.items():
+        require_choice("column of the model, in wide", name, columns)
+        if pattern.count("*") != 1:
+            raise InputError(
+                f"In wide, '{pattern}' needs one * where the visit's number stands, as in 'y_*'."
+            )
+
+
+def wide_pattern(pattern: str) -> re.Pattern[str]:
+    before, after = map(re.escape, pattern.split("*"))
+    return re.compile(rf"{before}(-?[0-9]+(?:\.[0-9]+)?){after}", re.IGNORECASE)

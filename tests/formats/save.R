@@ -1,0 +1,16 @@
+library(haven)
+visits <- read.csv("visits.csv", colClasses = c(id = "character", seen = "Date"))
+subjects <- read.csv("subjects.csv", colClasses = c(id = "character", entered = "Date", left = "Date"))
+write_sas(visits, "visits.sas7bdat")
+write_sas(subjects, "subjects.sas7bdat")
+saveRDS(visits, "visits.rds")
+saveRDS(transform(subjects, arm = factor(arm), age = as.integer(age), unused = I(as.list(age))), "subjects.rds")
+
+# As read_sav(user_na = TRUE) would give them.
+visits$y <- labelled_spss(ifelse(is.na(visits$y), -9, visits$y), c(lost = -9), na_range = c(-9, -1))
+visits$seen <- as.POSIXct(format(visits$seen), tz = "America/New_York")
+subjects$arm <- labelled(as.integer(factor(subjects$arm)), c(drug = 1L, placebo = 2L, surgery = 3L))
+subjects$status <- labelled(as.numeric(subjects$status == "dead"), c(alive = 0, dead = 1))
+subjects$age <- scale(subjects$age, FALSE, FALSE)
+saveRDS(tibble::as_tibble(visits), "visits_labelled.rds")
+saveRDS(tibble::as_tibble(subjects), "subjects_labelled.rds")
