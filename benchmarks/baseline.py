@@ -82,7 +82,7 @@ def main(name, visits, subjects):
     model = build(workload, pd.read_csv(visits), pd.read_csv(subjects))
     if workload.subjects > 1000:  # among so many, a chain that starts at the median gets stuck
         flat = {"alpha": np.zeros(1), "gamma": np.zeros(2), "beta": np.zeros(2), "level": -3.0}
-        spread = {"sd": np.array([1.0, 0.3]), "root": np.eye(2), "sigma0": 1.0, "shape": 1.0}
+        spread = {"sd": np.array([1.0, 0.3]), "root": jnp.eye(2), "sigma0": 1.0, "shape": 1.0}
         zeros = np.zeros((workload.subjects, 2))
         start = numpyro.infer.init_to_value(values=flat | spread | {"z": zeros})
     mcmc = numpyro.infer.MCMC(

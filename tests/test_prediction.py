@@ -378,11 +378,9 @@ def test_an_export_predicts_the_same_in_a_fresh_process_and_holds_no_subject(fit
         "-m jointfit predict model.nc --visits v.csv --subjects s.csv --landmark 2 --horizon 4 8 "
         "--format csv"
     )
-    environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}
     printed = subprocess.run(
         [sys.executable, *command.split()],
         cwd=tmp_path,
-        env=environment,
         capture_output=True,
         check=True,
     ).stdout

@@ -20,7 +20,8 @@ DATA = files("jointfit.data") / "pbc"
         pytest.param("pbc_centred", "hmc", 1000, marks=pytest.mark.slow),
         ("pbc_competing", "hmc", 1000),
         pytest.param("pbc_three", "hmc", 1000, marks=pytest.mark.slow),
-        ("pbc_square", "nuts", 1000),
+        ("pbc_value", "nuts", 1000),
+        pytest.param("pbc_square", "nuts", 1000, marks=pytest.mark.slow),
         ("pbc_square", "metropolis", 4000),
     ],
 )

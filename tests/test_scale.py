@@ -163,7 +163,7 @@ def test_one_subject_with_many_visits_does_not_pad_the_rest(small):
 def test_batched_chains_and_blocks_give_the_same_posterior(small, plain, monkeypatch):
     monkeypatch.setattr(Placement, "available", lambda _: Placement(batched=True))
     monkeypatch.setattr(blocks, "BLOCK_SIZE", 64)
-    assert_same_posterior(plain, fitted(MODEL, small, seed=2))
+    assert_same_posterior(plain, fitted(MODEL, small, seed=2, chains=2))
 
 
 def python(folder, code, **variables):
@@ -213,7 +213,7 @@ def test_two_processes_each_hold_half_of_the_subjects(folder, plain):
         import jax, numpy, test_scale
         from jointfit.cli.main import run
         test_scale.blocks.LARGE_FROM, usual = 100, test_scale.blocks.LARGE_FROM
-        assert run({[*FIT[:6], "--quiet", "--seed", "2", "--out", "two.nc", "--distributed"]}) == 0
+        assert run({[*FIT[:6], "--quiet", "--seed=2", "--chains=2", "--out=two.nc", "--distributed"]}) == 0
         test_scale.blocks.LARGE_FROM = usual
         found = test_scale.density_and_gradient(test_scale.Placement.available(120))
         numpy.save(f"part{{jax.process_index()}}", found)
