@@ -1,7 +1,6 @@
 """Risks against exact values and independent integrals, and what must not change them."""
 
 import io
-import os
 import subprocess
 import sys
 from dataclasses import replace

@@ -209,11 +209,12 @@ def test_two_processes_each_hold_half_of_the_subjects(folder, plain):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
+    command = [*FIT[:6], "--quiet", "--seed=2", "--chains=2", "--out=two.nc", "--distributed"]
     code = f"""
         import jax, numpy, test_scale
         from jointfit.cli.main import run
         test_scale.blocks.LARGE_FROM, usual = 100, test_scale.blocks.LARGE_FROM
-        assert run({[*FIT[:6], "--quiet", "--seed=2", "--chains=2", "--out=two.nc", "--distributed"]}) == 0
+        assert run({command}) == 0
         test_scale.blocks.LARGE_FROM = usual
         found = test_scale.density_and_gradient(test_scale.Placement.available(120))
         numpy.save(f"part{{jax.process_index()}}", found)
