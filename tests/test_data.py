@@ -136,6 +136,15 @@ def test_a_status_is_never_guessed(tables, values, surv, message):
     refused(message, tables[0], tables[1].assign(died=values * (12 // len(values))), surv=surv)
 
 
+@pytest.mark.parametrize("slip", ["Low dose", "low  dose", "low dose.", "ｌｏｗ dose"])
+def test_a_slip_does_not_become_a_level(tables, slip):
+    levels = ["low dose", "ER+", "ER-"] * 4
+    subjects = tables[1].assign(arm=levels)
+    assert "arm[ER-]" in set(model_of("arm").priors(tables[0], subjects)["term"])
+    subjects["arm"] = [*levels[:-1], slip]
+    refused(f"both 'low dose' and '{slip}'", tables[0], subjects, hazard="arm")
+
+
 def test_visits_at_after_and_before_the_follow_up(tables):
     visits, subjects = tables
     visits.loc[0, "t"], visits.loc[4, "t"] = -3.0, subjects.loc[0, "end"]

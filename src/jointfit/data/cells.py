@@ -1,6 +1,7 @@
 """A column's cells as numbers, text or ids. A cell that could be misread is an error."""
 
 import re
+import unicodedata
 
 import numpy as np
 import pandas as pd
@@ -91,11 +92,10 @@ def _plain_numbers(distinct: pd.Index) -> np.ndarray | None:
 def _refuse_near_twins(levels: np.ndarray, where: str) -> None:
     seen: dict[str, str] = {}
     for level in levels:
-        twin = seen.setdefault(
-            "".join(filter(str.isprintable, "".join(level.casefold().split()))), level
-        )
+        letters = "".join(unicodedata.normalize("NFKC", level).casefold().split())
+        twin = seen.setdefault("".join(filter(str.isprintable, letters)).rstrip(".,;"), level)
         if twin != level:
             raise InputError(
-                f"{where} has both '{twin}' and '{level}', which differ only by case or spaces. "
-                "Spell them alike, or give them distinct names."
+                f"{where} has both {twin!r} and {level!r}, which differ only by case, spaces or "
+                "the way they were typed. Spell them alike, or give them distinct names."
             )

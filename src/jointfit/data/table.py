@@ -89,7 +89,7 @@ class Table:
         if filled.any():
             raise InputError(
                 f"'{name}' is empty in {self.title}, in rows {listing(rest.index[filled])}. Fill "
-                "it in."
+                "it in, or remove any row that holds units, totals or notes."
             )
         return self.take(~nameless), ids[~nameless]
 
