@@ -61,10 +61,8 @@ class ModelSpec:
         if self.origin is not None and not (is_number(self.origin) and self.origin >= 0):
             raise InputError("'origin' must be a time of 0 or more.")
         if self.long is not None:
-            if not isinstance(self.long, list | tuple) or [type(n) for n in self.long] != [
-                str,
-                str,
-            ]:
+            names = self.long if isinstance(self.long, list | tuple) else ()
+            if len(names) != 2 or not all(isinstance(name, str) for name in names):
                 raise InputError("'long' names two columns: the test's name and its value.")
             object.__setattr__(self, "long", tuple(self.long))
 
