@@ -145,6 +145,32 @@ def test_a_slip_does_not_become_a_level(tables, slip):
     refused(f"both 'low dose' and '{slip}'", tables[0], subjects, hazard="arm")
 
 
+def test_a_model_that_cannot_be_what_was_meant(tables):
+    visits, subjects = tables
+    table = visits.merge(subjects)
+    refused("in parentheses", *tables, marker="y ~ t + t | id")
+    refused(r"write value\(m\)", table, hazard="y")
+    refused("holds the end of follow-up", table, surv="t, died")
+    refused(r"no ifelse\(\)", table, hazard="ifelse(x > 0, 1, 0)")
+    refused("'end'.*table of subjects", visits)
+    refused("status last", *small_study(20), surv="died, end")
+    model = model_of()
+    with pytest.raises(jf.InputError, match="'end', is the same at all.*while t changes"):
+        jf.JointModel(model.markers, model.events, "end").audit(table)
+    aged = visits.assign(t=visits["t"] + 60), subjects.assign(end=subjects["end"] + 60, entry=60)
+    refused("nobody is seen before t = 60", *aged)
+    for stated in (model_of(origin=0), model_of(surv="entry, end, died")):
+        assert stated.audit(*aged)["(subjects)"]["used"] == 12
+
+
+def test_rs_names_for_the_parts_of_a_record():
+    plain = model_of(surv="a, b, c").surv
+    assert model_of(surv="event=c, time=a, time2=b").surv == plain
+    assert model_of(surv="a, b, event=c").surv == plain
+    with pytest.raises(jf.InputError, match="must be Surv"):
+        model_of(surv="c, time=a")
+
+
 def test_visits_at_after_and_before_the_follow_up(tables):
     visits, subjects = tables
     visits.loc[0, "t"], visits.loc[4, "t"] = -3.0, subjects.loc[0, "end"]

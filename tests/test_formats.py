@@ -194,7 +194,7 @@ def test_two_sheets_of_one_workbook(tables, tmp_path, capsys):
         for name, table in zip(("Visits", "People"), tables, strict=True):
             table.to_excel(book, sheet_name=name, index=False)
     np.testing.assert_equal(arrays(f"{path}#visits", f"{path}#People"), arrays(*tables))
-    for visits, message in [(path, "sheets Visits, People"), (f"{path}#Visit", "mean 'Visits'")]:
+    for visits, message in [(path, "reads: Visits, People"), (f"{path}#Visit", "mean 'Visits'")]:
         with pytest.raises(jf.InputError, match=message):
             model_of().audit(visits, tables[1])
     files = ["--visits", f"{path}#Visits", "--subjects", f"{path}#People"]

@@ -304,6 +304,17 @@ def test_refusals(fit, study, change, options, message):
         fit.predict(visits, subjects.assign(**change), **{"landmark": 2, "horizon": 5} | options)
 
 
+def test_data_in_another_unit_and_a_horizon_that_is_late_for_some(fit, study):
+    visits, subjects = some(study, [0, 1])
+    second, options = visits["id"] == "PATIENT-1", {"landmark": 2, "horizon": 5}
+    with pytest.raises(jf.InputError, match="subjects PATIENT-1, which is over 20 SDs"):
+        fit.predict(visits.assign(y=visits["y"] + 100 * second), subjects, **options)
+    with pytest.raises(jf.InputError, match="same unit"):
+        fit.predict(visits.assign(t=365 * visits["t"]), subjects, **options)
+    with pytest.raises(jf.InputError, match=r"That is so for subjects PATIENT-1\."):
+        fit.predict(visits.assign(t=6.0 * second), subjects, landmark="last", ahead=7)
+
+
 def test_extrapolation_on_request(fit, study):
     assert fit.predict(*some(study, [0]), landmark=2, horizon=[12, 20], extrapolate=True)[
         "risk"

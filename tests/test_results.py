@@ -170,6 +170,26 @@ def test_a_bad_output_path_fails_before_sampling(folder, out, message, capsys):
     assert "measurements" not in printed
 
 
+def test_nothing_but_a_fit_replaces_a_fit(fit, folder, tmp_path, capsys):
+    fit.save(other := tmp_path / "other.nc")
+    for command in ("export", "report"):
+        assert run([command, str(folder / "fit.nc"), "--out", str(other)]) == 2
+        assert "is a saved fit" in capsys.readouterr().err
+    assert jf.load(other).audit == fit.audit
+    for _ in range(2):
+        fit.export(tmp_path / "model.nc")
+    assert fit_command(folder, "--out", ".") == 2
+
+
+def test_the_baseline_with_every_term_at_its_mean(fit):
+    draws = fit.to_arviz()["posterior"]["death"].to_dataset("death[term]")
+    centres = fit.constants["events"]["death"]["scaling"]
+    level = draws["Intercept"] + sum(own[0] * draws[term] for term, own in centres.items())
+    expected = np.median(np.exp(level) * draws["shape"] * 3 ** (draws["shape"] - 1))
+    assert fit.baseline_hazard([3], centred=True)["hazard"].item() == pytest.approx(expected)
+    assert centres["arm[new/é]"][0] == pytest.approx(0.5, abs=0.1)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

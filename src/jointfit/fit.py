@@ -249,7 +249,7 @@ class Fit(Predictor):
             raise InputError(
                 "Give one horizon for each landmark, and new subjects only with their visits."
             )
-        require_followed(self._posterior.design, ends, extrapolate=False)
+        require_followed(self._posterior.design, ends)
         windows = np.stack(np.broadcast_arrays(starts, ends), 1)
         new = None if visits is None else assemble(self.model, visits, subjects)[0]
         return validate(
@@ -270,17 +270,19 @@ class Fit(Predictor):
         *,
         title: str | None = None,
         by: str | None = None,
+        subjects: TableLike | None = None,
         patients: bool = False,
     ) -> bool:
         """Write one offline HTML page, and return whether the numerical checks all passed.
 
         Args:
             by: A column whose groups the predictive checks show apart.
+            subjects: The subjects table, if `by` reads a column that the model does not.
             patients: Whether to include some subjects' ids and measurements.
         """
         from jointfit.reporting import write_report
 
-        return write_report(self, self._shown(), path, title, by, patients)
+        return write_report(self, self._shown(), path, title, by, subjects, patients)
 
 
 def compare(*fits: Fit | Mapping[str, Fit], draws: int = 1000, **named: Fit) -> pd.DataFrame:

@@ -1,7 +1,7 @@
 """The pictures behind `fit.plot`. Each returns a matplotlib figure."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -34,9 +34,10 @@ class Plots:
         """The hazard ratios."""
         return self._marked(draw.forest(self._owner.hazard_ratios(level)))
 
-    def baseline(self, level: float = 0.95) -> Figure:
-        """Each baseline hazard."""
-        return self._marked(draw.baseline(self._owner.baseline_hazard(level=level), self._clock))
+    def baseline(self, level: float = 0.95, *, centred: bool = False) -> Figure:
+        """Each hazard when every term is 0, or if `centred`, at its mean."""
+        table = self._owner.baseline_hazard(level=level, centred=centred)
+        return self._marked(draw.baseline(table, self._clock))
 
     def traces(self) -> Figure:
         """Each parameter's draws, by chain."""
@@ -80,6 +81,7 @@ class Plots:
         landmark: float | Sequence[float],
         horizon: float,
         level: float = 0.95,
+        extrapolate: bool = False,
     ) -> Figure:
         """One subject's history and forecast beside their risk, with a row for each landmark."""
         owner, design = self._owner, self._owner._shown().design
@@ -92,16 +94,10 @@ class Plots:
         risks, forecasts = [], []
         for s in as_times(landmark, "landmark").tolist():
             times = np.linspace(first + (horizon - first) / 200, horizon, 40).tolist()
-            risks.append(
-                owner.predict(
-                    visits,
-                    subjects,
-                    landmark=s,
-                    horizon=np.linspace(s, horizon, 17).tolist(),
-                    level=level,
-                )
-            )
-            forecasts.append(owner.forecast(visits, subjects, landmark=s, times=times, level=level))
+            ends = np.linspace(s, horizon, 17).tolist()
+            options: dict[str, Any] = {"landmark": s, "level": level, "extrapolate": extrapolate}
+            risks.append(owner.predict(visits, subjects, horizon=ends, **options))
+            forecasts.append(owner.forecast(visits, subjects, times=times, **options))
         return self._marked(
             draw.patient(
                 measured(design, history), pd.concat(forecasts), pd.concat(risks), self._clock
@@ -110,7 +106,7 @@ class Plots:
 
 
 def _positions(known: np.ndarray, ids: Sequence[object]) -> np.ndarray:
-    wanted = pd.unique(read_ids(pd.Series(list(ids), dtype=object)))
+    wanted = pd.unique(read_ids(pd.Series(np.array(ids, object, ndmin=1))))
     positions = pd.Index(known, dtype=object).get_indexer(wanted)
     if (positions < 0).any() or not 1 <= len(wanted) <= 60:
         raise InputError(

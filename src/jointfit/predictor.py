@@ -18,6 +18,7 @@ from jointfit.analysis.prediction.setup import (
     design_for,
     matched_draws,
     require_followed,
+    require_like_the_study,
 )
 from jointfit.data.history import read_history
 from jointfit.data.sources import Visits
@@ -114,10 +115,10 @@ class Predictor:
         return tables.hazard_ratios(self._shown(), level)
 
     def baseline_hazard(
-        self, times: Sequence[float] | None = None, level: float = 0.95
+        self, times: Sequence[float] | None = None, level: float = 0.95, *, centred: bool = False
     ) -> pd.DataFrame:
-        """The posterior median hazard when every term of the formula is 0."""
-        return tables.baseline_hazard(self._shown(), times, level)
+        """The posterior median hazard when every term is 0, or if `centred`, at its mean."""
+        return tables.baseline_hazard(self._shown(), times, level, centred)
 
     def priors(self) -> pd.DataFrame:
         """Every prior, in the user's units."""
@@ -142,13 +143,17 @@ class Predictor:
             raise InputError(
                 f"Give either '{what}' (on the study's clock) or 'ahead' (from the landmark)."
             )
-        study = read_history(self.model, visits, subjects, landmark, design.origin)
+        latest = np.inf if extrapolate else design.end + 9 * (design.end - design.origin)
+        study = read_history(self.model, visits, subjects, landmark, design.origin, latest)
         start = study.records.exit * (ahead is not None)
         grid = (
             start + (as_times(ahead, "ahead") if times is None else as_times(times, what))[:, None]
         )
-        require_followed(design, np.append(grid, study.records.exit), extrapolate)
-        return design_for(design, study), study, grid
+        design = design_for(design, study)
+        if not extrapolate:
+            require_followed(design, np.maximum(grid.max(0), study.records.exit), study.ids)
+            require_like_the_study(design, study)
+        return design, study, grid
 
     def predict(
         self,
@@ -172,7 +177,8 @@ class Predictor:
             horizon: Times on the study's clock.
             ahead: Instead of `horizon`, distances from the landmark.
             with_effects: Whether the interval includes the spread of the random effects.
-            extrapolate: Whether a horizon may be past the study's last follow-up.
+            extrapolate: Whether a horizon may be past the study's last follow-up, and a
+                measurement or its time far outside the study's range.
             draws: How many posterior draws to use.
         """
         history = self._history(visits, subjects, landmark, horizon, ahead, "horizon", extrapolate)
@@ -222,7 +228,8 @@ class Predictor:
         # A term such as log(t) has no value at the origin itself.
         usual = np.linspace(design.origin + (design.end - design.origin) / 100, design.end, 17)
         grid = usual if times is None else as_times(times, "times")
-        require_followed(design, grid, extrapolate)
+        if not extrapolate:
+            require_followed(design, grid)
         return design, self._population(over, chosen), chosen, grid
 
     def population_survival(

@@ -2,14 +2,17 @@
 
 import warnings
 from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jointfit.analysis.curve import readings_of
+from jointfit.data.table import TableLike
 from jointfit.display import diagnostics, estimates
 from jointfit.display.report import equations, picture, render
 from jointfit.errors import ConvergenceWarning, InputError
 from jointfit.files import replacing, require_writable
 from jointfit.posterior.posterior import Posterior
+from jointfit.posterior.screening import require_no_fit_at
 
 if TYPE_CHECKING:
     from jointfit.fit import Fit
@@ -21,15 +24,19 @@ def write_report(
     path: str | PathLike[str],
     title: str | None,
     by: str | None,
+    subjects: TableLike | None,
     patients: bool,
 ) -> bool:
     """Returns whether the fit converged and passed its numerical checks."""
     require_writable(path)
+    require_no_fit_at(path)
+    if Path(path).suffix.lower() in (".pdf", ".docx"):
+        raise InputError("A report is a web page: end its name in .html. A browser can print it.")
     model, record = fit.model, posterior.record
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # the page opens with the verdict
         predictive, checks, ratios = (
-            fit.predictive_check(by).table,
+            fit.predictive_check(by, subjects=subjects).table,
             fit.check(),
             fit.hazard_ratios(),
         )
@@ -50,7 +57,7 @@ def write_report(
                     )
                 else:
                     ratio_pictures.append((repr(curve).partition("\n")[0], picture(curve.plot())))
-        means = fit.population_trajectory()
+        means, baselines = fit.population_trajectory(), fit.baseline_hazard(centred=True)
         over_time = predictive.dropna(subset="time").groupby(["submodel", "statistic"], sort=False)
         trusted = fit.converged and not (checks["verdict"] == "fail").any()
         page = render(
@@ -75,10 +82,10 @@ def write_report(
                 ),
                 *(
                     (
-                        f"The hazard of {event} when every term is 0.",
+                        f"The hazard of {event} when every term is at its mean.",
                         picture(estimates.baseline(rows, model.time)),
                     )
-                    for event, rows in fit.baseline_hazard().groupby("event", sort=False)
+                    for event, rows in baselines.groupby("event", sort=False)
                 ),
             ],
             priors=fit.priors(),

@@ -65,6 +65,11 @@ BASES = ("ns", "bs", "poly")
 FACTOR = "factor"
 SMOOTH = "s"
 
+INSTEAD_OF_R = {
+    "relevel": "factor(x, ref='level')",
+    "ifelse": "a comparison, as in I(x > 50)",
+    "scale": "the numbers themselves, as in I((x - 50) / 10)",
+}
 R_SPELLINGS = {
     "pmax": "maximum",
     "pmin": "minimum",

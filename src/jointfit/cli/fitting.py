@@ -103,10 +103,10 @@ def fit(
     from jointfit.files import require_writable
 
     leads = not distributed or _join_processes() == 0
-    checkpoint = out.with_name(f"{out.name}.checkpoint")
     description = jf.JointModel.from_toml(model)
     tables, files = visit_files(visits, list(description.markers))
     require_writable(out, [model, subjects, *files])
+    checkpoint = out.with_name(f"{out.name}.checkpoint")
     result = description.fit(
         tables,
         subjects,

@@ -38,7 +38,7 @@ def predict(
         ahead: Instead of --horizon, distances from the landmark.
         table: The risks, or the markers' forecasts at those times.
         with_effects: Include the spread of the random effects in a risk's interval.
-        extrapolate: Allow a horizon past the study's last follow-up.
+        extrapolate: Allow a horizon past the study's last follow-up, or a value far from its own.
         level: The probability of the intervals.
         draws: How many posterior draws to use.
     """
@@ -145,6 +145,7 @@ def report(
     out: Path,
     title: str | None = None,
     by: str | None = None,
+    subjects: Path | None = None,
     patients: bool = False,
 ) -> int:
     """Write one offline HTML page about a fit.
@@ -154,13 +155,14 @@ def report(
         out: Where to write the page.
         title: The page's heading.
         by: A column whose groups the predictive checks show apart.
+        subjects: The subjects file, if --by reads a column that the model does not.
         patients: Include some subjects' ids and measurements.
     """
     from jointfit.files import require_writable
 
-    require_writable(out, [fit])
+    require_writable(out, [fit, subjects])
     model = load_fit(fit)
-    passed = model.report(out, title=title, by=by, patients=patients)
+    passed = model.report(out, title=title, by=by, subjects=subjects, patients=patients)
     if model.converged and not passed:
         print("A numerical check failed. The report says which.", file=sys.stderr)
     return max(conclude(model, "none"), int(not passed))

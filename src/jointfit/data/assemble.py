@@ -1,7 +1,6 @@
 """From the user's tables to a `Study` and its audit."""
 
 from collections import Counter
-from difflib import SequenceMatcher
 
 import pandas as pd
 
@@ -9,6 +8,7 @@ from jointfit.data.audit import Audit, audit
 from jointfit.data.clock import on_the_clock
 from jointfit.data.measurements import read_measurements
 from jointfit.data.records import Episodes, read_records
+from jointfit.data.slips import refuse_slips
 from jointfit.data.sources import IncompleteError, Sources, Visits, link
 from jointfit.data.study import Study
 from jointfit.data.table import TableLike
@@ -34,8 +34,8 @@ def assemble(spec: ModelSpec, visits: Visits, subjects: TableLike | None) -> tup
             dropped[gap.column] += len(gap.ids)
             sources = sources.without(gap.ids)
     _require_matches(spec, study)
-    _refuse_mistyped_statuses(spec, study)
     _require_information(spec, study, left_out)
+    refuse_slips(spec, study)
     return study, audit(spec, study, dropped, left_out)
 
 
@@ -110,24 +110,6 @@ def _require_matches(spec: ModelSpec, study: Study) -> None:
                 raise InputError(
                     f"In {node.text}, '{text}' matches nothing: '{column}' has the values "
                     f"{listing(sorted(values), 12)}. Letter case matters."
-                )
-
-
-def _refuse_mistyped_statuses(spec: ModelSpec, study: Study) -> None:
-    """A rare status that is nearly the event's would otherwise be read as a censoring."""
-    statuses = [event.surv.status for event in spec.events.values() if event.surv.status]
-    named = [(column, text) for node in statuses for _, column, text in compared_texts(node)]
-    for column, text in named:
-        counts = Counter(labels(study.outcomes[column]))
-        for value, count in counts.items():
-            rare = count <= max(2, 0.02 * counts[text]) and (column, value) not in named
-            inside = len(text) > 2 and text in value
-            if rare and (inside or SequenceMatcher(None, value, text).ratio() >= 0.75):
-                raise InputError(
-                    f"'{column}' is {value!r} for subjects "
-                    f"{listing(study.ids[labels(study.outcomes[column]) == value])}. If that is a "
-                    f"slip for '{text}', correct it. If not, say so in Surv(), as in {column} == "
-                    f"'{text}' & {column} != '{value}'."
                 )
 
 

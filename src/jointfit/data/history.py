@@ -26,11 +26,16 @@ def read_history(
     subjects: TableLike | None,
     landmark: float | str,
     origin: float,
+    latest: float = np.inf,
 ) -> Study:
-    """A study in which everyone is censored at their landmark. Outcomes are never read."""
+    """A study in which everyone is censored at their landmark. Outcomes are never read.
+
+    A visit after `latest` is taken to be in another unit, even if it would be ignored.
+    """
     if landmark != LAST and not (is_number(landmark) and float(landmark) >= origin):
         raise InputError(
-            f"The landmark is a time from {origin:g} on, or '{LAST}' for each subject's last visit."
+            f"The landmark is one number on the study's clock, from {origin:g} on, or '{LAST}' for "
+            "each subject's last visit."
         )
     if visits is None or (isinstance(visits, pd.DataFrame) and visits.empty):
         if subjects is None:
@@ -41,12 +46,25 @@ def read_history(
         visits = pd.DataFrame({name: np.empty(0) for name in (spec.id, spec.time, *responses)})
     wanted = Wanted.of(spec, outcomes=False)
     try:
-        return _read(spec, on_the_clock(wanted, link(wanted, visits, subjects)), landmark, origin)
+        sources = on_the_clock(wanted, link(wanted, visits, subjects))
+        _require_visits_by(latest, spec.time, sources)
+        return _read(spec, sources, landmark, origin)
     except IncompleteError as gap:
         raise InputError(
             f"'{gap.column}' is missing for subjects {listing(gap.ids)}, who cannot be predicted "
             "without it."
         ) from None
+
+
+def _require_visits_by(latest: float, column: str, sources: Sources) -> None:
+    for table, subject in sources.visits.values():
+        time = table.values(column)
+        if not is_text(time) and (late := time > latest).any():
+            raise InputError(
+                f"'{column}' reaches {time[late].max():g} for {sources.named(subject[late])}, "
+                "which is far beyond the study's follow-up. Is it in the same unit? If so, set "
+                "extrapolate=True (or --extrapolate)."
+            )
 
 
 def _until(linked: Linked, column: str, end: np.ndarray) -> Linked:
@@ -97,7 +115,8 @@ def _read(spec: ModelSpec, sources: Sources, landmark: float | str, origin: floa
             np.maximum.at(end, marker.visits.subject, marker.visits.time)
     if (entry > end).any():
         raise InputError(
-            f"The landmark is before the entry of {sources.named(np.flatnonzero(entry > end))}."
+            f"The landmark is before the entry of {sources.named(np.flatnonzero(entry > end))}. "
+            f"Leave them out, or choose a later landmark or '{LAST}'."
         )
     late = (episodes.start > end[episodes.subject])[episodes.of_row]
     if has_starts and late.any():

@@ -39,16 +39,15 @@ def read_measurements(
         [pd.isna(table.values(column)) for column in columns_in(marker.response)], axis=0
     )
     counts["left out: value missing"] = int((~observed).sum())
-    late &= observed
-    if late.any() and late_visits == "error":
+    if (late & observed).any() and late_visits == "error":
         raise InputError(
             f"{late.sum()} visit(s) of '{name}' are after the end of follow-up, for "
             f"{sources.named(subject[late])}. Are '{spec.time}' (up to {np.nanmax(time):g}) and "
             f"'{spec.surv.exit.text}' (up to {end.max():g}) in the same unit, from the same "
             'origin? If so, set late_visits = "keep" or "drop" in the model.'
         )
-    if late.any():
-        counts["used, though after the end of follow-up"] = int(late.sum())
+    if used := int((late & observed).sum()):
+        counts["used, though after the end of follow-up"] = used
     sources.require_complete(spec.time, time[observed], subject[observed])
     if np.isinf(time).any():
         raise InputError(f"'{spec.time}' is infinite in {table.rows(np.isinf(time))}. Correct it.")

@@ -71,13 +71,9 @@ class Episodes(NamedTuple):
         else:
             values, varying = one_per_group(table.values(name), self.of_row, len(self.subject))
             varying = self.subject[varying]
-        _refuse(
-            self.sources,
-            varying,
-            f"'{name}' varies within a subject",
-            "An event's formula needs one value each. For a covariate that changes, give "
-            "start-stop rows and write Surv(start, stop, status).",
-        )
+        if len(varying):
+            fault = f"'{name}' varies within a subject"
+            _refuse(self.sources, varying, fault, _when_it_varies(self.spec, name))
         if not may_be_missing:
             self.sources.require_complete(name, values, self.subject)
         return values
@@ -101,6 +97,19 @@ class Episodes(NamedTuple):
 def _refuse(sources: Sources, subjects: np.ndarray, fault: str, remedy: str) -> None:
     if len(subjects):
         raise InputError(f"{fault}, for {sources.named(subjects)}. {remedy}")
+
+
+def _when_it_varies(spec: ModelSpec, column: str) -> str:
+    for name, marker in spec.markers.items():
+        if column in columns_in(marker.response):
+            return f"It is measured by the marker '{name}': in the hazard, write value({name})."
+    rule = f"An event's formula needs one value for each '{spec.id}'."
+    if column == spec.time:
+        return f"{rule} In Surv(), name the column that holds the end of follow-up."
+    return (
+        f"{rule} For a covariate that changes, give start-stop rows and write Surv(start, stop, "
+        "status)."
+    )
 
 
 def _numbers(node: Node, values: np.ndarray) -> np.ndarray:
@@ -172,10 +181,14 @@ def _causes(episodes: Episodes) -> np.ndarray:
         if is_text(status) or not np.isin(status, (0, 1)).all():
             values = sorted(set(labels(status)))
             example = f"'{values[-1]}'" if is_text(status) else values[-1]
-            raise InputError(
-                f"The status '{node.text}' has the values {listing(values)}, not 0 and 1. Say "
-                f"which one is the event, as in Surv({event.surv.exit.text}, {node.text} == "
+            remedy = (
+                f"Say which one is the event, as in Surv({event.surv.exit.text}, {node.text} == "
                 f"{example})."
+            )
+            if len(values) > 12 and not is_text(status):
+                remedy = "In Surv(), the times come first and the status last."
+            raise InputError(
+                f"The status '{node.text}' has the values {listing(values)}, not 0 and 1. {remedy}"
             )
         twice = (status == 1) & (cause != NO_EVENT)
         if twice.any():

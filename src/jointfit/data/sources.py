@@ -12,7 +12,7 @@ from jointfit.data.codes import without_missing_codes
 from jointfit.data.opening import open_table
 from jointfit.data.table import Table, TableLike
 from jointfit.data.wanted import Wanted
-from jointfit.errors import InputError, listing, require_choice
+from jointfit.errors import InputError, listing, require_choice, unknown
 from jointfit.spec.expression import columns_in
 from jointfit.spec.model import ModelSpec
 
@@ -102,6 +102,12 @@ def link(wanted: Wanted, visits: Visits, subjects: TableLike | Table | None) -> 
 
     if subjects is None:
         roster, roster_ids = next(iter(tables.values()))
+        for name in (*columns_in(spec.surv.exit), spec.dates.get("origin")):
+            if name in wanted.uses and name not in roster:
+                raise InputError(
+                    f"{unknown(f'column in {roster.title}', name, roster.header)} If it is in a "
+                    "table of subjects, give that too (--subjects)."
+                )
     else:
         roster = open_table(subjects, "subjects", wanted)
         if subject_id not in roster:

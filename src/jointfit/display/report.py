@@ -58,6 +58,11 @@ def equations(design: Design) -> Iterator[tuple[str, list[str]]]:
             f"log h₀(t) = Intercept + {_BASELINES[event.baseline]}{strata}".removesuffix(" + 0"),
             f"Records: {event.formula.partition('~')[0].strip()}",
         ]
+        if event.surv.entry is not None and event.role == "event":
+            lines.append(
+                f"Delayed entry: H runs from {design.origin:.3g}, and each subject's likelihood is "
+                "divided by their chance of surviving to entry."
+            )
         yield (
             f"{'Censoring hazard' if event.role == 'censoring' else 'Hazard of'} {hazard.name}",
             lines,

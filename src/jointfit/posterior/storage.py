@@ -17,7 +17,7 @@ from jointfit.errors import InputError
 from jointfit.files import replacing
 from jointfit.posterior.estimates import Estimates
 from jointfit.posterior.posterior import Posterior
-from jointfit.posterior.screening import require_self_contained
+from jointfit.posterior.screening import require_no_fit_at, require_self_contained
 from jointfit.sampling.convergence import Diagnostics
 from jointfit.sampling.outcome import Effects
 from jointfit.spec.expression import UserFunctions, is_text
@@ -104,6 +104,7 @@ def save(posterior: Posterior, path: str | PathLike[str]) -> None:
 
 
 def export(estimates: Estimates, path: str | PathLike[str]) -> None:
+    require_no_fit_at(path)
     design = estimates.design
     # The last follow-up is one subject's own time.
     end = float(rounded(design.end, design.end - design.origin, np.ceil))
@@ -137,8 +138,8 @@ def load(
         raise
     except (OSError, LookupError, ValueError, TypeError, RuntimeError, AttributeError) as error:
         raise InputError(
-            f"{path} is not a complete jointfit fit file. Was it cut short, or written by another "
-            "program?"
+            f"{path} is not a complete jointfit fit file. Give the file that a fit was saved to. "
+            "If this is it, it was cut short or damaged."
         ) from error
 
 

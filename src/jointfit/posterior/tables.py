@@ -67,7 +67,7 @@ def hazard_ratios(posterior: Estimates, level: float) -> pd.DataFrame:
 
 
 def baseline_hazard(
-    posterior: Estimates, times: Sequence[float] | None, level: float
+    posterior: Estimates, times: Sequence[float] | None, level: float, centred: bool
 ) -> pd.DataFrame:
     design = posterior.design
     t = (
@@ -82,9 +82,11 @@ def baseline_hazard(
     tables = []
     for hazard, form in zip(design.hazards, design.form.hazards, strict=True):
         basis = hazard.baseline.basis(hazard.constants["baseline"], t[:, None])
+        centres = design.parameters[form.levels.start].centres if centred else {}
+        shift = sum(centres.get(k, 0) * posterior.pooled[:, k] for k in form.coefficients)
         by_stratum = np.split(cut(posterior.pooled.T, form.levels), form.strata)
         for stratum, levels in zip(hazard.constants["strata"] or [""], by_stratum, strict=True):
-            curves = np.exp(levels[0] + hazard.baseline.curve(levels[1:], basis)).T
+            curves = np.exp(levels[0] + shift + hazard.baseline.curve(levels[1:], basis)).T
             head = {
                 "event": hazard.name,
                 "stratum": stratum,

@@ -16,6 +16,7 @@ from jointfit.spec.submodel import check_by_term, check_factors
 from jointfit.spec.syntax import Node, literal
 
 MAX_KNOTS = 50
+_ARGUMENTS = ("time", "time2", "event")  # of Surv(), as R names them
 _FORMS = (
     "Surv(time, status), Surv(start, stop, status) or Surv(left, right, type='interval'), "
     "the last with an optional entry=column"
@@ -100,18 +101,21 @@ class Event:
         if node is not None and node.calls("Surv"):
             options = dict(node.keywords)
             for key in options:
-                require_choice("option of Surv()", key, ("type", "entry"))
+                require_choice("option of Surv()", key, (*_ARGUMENTS, "type", "entry"))
+            args = (*node.args, *(options[key] for key in _ARGUMENTS if key in options))
+            if node.args and ("time" in options or (len(node.args) > 1 and "time2" in options)):
+                args = ()  # R would move the unnamed ones past the named
             kind = literal(options["type"]) if "type" in options else "right"
             if kind == "mstate":
                 raise InputError(
                     "Multi-state models are not supported. Write one Event per competing cause."
                 )
-            if kind in ("interval", "interval2") and len(node.args) == 2:
-                return Surv(options.get("entry"), node.args[0], None, node.args[1])
-            if kind == "right" and len(node.args) == 2:
-                return Surv(options.get("entry"), node.args[0], node.args[1], None)
-            if kind in ("right", "counting") and len(node.args) == 3 and "entry" not in options:
-                return Surv(node.args[0], node.args[1], node.args[2], None)
+            if kind in ("interval", "interval2") and len(args) == 2:
+                return Surv(options.get("entry"), args[0], None, args[1])
+            if kind == "right" and len(args) == 2:
+                return Surv(options.get("entry"), args[0], args[1], None)
+            if kind in ("right", "counting") and len(args) == 3 and "entry" not in options:
+                return Surv(args[0], args[1], args[2], None)
         raise InputError(f'The left of "{self.formula}" must be {_FORMS}.')
 
     def _whole(self, name: str) -> tuple[Node, ...]:

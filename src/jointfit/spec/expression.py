@@ -13,6 +13,7 @@ from jointfit.catalog.functions import (
     EQUALITIES,
     FACTOR,
     FUNCTIONS,
+    INSTEAD_OF_R,
     ORDERINGS,
     SMOOTH,
 )
@@ -123,6 +124,8 @@ def check_expression(node: Node, functions: Collection[str], markers: Collection
                 f"In '{node.text}', {node.value} takes {BUILT_IN[node.value].arity} argument(s)."
             )
     elif node.value not in functions:
+        if node.value in INSTEAD_OF_R:
+            raise InputError(f"There is no {node.value}(). Write {INSTEAD_OF_R[node.value]}.")
         valid = [*FUNCTIONS, *WHOLE_TERMS, *(ASSOCIATIONS if markers else ()), *functions]
         raise unknown(f"function in '{node.text}'", node.value, valid)
     if node.keywords:

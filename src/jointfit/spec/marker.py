@@ -41,6 +41,8 @@ class Marker:
     scaling: Mapping[str, Sequence[float]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if str(self.family).casefold() == "normal":
+            object.__setattr__(self, "family", "gaussian")
         choose(self, "family", FAMILIES)
         check_by_term(self)
         family = FAMILIES[self.family]
@@ -60,7 +62,10 @@ class Marker:
             if key not in family.known:
                 raise InputError(f"'{key}' is not supported with the {self.family} family.")
         if "trials" in family.known and self.trials is None:
-            raise InputError("The binomial family needs 'trials': a number or a column.")
+            raise InputError(
+                "The binomial family needs 'trials': a number or a column. For a marker that is 0 "
+                "or 1, the family is 'bernoulli'."
+            )
         if family.ordered and () not in self.fixed:
             raise InputError(
                 "An ordinal marker's cutpoints are its intercepts: remove the '0' or '- 1'."

@@ -15,7 +15,7 @@ from jointfit.spec.tables import check_wide, checked_dates, checked_missing
 from jointfit.spec.text import read_toml
 
 SHARED = "shared"
-MAX_SUBMODELS = 30
+MAX_MARKERS = 30
 
 
 @checked_keywords
@@ -82,10 +82,8 @@ class ModelSpec:
     def _check_names(self) -> None:
         if not self.markers or not self.events:
             raise InputError("A joint model needs at least one marker and one event.")
-        if max(len(self.markers), len(self.events)) > MAX_SUBMODELS:
-            raise InputError(
-                f"A model may have at most {MAX_SUBMODELS} markers, and as many events."
-            )
+        if len(self.markers) > MAX_MARKERS:
+            raise InputError(f"A model may have at most {MAX_MARKERS} markers.")
         names = [*self.markers, *self.events, SHARED]
         for name in names:
             if names.count(name) > 1 or not name.replace(".", "_").isidentifier():

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from jointfit.catalog.functions import BASES, FACTOR
+from jointfit.catalog.functions import BASES, FACTOR, SMOOTH
 from jointfit.catalog.priors import ARGUMENTS, Prior
 from jointfit.errors import InputError, require_choice
 from jointfit.spec.expression import check_expression, columns_in, reads_marker
@@ -53,6 +53,8 @@ def check_factors(
 ) -> None:
     for factor in factors:
         inner = factor
+        if factor.calls(SMOOTH):
+            raise InputError(f"A marker cannot have '{factor.text}'. For a curve, use ns(x, 3).")
         if factor.calls(*BASES, FACTOR):
             if not factor.args or reads_marker(factor):
                 raise InputError(

@@ -33,7 +33,9 @@ def read_toml(path: str | PathLike[str]) -> dict[str, Any]:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     if len(content) > MAX_TOML_BYTES:
-        raise InputError(f"{path} is larger than the limit of {MAX_TOML_BYTES:,} bytes.")
+        raise InputError(
+            f"{path} is larger than the limit of {MAX_TOML_BYTES:,} bytes. Is it the TOML file?"
+        )
     lines = re.split(r"\r\n?|\n", decoded(content, path))
     for number, line in enumerate(lines, 1):
         if _LONG_KEY.search(line):
@@ -45,6 +47,8 @@ def read_toml(path: str | PathLike[str]) -> dict[str, Any]:
         line = lines[int(at[1]) - 1] if at else ""
         odd = [name for character, name in _TYPOGRAPHY.items() if character in line]
         remedy = "Text needs straight quotes around it."
+        if line.count('"') > 2:
+            remedy += " Inside double quotes, use single ones, as in \"status == 'dead'\"."
         if odd:
             remedy = f"It has {odd[0]}, as word processors write. Type it again in a text editor."
         shown = f" The line is: {line.strip()[:80]}\n" if line else " "

@@ -25,7 +25,8 @@ def _judge(
     remedy: str,
 ) -> Check:
     good = figure <= limit if sense == "at most" else figure >= limit  # NaN is never good
-    return Check(name, verdicts[not good], float(figure), f"{sense} {limit:.3g}", detail, remedy)
+    bound = f"{sense} {limit:.3g}"
+    return Check(name, verdicts[not good], float(figure), bound, detail, "" if good else remedy)
 
 
 def numerical(

@@ -18,6 +18,8 @@ from jointfit.posterior.estimates import Estimates
 from jointfit.spec.expression import columns_in
 
 DRAWS = 256
+_FAR = 20
+_ANYWAY = "To extend the model anyway, set extrapolate=True (or --extrapolate)."
 
 
 def matched_draws(estimates: Estimates, count: int) -> np.ndarray:
@@ -78,13 +80,30 @@ def as_times(given: float | Sequence[float] | None, what: str) -> np.ndarray:
     return times
 
 
-def require_followed(design: Design, times: np.ndarray, extrapolate: bool) -> None:
-    if times.max() > design.end and not extrapolate:
+def require_followed(design: Design, times: np.ndarray, ids: np.ndarray | None = None) -> None:
+    """With `ids`, there is one time for each subject."""
+    if (late := times > design.end).any():
+        who = "" if ids is None or late.all() else f" That is so for subjects {listing(ids[late])}."
         raise InputError(
             f"Time {times.max():g} is past the study's last follow-up, {design.end:.4g}, where "
-            "nothing is known of the hazard. To extend the model anyway, set extrapolate=True "
-            "(or --extrapolate)."
+            f"nothing is known of the hazard.{who} {_ANYWAY}"
         )
+
+
+def require_like_the_study(design: Design, study: Study) -> None:
+    """A measurement in another unit would otherwise give a confident, wrong risk."""
+    for marker in design.markers:
+        if marker.family.ordered or "(response)" in marker.marker.scaling:
+            continue  # then the constants hold no mean and SD of the study's
+        visits, (mean, sd) = study.markers[marker.name].visits, marker.constants["response"]
+        at = marker.at_visits(visits, study.ids)
+        far = np.abs(marker.family.link(at.y, at.known) - at.offset - mean) > _FAR * sd
+        if far.any():
+            raise InputError(
+                f"{marker.marker.response.text} is {listing(f'{y:.4g}' for y in at.y[far])} for "
+                f"subjects {listing(dict.fromkeys(study.ids[visits.subject[far]]))}, which is over "
+                f"{_FAR} SDs from the study's mean. Check the values and their unit. {_ANYWAY}"
+            )
 
 
 def initial_rule(design: Design, from_zero: bool) -> Rule:

@@ -56,8 +56,7 @@ def read_sheet(source: Any, title: str, wanted: Wanted) -> Sheet:
     except Exception as error:  # each library has errors of its own for a damaged file
         raise InputError(
             f"Cannot read {path} as a {path.suffix} file ({str(error)[:200]}). It may be cut "
-            f"short, "
-            "protected by a password, or of another format than its name says."
+            "short, protected by a password, or of another format than its name says."
         ) from error
 
 

@@ -28,8 +28,9 @@ def read_workbook(path: Path, name: str | None, wants: Wants, keeps: Wants) -> S
             titles = [title for title, own in merits.items() if max(own, default=(0,))[0]]
             if len(titles) > 1:
                 raise InputError(
-                    f"{path} has the model's columns on the sheets {listing(titles)}. Name one, as "
-                    f'in "{path}#{titles[0]}".'
+                    f"Several sheets of {path} have columns that the model reads: "
+                    f"{listing(titles)}. Name the sheet of each table, as in "
+                    f'"{path}#{titles[0]}".'
                 )
             title = next(iter(titles or sheets))
         else:
