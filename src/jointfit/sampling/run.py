@@ -54,6 +54,10 @@ CHECKPOINT_SECONDS = 60.0
 _FIRST_DRAWS = 500
 _SETTLED_STAGES = (15, 30, 40, 30)  # of a warm-up that starts inside the posterior
 _FEWEST_WORTH_KEEPING = 10
+_STRONG_SELECTION = (
+    "Survival to entry depends sharply on the random effects, so it needs a much finer integral "
+    "and the fit will be slow. Check the marker's model, and any visits kept after the event."
+)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -231,6 +235,8 @@ class _Run:
             and self.settings.nodes is None
             and (rule := self.auditor.refine(*self.audit_points(40, skipped))) != course.rule
         ):
+            if rule.entry_level > max(course.rule.entry_level, 2):
+                self.progress.say(_STRONG_SELECTION)
             course.rule = rule
             self.kernel = self.kernel.with_blocks(events=self.layout.events(rule))
         if (before := course.centring) is not None:
