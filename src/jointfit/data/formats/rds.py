@@ -25,7 +25,7 @@ def _plain(values: Any) -> pd.Series:
             "A column that the model reads is a matrix or a list. Save it as a vector."
         )
     if isinstance(values, np.ma.MaskedArray):
-        return pd.Series(values.astype(float).filled(np.nan))
+        return pd.Series(np.ma.filled(values.astype(float), np.nan))
     return pd.Series(values)
 
 
