@@ -105,6 +105,7 @@ def smooth_fit(truth):
     )
 
 
+@pytest.mark.slow
 def test_a_smooth_recovers_a_u_shape_and_extends_linearly():
     fit = smooth_fit(lambda m: 0.7 * (m - 1) ** 2)
     curve = fit.association_curve(reference=1, level=0.99)
@@ -144,6 +145,7 @@ def test_the_smooths_range_is_the_trajectories_not_the_noises():
     assert np.ptp(smooth["knots"]) < 0.5 * np.ptp(np.quantile(visits["y"], [0.005, 0.995]))
 
 
+@pytest.mark.slow
 def test_a_horseshoe_shrinks_the_terms_that_do_nothing():
     visits, subjects = cohort(200, 17, lambda t, m, s: -3.5 + m)
     noise = {f"u{k}": np.random.default_rng(k).normal(size=200) for k in range(8)}

@@ -14,7 +14,7 @@ from jointfit.catalog.baselines import BASELINES
 from jointfit.catalog.families import FAMILIES
 from studies.catalogue import CASES
 
-QUICK = ("Bernoulli", "negative binomial", "correlated markers")
+QUICK = ("Bernoulli", "correlated markers")
 
 
 def test_the_catalogue_is_complete():

@@ -71,7 +71,7 @@ def test_a_marker_times_a_thousand(plain):
     assert_same_posterior(plain, scaled, factors | {("death", "value(bili)"): 1e3})
 
 
-@pytest.mark.parametrize("baseline", ["weibull", "pspline"])
+@pytest.mark.parametrize("baseline", ["weibull", pytest.param("pspline", marks=pytest.mark.slow)])
 def test_the_truth_is_recovered_in_days_with_age_not_centred(baseline):
     def log_hazard(t, m, s):
         return (

@@ -22,7 +22,7 @@ DATA = files("jointfit.data") / "pbc"
         pytest.param("pbc_three", "hmc", 1000, marks=pytest.mark.slow),
         ("pbc_value", "nuts", 1000),
         pytest.param("pbc_square", "nuts", 1000, marks=pytest.mark.slow),
-        ("pbc_square", "metropolis", 4000),
+        pytest.param("pbc_square", "metropolis", 4000, marks=pytest.mark.slow),
     ],
 )
 def test_reference_posterior(case, sampler, draws, tmp_path, capsys):

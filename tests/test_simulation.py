@@ -88,6 +88,7 @@ def test_a_status_cannot_match_two_events():
         jf.JointModel({"m": jf.Marker(LINE)}, events, "t").audit(*small_study())
 
 
+@pytest.mark.slow
 def test_a_censoring_hazard_corrects_the_slope_that_dropout_biases():
     truth = {
         "m": MARKER_TRUTH | {"sigma": 0.7, "sd(t)": 0.3},
