@@ -417,6 +417,7 @@ def test_every_picture_draws(fit, study):
         fit.plot.baseline(),
         fit.plot.traces(),
         fit.plot.trajectories(["PATIENT-3", "PATIENT-5"]),
+        fit.plot.trajectories("PATIENT-3"),
         fit.plot.population(fit.population_trajectory()),
         fit.plot.patient(*some(study, [3]), landmark=[1, 2], horizon=8),
     ]

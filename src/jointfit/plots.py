@@ -106,7 +106,7 @@ class Plots:
 
 
 def _positions(known: np.ndarray, ids: Sequence[object]) -> np.ndarray:
-    wanted = pd.unique(read_ids(pd.Series(np.array(ids, object, ndmin=1))))
+    wanted = pd.unique(read_ids(pd.Series([ids] if np.isscalar(ids) else list(ids), dtype=object)))
     positions = pd.Index(known, dtype=object).get_indexer(wanted)
     if (positions < 0).any() or not 1 <= len(wanted) <= 60:
         raise InputError(
