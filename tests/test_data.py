@@ -145,6 +145,12 @@ def test_a_slip_does_not_become_a_level(tables, slip):
     refused(f"both 'low dose' and '{slip}'", tables[0], subjects, hazard="arm")
 
 
+def test_both_unicode_spellings_of_an_accent_are_one_level(tables):
+    subjects = tables[1].assign(arm=["a", "cafe\u0301", "caf\xe9"] * 4)
+    study = assemble(model_of("arm"), tables[0], subjects)[0]
+    assert study.covariates.fixed["arm"].tolist() == ["a", "caf\xe9", "caf\xe9"] * 4
+
+
 def test_a_model_that_cannot_be_what_was_meant(tables):
     visits, subjects = tables
     table = visits.merge(subjects)

@@ -39,6 +39,8 @@ def test_ways_of_saving_one_model(content, tmp_path):
         ('Time = "u"\n' + PLAIN, "one key twice"),
         ('functions = { f = "os.system" }\n' + PLAIN, "cannot define functions"),
         ('dates = { origin = "d", unit = "yeras" }\n' + PLAIN, "Did you mean 'years'"),
+        (limits.model_file(more="knots = [3e-320]"), "must lie apart"),
+        (limits.model_file(hazard="bs(t, knots=3e-320, boundary=c(0, 9))"), "knots"),
         ("missing = { xx = [9] }\n" + PLAIN, "Did you mean 'x'"),
         *((text, message) for message, text in limits.PAST_THE_LIMITS.items()),
     ],

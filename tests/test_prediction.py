@@ -417,12 +417,12 @@ def test_every_picture_draws(fit, study):
         fit.plot.baseline(),
         fit.plot.traces(),
         fit.plot.trajectories(["PATIENT-3", "PATIENT-5"]),
-        fit.plot.trajectories("PATIENT-3"),
         fit.plot.population(fit.population_trajectory()),
         fit.plot.patient(*some(study, [3]), landmark=[1, 2], horizon=8),
     ]
     assert [len(figure.axes) for figure in figures] == [1, 1, len(fit.summary()), 2, 1, 4]
     assert figures[3].axes[0].lines[1].get_ydata().tolist() == some(study, [3])[0]["y"].tolist()
+    assert len(fit.plot.trajectories("PATIENT-3").axes) == 1
     assert "<td>value(m)</td>" in fit._repr_html_()
 
 

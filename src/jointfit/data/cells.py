@@ -73,7 +73,7 @@ def read_values(cells: pd.Series, name: str, where: str, is_factor: bool) -> np.
             f'Correct them, or if they mean missing, set missing = {{ "{name}" = ["..."] }} in '
             "the model. If the column holds categories, wrap it in factor()."
         )
-    levels = np.array([label(value).strip() for value in distinct], object)
+    levels = _in_one_form([label(value).strip() for value in distinct])
     _refuse_near_twins(levels[~missing], where)
     return np.append(np.where(missing, None, levels), None)[codes]  # type: ignore[call-overload]
 
@@ -87,6 +87,13 @@ def _plain_numbers(distinct: pd.Index) -> np.ndarray | None:
         return None if "_" in "".join(text) else np.array(text, float)
     except (TypeError, ValueError):
         return None
+
+
+def _in_one_form(levels: list[str]) -> np.ndarray:
+    """Unicode has two ways to write é. Where a column has both, they are one level."""
+    present, composed = set(levels), (unicodedata.normalize("NFC", level) for level in levels)
+    pairs = zip(levels, composed, strict=True)
+    return np.array([new if new in present else old for old, new in pairs], object)
 
 
 def _refuse_near_twins(levels: np.ndarray, where: str) -> None:

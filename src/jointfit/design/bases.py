@@ -17,6 +17,11 @@ _OPTIONS = {
 }
 
 
+def are_apart(knots: list[float]) -> bool:
+    """Whether knots increase, by more than rounding."""
+    return bool((np.diff(knots) > 1e-12 * abs(knots[-1] - knots[0])).all())
+
+
 def learn_basis(node: Node, x: np.ndarray) -> dict[str, Any]:
     names = _OPTIONS[node.value]
     if len(node.args) > 2:
@@ -72,9 +77,9 @@ def learn_basis(node: Node, x: np.ndarray) -> dict[str, Any]:
             rounded(np.quantile(inside, shares), width),
             *(rounded(np.quantile(np.unique(inside), shares), width / finer) for finer in (1, 1e3)),
         ):
-            if (np.diff([boundary[0], *interior, boundary[1]]) > 0).all():
+            if are_apart([boundary[0], *interior, boundary[1]]):
                 break
-    if len(interior) > MAX_BASIS or (np.diff([boundary[0], *interior, boundary[1]]) <= 0).any():
+    if len(interior) > MAX_BASIS or not are_apart([boundary[0], *interior, boundary[1]]):
         raise InputError(
             f"'{node.text}' takes up to {MAX_BASIS} distinct knots, strictly between "
             f"{boundary[0]:g} and {boundary[1]:g}."

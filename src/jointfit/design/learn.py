@@ -10,7 +10,7 @@ import numpy as np
 from jointfit.catalog.families import FAMILIES
 from jointfit.data.assemble import observed_levels
 from jointfit.data.study import RESPONSE, Study
-from jointfit.design.bases import MAX_BASIS
+from jointfit.design.bases import MAX_BASIS, are_apart
 from jointfit.design.coding import MAX_COLUMNS, Coding, ordered_levels
 from jointfit.design.design import Design, Terms
 from jointfit.design.hazard_scaling import Trajectories, scale_hazard
@@ -203,9 +203,9 @@ def _scale_marker(marker: MarkerDesign, study: Study) -> None:
 
 def _learn_baseline(hazard: HazardDesign, study: Study, struck: np.ndarray, terms: Terms) -> None:
     records, constants, knots = study.records, hazard.constants, hazard.event.knots
-    if isinstance(knots, Sequence) and not terms.origin < knots[0] <= knots[-1] < terms.end:
+    if isinstance(knots, Sequence) and not are_apart([terms.origin, *knots, terms.end]):
         raise InputError(
-            f"The knots of '{hazard.name}' must lie strictly between {terms.origin:g} and "
+            f"The knots of '{hazard.name}' must lie apart, strictly between {terms.origin:g} and "
             f"{terms.end:g}."
         )
     times = (records.exit[struck] + records.upper[struck]) / 2
