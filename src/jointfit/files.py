@@ -12,8 +12,8 @@ from jointfit.errors import InputError
 
 
 def file_and_sheet(path: str | PathLike[str]) -> tuple[Path, str | None]:
-    """`study.xlsx#visits` is one sheet of a workbook."""
-    match = re.fullmatch(r"(.*?\.xls[xm]?)#(.+)", str(path), re.IGNORECASE)
+    """`study.xlsx#visits` is one sheet of a workbook, and `study.RData#visits` one data frame."""
+    match = re.fullmatch(r"(.*?\.(?:xls[xm]?|rds|rda|rdata))#(.+)", str(path), re.IGNORECASE)
     return (Path(match[1]), match[2]) if match and not os.path.exists(path) else (Path(path), None)
 
 
