@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+LOWEST ?= $(VENV)/lowest
 # Only the modules that get imported are compiled, and they must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-install lint docs limits benchmark calibration
+.PHONY: demo test test-all test-lowest test-install lint docs limits benchmark calibration
 
 demo: $(VENV)/.installed
 	$(BIN)/jointfit demo
@@ -14,6 +15,15 @@ test: $(VENV)/.installed-dev
 
 test-all: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal -q -m ""
+
+# The test tools come second, so that they cannot lift a dependency above its lower bound.
+test-lowest: $(VENV)/.installed-dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct --extra all \
+		pyproject.toml > $(LOWEST)/versions.txt
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --constraints $(LOWEST)/versions.txt \
+		--editable '.[all]' hypothesis polars pytest scikit-survival
+	$(LOWEST)/bin/python -m pytest -q $(patsubst %,tests/test_%.py,formats dates data validation)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

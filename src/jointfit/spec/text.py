@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,15 +16,20 @@ _TYPOGRAPHY = {"“": "a curly quote", "”": "a curly quote", "‘": "a curly q
 _TYPOGRAPHY |= {"’": "a curly quote", "\xa0": "a no-break space"}
 
 
-def decoded(content: bytes, path: object) -> str:
-    from charset_normalizer import from_bytes
+def decoded(content: bytes, path: object, declared: Sequence[str] = ()) -> str:
+    """In the first that fits: a declared encoding, a byte order mark's, UTF-8, Windows-1252."""
+    from bs4 import UnicodeDammit
 
-    match = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
-    if match is None or "\0" in str(match)[:1000]:
+    # Latin-1 fits any bytes, so the library never goes on to guess. It warns of empty input.
+    encodings = ["utf-8", "cp1252", "latin-1"]
+    found = UnicodeDammit(content or b"\n", declared, user_encodings=encodings)
+    text = found.unicode_markup or ""
+    if found.original_encoding == "latin-1" or "\0" in text[:1000].partition("\n")[0]:
         raise InputError(
-            f"{path} is not a text file. Save it as UTF-8, or end its name as its format does."
+            f"{path} is not a text file, or has text that is not UTF-8, UTF-16 or Windows-1252. "
+            "Save it as UTF-8, or end its name as its format does."
         )
-    return str(match)
+    return text
 
 
 def read_toml(path: str | PathLike[str]) -> dict[str, Any]:
