@@ -14,3 +14,40 @@ subjects$status <- labelled(as.numeric(subjects$status == "dead"), c(alive = 0, 
 subjects$age <- scale(subjects$age, FALSE, FALSE)
 saveRDS(tibble::as_tibble(visits), "visits_labelled.rds")
 saveRDS(tibble::as_tibble(subjects), "subjects_labelled.rds")
+
+# What R users have at hand, each beside what the study needs.
+visits <- readRDS("visits.rds")
+subjects <- read.csv("subjects.csv", colClasses = c(id = "character", entered = "Date", left = "Date"))
+write.table(transform(subjects, note = 'is 6" tall, or so'), "subjects_write_table.txt")
+grouped <- nlme::groupedData(y ~ seen | id, visits, order.groups = FALSE)
+key <- as.raw(1:3)
+helper <- compiler::cmpfun(eval(bquote(function(x) .(compiler::cmpfun(function(y) y + 1))(x) * x)))
+lazy <- (function(n) function() n)(1 + 1)
+save(visits, subjects, grouped, key, helper, lazy, file = "study.RData", compress = "xz")
+save(subjects, helper, file = "subjects.rda", version = 2)
+
+# A column of every kind, of which each test reads one.
+odd <- data.frame(age = 1:3, age = 4:6, check.names = FALSE)
+odd$countdown <- 3:1
+odd$digits <- as.character(c(7L, NA, 9L))
+odd$sorted <- sort(c(3, 1, 2))
+odd$flag <- c(TRUE, NA, FALSE)
+odd$weeks <- as.difftime(c(1, NA, 2.5), units = "weeks")
+odd$mins <- as.difftime(c(1L, NA, 90L), units = "mins")
+odd$hms <- hms::hms(hours = c(1, NA, 30))
+odd$duration <- lubridate::ddays(c(1, NA, 2.5))
+odd$period <- lubridate::days(1:3)
+odd$never <- as.Date("2020-01-01") + c(0, Inf, 1)
+odd$far <- as.Date(c("2020-01-01", NA, "9999-12-31"))
+odd$sex <- labelled(c("f", "m", NA), c(female = "f", male = "m"))
+odd$smokes <- addNA(factor(c("yes", NA, "no")))
+odd$big <- bit64::as.integer64(c("1152921504606846977", NA, "1"))
+odd$bytes <- as.raw(1:3)
+odd$complex <- 1:3 + 1i
+odd$outcome <- survival::Surv(1:3, c(1, 0, 1))
+odd$parts <- as.POSIXlt(as.Date("2020-01-01") + 0:2)
+odd$unmarked <- c("\xb5mol/L", "d\xe9c\xe9d\xe9", NA)
+odd$latin1 <- `Encoding<-`(c("\xb5mol/L", "60\x9669", NA), "latin1")
+odd$utf8 <- c("\u226565", "\u2205", NA)
+names(odd)[2] <- "age"  # assigning a column has renamed it
+saveRDS(odd, "odd.rds")

@@ -11,7 +11,8 @@ from jointfit.data.formats.sheet import MISSING
 from jointfit.errors import InputError, listing
 from jointfit.spec.expression import label
 
-_WHOLE = re.compile(r"^([0-9]+)\.0+$")  # an id that was saved as a float
+# An id that was saved as a float: 7.0, or R's 1e+05. Forms that round, as 1.20E+11 does, are text.
+_WHOLE = re.compile(r"([0-9]+)\.0+|([1-9])(?:[.,]([0-9]*[1-9]))?e\+([0-9]{2})")
 _TRUTHS = {"true": 1.0, "false": 0.0}
 _NUMBER = r"(?i)[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf(inity)?)"
 _NEARLY_A_NUMBER = r"[<>≤≥~=\s$€£(]*[-+−]?[0-9.,][0-9.,\s'/:\-]*[%)]?"
@@ -22,10 +23,17 @@ _FEW_LEVELS = 12
 def read_ids(cells: pd.Series) -> np.ndarray:
     """Ids as text, with None where there is none. `007` and `7` are different."""
     codes, distinct = pd.factorize(cells)
-    text = [_WHOLE.sub(r"\1", label(value).strip()) for value in distinct]
+    text = [_in_digits(label(value).strip()) for value in distinct]
     return np.array([*(t if t not in ("", "NA") else None for t in text), None], dtype=object)[
         codes
     ]
+
+
+def _in_digits(text: str) -> str:
+    if not (match := _WHOLE.fullmatch(text)):
+        return text
+    whole, first, rest, power = match.groups("")
+    return whole or (first + rest.ljust(int(power), "0") if len(rest) <= int(power) else text)
 
 
 def read_values(cells: pd.Series, name: str, where: str, is_factor: bool) -> np.ndarray:

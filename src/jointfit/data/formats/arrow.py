@@ -14,7 +14,11 @@ def read_parquet(path: Path, keeps: Wants) -> Sheet:
 
 
 def read_arrow(source: Any, keeps: Wants) -> Sheet:
-    table = library("pyarrow", "arrow", "Polars and Arrow tables").table(source)
+    as_table = library("pyarrow", "arrow", "Polars and Arrow tables").table
+    if hasattr(source, "get_columns"):  # Polars has types that Arrow lacks, so choose first
+        header = source.columns
+        return _sheet(as_table(source[[name for name in header if keeps(name)]]), header)
+    table = as_table(source)
     header = table.column_names
     return _sheet(table.select([k for k, name in enumerate(header) if keeps(name)]), header)
 

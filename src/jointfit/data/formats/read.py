@@ -9,8 +9,9 @@ import pandas as pd
 from jointfit.data.formats import arrow, statistical
 from jointfit.data.formats.decimals import with_decimal_points
 from jointfit.data.formats.delimited import read_delimited
-from jointfit.data.formats.rds import read_rds
+from jointfit.data.formats.r_tables import read_r
 from jointfit.data.formats.sheet import Sheet
+from jointfit.data.formats.times import with_durations
 from jointfit.data.formats.workbooks import read_workbook
 from jointfit.data.wanted import Wanted
 from jointfit.errors import InputError
@@ -19,7 +20,6 @@ from jointfit.files import file_and_sheet
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls")
 _SAVE_INSTEAD = {
     **dict.fromkeys((".ods", ".xlsb", ".numbers"), "Save it as .xlsx or .csv."),
-    **dict.fromkeys((".rda", ".rdata"), "In R, save the one table with saveRDS()."),
     **dict.fromkeys((".zip", ".7z", ".bz2", ".xz"), "Unpack it, or compress it with gzip."),
 }
 
@@ -31,6 +31,11 @@ def is_table(source: object) -> bool:
 
 
 def read_sheet(source: Any, title: str, wanted: Wanted) -> Sheet:
+    sheet = _read(source, title, wanted)
+    return sheet._replace(frame=with_durations(sheet.frame))
+
+
+def _read(source: Any, title: str, wanted: Wanted) -> Sheet:
     if isinstance(source, pd.DataFrame):
         inside = [n for n in source.index.names if n and n not in source and wanted.reads(str(n))]
         frame = source.reset_index(inside) if inside else source
@@ -49,15 +54,18 @@ def read_sheet(source: Any, title: str, wanted: Wanted) -> Sheet:
         path.open("rb").close()
     except OSError as error:
         raise InputError(f"Cannot read {source}: {error.strerror}.") from None
+    if path.is_file() and not path.stat().st_size:
+        raise InputError(f"{path} is empty. Save or copy it again.")
     try:
         return _read_file(path, sheet, wanted)
     except (InputError, MemoryError):
         raise
     except Exception as error:  # each library has errors of its own for a damaged file
+        # Its message is left out, because it may quote any cell.
         raise InputError(
-            f"Cannot read {path} as a {path.suffix} file ({str(error)[:200]}). It may be cut "
-            "short, protected by a password, or of another format than its name says."
-        ) from error
+            f"Cannot read {path} as a {path.suffix} file ({type(error).__name__}). It may be cut "
+            "short, protected by a password, or of another format or encoding than it says."
+        ) from None
 
 
 def _read_file(path: Path, sheet: str | None, wanted: Wanted) -> Sheet:
@@ -70,8 +78,8 @@ def _read_file(path: Path, sheet: str | None, wanted: Wanted) -> Sheet:
         return read_workbook(path, sheet, wanted.reads, wanted.keeps)
     if suffix in statistical.READERS:
         return statistical.read_statistical(path, wanted.keeps)
-    if suffix == ".rds":
-        return read_rds(path, wanted.keeps)
+    if suffix in (".rds", ".rda", ".rdata"):
+        return read_r(path, sheet, wanted.reads, wanted.keeps)
     if suffix in (".parquet", ".pq"):
         return arrow.read_parquet(path, wanted.keeps)
     found, separator = read_delimited(path, wanted.reads, wanted.keeps)

@@ -4,6 +4,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from datetime import timedelta
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -11,37 +12,33 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
-from jointfit.data.formats.sheet import LINES_ABOVE_HEADER, Sheet, Wants, header_merit
-from jointfit.errors import InputError, listing, unknown
+from jointfit.data.formats.sheet import (
+    LINES_ABOVE_HEADER,
+    Sheet,
+    Wants,
+    chosen_table,
+    header_merit,
+    require_header,
+)
+from jointfit.errors import InputError
 
 _Sheets: TypeAlias = dict[str, Callable[[], Iterator[Sequence[Any]]]]
 
 
 def read_workbook(path: Path, name: str | None, wants: Wants, keeps: Wants) -> Sheet:
-    """Without a `name`, the sheet is the only one that has any of the model's columns."""
     with (_xls if path.suffix.lower() == ".xls" else _xlsx)(path) as sheets:
         merits = {
             title: [header_merit(row, wants) for row in islice(rows(), LINES_ABOVE_HEADER)]
             for title, rows in sheets.items()
         }
-        if name is None:
-            titles = [title for title, own in merits.items() if max(own, default=(0,))[0]]
-            if len(titles) > 1:
-                raise InputError(
-                    f"Several sheets of {path} have columns that the model reads: "
-                    f"{listing(titles)}. Name the sheet of each table, as in "
-                    f'"{path}#{titles[0]}".'
-                )
-            title = next(iter(titles or sheets))
-        else:
-            title = next((t for t in sheets if t.casefold() == name.casefold()), name)
-            if title not in sheets:
-                raise unknown(f"sheet of {path}", name, sheets)
+        useful = {title: any(found for found, _ in own) for title, own in merits.items()}
+        title = chosen_table(path, name, useful, "sheet")
         if not merits[title]:
             raise InputError(f"The sheet '{title}' of {path} is empty.")
         above = merits[title].index(max(merits[title]))
         rows = islice(sheets[title](), above, None)
         header = ["" if cell is None else str(cell).strip() for cell in next(rows)]
+        require_header(header, wants, f"The sheet '{title}' of {path}")
         kept = [k for k, column in enumerate(header) if column and keeps(column)]
         body = {
             number: [row[k] if k < len(row) else None for k in kept]
@@ -76,10 +73,17 @@ def _xlsx(path: Path) -> Iterator[_Sheets]:
 @contextmanager
 def _xls(path: Path) -> Iterator[_Sheets]:
     import xlrd
+    from openpyxl.styles.numbers import is_timedelta_format
 
     def value(cell: Any) -> Any:
         if cell.ctype == xlrd.XL_CELL_DATE:
-            return xlrd.xldate_as_datetime(cell.value, book.datemode)
+            shown = book.format_map[book.xf_list[cell.xf_index].format_key].format_str
+            try:
+                if is_timedelta_format(shown) or 0 <= cell.value < 1:
+                    return timedelta(milliseconds=round(cell.value * 86_400_000))
+                return xlrd.xldate_as_datetime(cell.value, book.datemode)
+            except OverflowError:
+                return "#VALUE!"  # as openpyxl gives it
         if cell.ctype == xlrd.XL_CELL_ERROR:
             return xlrd.error_text_from_code[cell.value]
         return None if cell.value == "" else cell.value
@@ -87,5 +91,5 @@ def _xls(path: Path) -> Iterator[_Sheets]:
     def rows(sheet: Any) -> Iterator[Sequence[Any]]:
         return ([value(cell) for cell in row] for row in sheet.get_rows())
 
-    with xlrd.open_workbook(path, logfile=sys.stderr) as book:
+    with xlrd.open_workbook(path, logfile=sys.stderr, formatting_info=True) as book:
         yield {sheet.name: partial(rows, sheet) for sheet in book.sheets()}
