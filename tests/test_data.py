@@ -127,7 +127,11 @@ def test_in_one_table_a_subjects_column_cannot_vary(tables, column):
         (["alive", "dead"], "end, died != 'Alive'", "'Alive' matches nothing"),
         (["alive", "dead"], "end, died %in% c('dead', 'died')", "'died' matches nothing"),
         (["alive", "dead", "Dead"], "end, died == 'dead'", "both 'dead' and 'Dead'"),
-        (["alive", "dead"] * 5 + ["dead", "daed"], "end, died == 'dead'", "'daed' for subjects 12"),
+        (
+            ["alive", "dead"] * 5 + ["dead", "daed"],
+            "end, died == 'dead'",
+            "is daed for subjects 12",
+        ),
         (["alive", "dead"] * 5 + ["dead", "dead\0"], "end, died == 'dead'", "both 'dead' and"),
         ([0, 1], "end, died == 2", "matches nothing among the values 0, 1"),
     ],
@@ -157,7 +161,6 @@ def test_a_model_that_cannot_be_what_was_meant(tables):
     refused("in parentheses", *tables, marker="y ~ t + t | id")
     refused(r"write value\(m\)", table, hazard="y")
     refused("holds the end of follow-up", table, surv="t, died")
-    refused(r"no ifelse\(\)", table, hazard="ifelse(x > 0, 1, 0)")
     refused("'end'.*table of subjects", visits)
     refused("status last", *small_study(20), surv="died, end")
     model = model_of()

@@ -1,6 +1,7 @@
 """Formulas: their columns against formulaic and SciPy, and what they refuse."""
 
 import contextlib
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,7 @@ from formulaic import model_matrix
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.interpolate import BSpline, CubicSpline
-from support import model_of
+from support import model_of, small_study
 
 import jointfit as jf
 from jointfit.design.bases import basis, learn_basis
@@ -64,6 +65,67 @@ def test_columns_are_formulaics(right):
     ours, theirs = columns(right)[1], model_matrix(right, FRAME).to_numpy(float).T
     assert ours.shape == theirs.shape
     assert all(np.isclose(column, theirs, atol=1e-9).all(1).any() for column in ours)
+
+
+def test_rs_own_functions():
+    x, a = FRAME["x"], FRAME["a"]
+    z = (x - x.mean()) / x.std()
+    assert columns("0 + scale(x) + I(scale(x)^2)")[1] == pytest.approx(np.array([z, z**2]))
+    assert columns("0 + scale(x, scale=FALSE)")[1][0] == pytest.approx(x - x.mean())
+    assert columns("0 + ifelse(a == 'p', x, 0)")[1][0] == pytest.approx(x.where(a == "p", 0))
+    assert np.array_equal(columns("splines::ns(x, 2)")[1], columns("ns(x, 2)")[1])
+    for text in ("relevel(factor(a), ref='r')", "relevel(a, 'r')", "factor(a, levels=c('r', 'p'))"):
+        assert columns(text)[0][1:] == [f"{text}[p]", f"{text}[q]"]
+    assert columns("ifelse(x > 5, 'high', 'low')")[1][1] == pytest.approx((x <= 5) * 1)
+    names, matrix = columns("0 + cut(x, c(0, 2.5, 5, Inf))")
+    assert [name.partition("))")[2] for name in names] == ["[(0,2.5]]", "[(2.5,5]]", "[(5,Inf]]"]
+    assert np.array_equal(matrix.argmax(0), pd.cut(x, [0, 2.5, 5, np.inf], labels=False))
+    assert np.array_equal(columns("0 + cut(x, 3)")[1].argmax(0), pd.cut(x, 3, labels=False))
+    with pytest.raises(jf.InputError, match="no interval for"):
+        columns("cut(x, c(2, 5, 9))")
+
+
+def test_rs_own_spellings_of_a_model():
+    visits, subjects = small_study()
+    plain = model_of().priors(visits, subjects)
+    event = jf.Event("survival::Surv(end, died) ~ x + value(m) + cluster(id)", "weibull")
+    assert replace(model_of(), events={"death": event}).priors(visits, subjects).equals(plain)
+    terms = set(model_of("x * strata(arm)").priors(visits, subjects)["term"])
+    assert {"x", "x:strata(arm)[b]", "x:strata(arm)[c]", "Intercept[a]", "shape[c]"} <= terms
+    visits = visits.assign(k=visits["y"].rank() % 5, n=6, f=lambda v: 6 - v["k"])
+    stated = model_of(marker=jf.Marker("k ~ t + (1 | id)", "binomial", trials="n"))
+    for counts in ("cbind(k, n - k)", "cbind(k, f)"):
+        model = model_of(marker=jf.Marker(f"{counts} ~ t + (1 | id)", "binomial"))
+        assert model.priors(visits, subjects).equals(stated.priors(visits, subjects))
+
+
+@pytest.mark.parametrize("effects", ["ns(t, 2)", "grade"])
+def test_two_bars_leave_no_correlation(effects):
+    visits, subjects = small_study()
+    visits["grade"] = np.random.default_rng(0).choice(["a", "b", "c"], len(visits))
+    terms = model_of(marker=f"y ~ t + ({effects} || id)").priors(visits, subjects)["term"]
+    assert terms.str.startswith("sd(").sum() == 3
+    assert not terms.str.startswith("cor(").any()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"hazard": "x:I(1 < t <= 3)"}, r"Write \(1 < t\) & \(t <= 3\)"),
+        ({"hazard": "value(m) + x > 1"}, "in parentheses"),
+        ({"hazard": "value(m) + arm == 'a'"}, "in parentheses|not for equality"),
+        ({"marker": "y ~ t * x > 0 + (1 | id)"}, "in parentheses|no random effects"),
+        ({"marker": "y ~ t * (x - 1) + (1 | id)"}, r"Write I\(x - 1\)"),
+        ({"hazard": "tt(x)"}, "the clock"),
+        ({"hazard": "pspline(x)"}, r"Write ns\(x, 3\)"),
+        ({"event": {"weights": "x"}}, "weights are not supported"),
+        ({"hazard": "x + cluster(arm)"}, r"cluster\(arm\) is not supported"),
+        ({"marker": "y ~ factor(t) + (1 | id)"}, r"bs\(t, degree=1, knots=c\("),
+    ],
+)
+def test_a_formula_that_would_mean_something_else(arguments, message):
+    with pytest.raises(jf.InputError, match=message):
+        model_of(**arguments).priors(*small_study())
 
 
 def test_names_are_the_formulas_text():

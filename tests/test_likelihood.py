@@ -8,11 +8,12 @@ from scipy import integrate, stats
 from support import Likelihood, model_of, small_study
 
 import jointfit as jf
+from jointfit.arrays.compiling import compiled
 from jointfit.catalog.backend import float64
 from jointfit.density.build import build_target, markers_at
 from jointfit.density.markers import marker_log_likelihood
 from jointfit.density.population import constrain, covariance, log_prior, unconstrain
-from jointfit.density.target import compiled, log_density, value_and_gradient
+from jointfit.density.target import log_density, value_and_gradient
 from jointfit.design import blocks
 from jointfit.design.coordinates import coordinates
 

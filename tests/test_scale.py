@@ -27,10 +27,11 @@ from support import (
 )
 
 import jointfit as jf
+from jointfit.arrays.compiling import compiled
 from jointfit.catalog.backend import float64
 from jointfit.cli.main import run as command
 from jointfit.density.build import build_target
-from jointfit.density.target import compiled, value_and_gradient
+from jointfit.density.target import value_and_gradient
 from jointfit.density.transport import Centring
 from jointfit.design import blocks
 from jointfit.design.placement import Placement

@@ -25,7 +25,7 @@ def unknown(what: str, name: object, valid: Iterable[str]) -> InputError:
     """The error for a name that does not exist, with the nearest one and the valid ones."""
     choices = [str(choice) for choice in valid]
     folded = {choice.casefold(): choice for choice in choices}
-    nearest = difflib.get_close_matches(str(name)[:100].casefold(), folded, n=1)
+    nearest = difflib.get_close_matches(str(name)[:100].casefold(), folded, 1, 0.65)
     hint = f" Did you mean '{folded[nearest[0]]}'?" if nearest else ""
     return InputError(
         f"Unknown {what}: '{str(name)[:200]}'.{hint} Valid: {listing(choices, 40) or 'none'}."

@@ -4,7 +4,7 @@ import os
 import re
 import secrets
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 
@@ -21,10 +21,25 @@ def _beside(path: Path) -> Path:
     return path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
 
 
+def _kind_at(path: Path) -> str | None:
+    """'fit' or 'model', if jointfit wrote this file."""
+    with suppress(OSError), path.open("rb") as file:
+        if file.read(4) == b"\x89HDF":
+            import h5py
+
+            with h5py.File(path, "r") as stored:
+                kind = stored.attrs.get("jointfit_kind")
+                return kind.decode() if isinstance(kind, bytes) else kind
+    return None
+
+
 def require_writable(
-    path: str | PathLike[str], inputs: Iterable[str | PathLike[str] | None] = ()
+    path: str | PathLike[str], inputs: Iterable[str | PathLike[str] | None] = (), kind: str = ""
 ) -> None:
-    """Fail now, before any long work, if the output could not or must not be written."""
+    """Fail now, before any long work, if the output could not or must not be written.
+
+    A fit may have taken hours, so only a fit replaces one. `kind` is `fit` or `model` for those.
+    """
     target = Path(path).resolve()
     if target.exists():
         if not target.is_file():
@@ -33,6 +48,10 @@ def require_writable(
         if any(source.exists() and target.samefile(source) for source in sources):
             raise InputError(
                 f"{path} is one of the inputs, and will not be replaced. Choose another name."
+            )
+        if kind != "fit" and (found := _kind_at(target)) not in (None, kind):
+            raise InputError(
+                f"{path} is a saved {found}, and will not be replaced. Choose another name."
             )
     trial = _beside(target)
     try:
@@ -43,14 +62,17 @@ def require_writable(
 
 
 @contextmanager
-def replacing(path: str | PathLike[str]) -> Iterator[Path]:
-    """A temporary path, which takes the place of `path` once the block ends well."""
-    require_writable(path)
+def replacing(path: str | PathLike[str], kind: str = "", private: bool = False) -> Iterator[Path]:
+    """A temporary path, which takes the place of `path` once the block ends well.
+
+    A file that holds patient data is `private`: its owner's alone, from its first byte.
+    """
+    require_writable(path, kind=kind)
     target = Path(path).resolve()
     partial = _beside(target)
     try:
-        partial.touch()
-        if target.exists():  # patient data must not become readable by more people
+        partial.touch(0o600 if private else 0o666)
+        if target.exists() and not private:
             partial.chmod(target.stat().st_mode)
         yield partial
         with partial.open("rb+") as written:

@@ -227,6 +227,7 @@ class Fit(Predictor):
         censoring: str = "marker",
         level: float = 0.95,
         seed: int = 0,
+        confirmed: Sequence[str] = (),
         progress: bool = True,
     ) -> pd.DataFrame:
         """AUC, Brier score and calibration, beside Kaplan-Meier and a landmark Cox model.
@@ -251,7 +252,10 @@ class Fit(Predictor):
             )
         require_followed(self._posterior.design, ends)
         windows = np.stack(np.broadcast_arrays(starts, ends), 1)
-        new = None if visits is None else assemble(self.model, visits, subjects)[0]
+        fitted = self._posterior.design.constants
+        new = (
+            None if visits is None else assemble(self.model, visits, subjects, fitted, confirmed)[0]
+        )
         return validate(
             self._shown(),
             new,

@@ -52,6 +52,8 @@ class JointModel(ModelSpec):
             and month and the `columns` that hold dates.
         missing: For each column, the codes that mean missing, such as `{"bili": [-99, "n/a"]}`.
         wide: For a table with a column for each visit, their pattern, such as `{"y": "y_week*"}`.
+        rows: A filter for `visits`, `subjects` or a marker, as in `{"visits": "day > 0"}`.
+        confirmed: The guards to let pass, such as `["outlier: age"]`. A guard's message names it.
     """
 
     def audit(self, visits: Visits, subjects: TableLike | None = None) -> Audit:

@@ -85,7 +85,7 @@ class Plots:
     ) -> Figure:
         """One subject's history and forecast beside their risk, with a row for each landmark."""
         owner, design = self._owner, self._owner._shown().design
-        history = read_history(owner.model, visits, subjects, LAST, design.origin)
+        history = read_history(owner.model, visits, subjects, LAST, design.constants).study
         if len(history) != 1:
             raise InputError(f"Give the rows of one subject; these have {len(history)}.")
         first = min(

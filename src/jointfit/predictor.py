@@ -18,9 +18,8 @@ from jointfit.analysis.prediction.setup import (
     design_for,
     matched_draws,
     require_followed,
-    require_like_the_study,
 )
-from jointfit.data.history import read_history
+from jointfit.data.history import History, read_history
 from jointfit.data.sources import Visits
 from jointfit.data.study import Study
 from jointfit.data.table import TableLike
@@ -137,14 +136,15 @@ class Predictor:
         ahead: Times | None,
         what: str,
         extrapolate: bool,
-    ) -> tuple[Design, Study, np.ndarray]:
+        confirmed: Sequence[str],
+    ) -> tuple[Design, History, np.ndarray]:
         design = self._estimates.design
         if (times is None) == (ahead is None):
             raise InputError(
                 f"Give either '{what}' (on the study's clock) or 'ahead' (from the landmark)."
             )
-        latest = np.inf if extrapolate else design.end + 9 * (design.end - design.origin)
-        study = read_history(self.model, visits, subjects, landmark, design.origin, latest)
+        history = read_history(self.model, visits, subjects, landmark, design.constants, confirmed)
+        study = history.study
         start = study.records.exit * (ahead is not None)
         grid = (
             start + (as_times(ahead, "ahead") if times is None else as_times(times, what))[:, None]
@@ -152,8 +152,7 @@ class Predictor:
         design = design_for(design, study)
         if not extrapolate:
             require_followed(design, np.maximum(grid.max(0), study.records.exit), study.ids)
-            require_like_the_study(design, study)
-        return design, study, grid
+        return design, history, grid
 
     def predict(
         self,
@@ -166,6 +165,7 @@ class Predictor:
         level: float = 0.95,
         with_effects: bool = False,
         extrapolate: bool = False,
+        confirmed: Sequence[str] = (),
         draws: int = DRAWS,
     ) -> pd.DataFrame:
         """Each subject's risk of each event by each horizon, if event-free at the landmark.
@@ -177,11 +177,13 @@ class Predictor:
             horizon: Times on the study's clock.
             ahead: Instead of `horizon`, distances from the landmark.
             with_effects: Whether the interval includes the spread of the random effects.
-            extrapolate: Whether a horizon may be past the study's last follow-up, and a
-                measurement or its time far outside the study's range.
+            extrapolate: Whether a horizon may be past the study's last follow-up.
+            confirmed: Guards to let pass for these data, as in the model's own `confirmed`.
             draws: How many posterior draws to use.
         """
-        history = self._history(visits, subjects, landmark, horizon, ahead, "horizon", extrapolate)
+        history = self._history(
+            visits, subjects, landmark, horizon, ahead, "horizon", extrapolate, confirmed
+        )
         return patients.risk_table(*history, self._draws(draws), level, with_effects)
 
     def forecast(
@@ -194,10 +196,13 @@ class Predictor:
         ahead: Times | None = None,
         level: float = 0.95,
         extrapolate: bool = False,
+        confirmed: Sequence[str] = (),
         draws: int = DRAWS,
     ) -> pd.DataFrame:
         """Each marker's trajectory on its response scale, given what `predict` is given."""
-        history = self._history(visits, subjects, landmark, times, ahead, "times", extrapolate)
+        history = self._history(
+            visits, subjects, landmark, times, ahead, "times", extrapolate, confirmed
+        )
         return patients.forecast_table(*history, self._draws(draws), level)
 
     def _population(self, over: TableLike | None, scenarios: "Scenarios") -> Study:
@@ -208,12 +213,14 @@ class Predictor:
                 [{self.model.roster_id: 1} | {name: first[name] for name in shared}]
             )
             try:
-                return read_history(self.model, None, over, "last", self._estimates.design.origin)
+                return read_history(
+                    self.model, None, over, "last", self._estimates.design.constants
+                ).study
             except InputError as error:
                 raise InputError(
                     f"{error} Set it in every scenario, or give a table of subjects as 'over'."
                 ) from None
-        return read_history(self.model, None, over, "last", self._estimates.design.origin)
+        return read_history(self.model, None, over, "last", self._estimates.design.constants).study
 
     def _population_inputs(
         self,

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jointfit.analysis.curve import readings_of
+from jointfit.data.audit import shareable
 from jointfit.data.table import TableLike
 from jointfit.display import diagnostics, estimates
 from jointfit.display.report import equations, picture, render
 from jointfit.errors import ConvergenceWarning, InputError
 from jointfit.files import replacing, require_writable
 from jointfit.posterior.posterior import Posterior
-from jointfit.posterior.screening import require_no_fit_at
 
 if TYPE_CHECKING:
     from jointfit.fit import Fit
@@ -29,7 +29,6 @@ def write_report(
 ) -> bool:
     """Returns whether the fit converged and passed its numerical checks."""
     require_writable(path)
-    require_no_fit_at(path)
     if Path(path).suffix.lower() in (".pdf", ".docx"):
         raise InputError("A report is a web page: end its name in .html. A browser can print it.")
     model, record = fit.model, posterior.record
@@ -69,7 +68,7 @@ def write_report(
             ratios=ratios,
             ratio_pictures=ratio_pictures,
             curve_notes=notes,
-            audit=fit.audit.sections,
+            audit=shareable(model, posterior.study, fit.audit).sections,
             equations=list(equations(posterior.design)),
             summary=fit.summary(),
             estimate_pictures=[
@@ -103,6 +102,6 @@ def write_report(
                 "quadrature": posterior.rule,
             },
         )
-    with replacing(path) as partial:
+    with replacing(path, private=patients) as partial:
         partial.write_text(page, encoding="utf-8")
     return trusted

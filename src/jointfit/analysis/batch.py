@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jointfit.arrays.compiling import compiled
 from jointfit.catalog.backend import Array, float64
 from jointfit.data.study import Study
 from jointfit.density.hazard import increments, log_hazards, reader, subjects_given
 from jointfit.density.markers import per_subject
-from jointfit.density.target import compiled
 from jointfit.design.blocks import Layout, Span
 from jointfit.design.design import Design
 from jointfit.design.features import SubjectFeatures, TimeFeatures

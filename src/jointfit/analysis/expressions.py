@@ -8,9 +8,8 @@ import pandas as pd
 from jointfit.errors import InputError, listing, unknown
 from jointfit.posterior.estimates import Estimates
 from jointfit.posterior.tables import interval
-from jointfit.spec.expression import check_expression, on_columns
+from jointfit.spec.expression import checked_expression, on_columns
 from jointfit.spec.submodel import same_term
-from jointfit.spec.syntax import parse
 
 
 def estimate(estimates: Estimates, expressions: Sequence[str], level: float) -> pd.DataFrame:
@@ -32,9 +31,8 @@ def estimate(estimates: Estimates, expressions: Sequence[str], level: float) -> 
 
     rows = []
     for text in expressions:
-        node = parse(text)
         try:
-            check_expression(node, functions)
+            node = checked_expression(text, functions)
         except InputError as error:
             raise InputError(
                 f"{error} Put a coefficient's name in backticks, as in 2 * `value(bili)`."

@@ -13,12 +13,13 @@ import numpy as np
 import pandas as pd
 
 from jointfit.analysis.centring import centre, normalised
+from jointfit.arrays.compiling import compiled
 from jointfit.catalog.backend import Array, float64
 from jointfit.data.study import Study
 from jointfit.density.build import markers_at
 from jointfit.density.markers import marker_log_likelihood
 from jointfit.density.population import Population, population
-from jointfit.density.target import Block, block_terms, compiled
+from jointfit.density.target import Block, block_terms
 from jointfit.density.transport import Centring
 from jointfit.design.blocks import Layout
 from jointfit.design.design import Design

@@ -8,7 +8,6 @@ import pandas as pd
 
 from jointfit.analysis.batch import Batch
 from jointfit.analysis.event_times import draw_effects, event_times
-from jointfit.analysis.inverse import solve, solve_indicators
 from jointfit.analysis.measuring import draw_values
 from jointfit.analysis.parameter_values import to_names
 from jointfit.data.clock import as_dates
@@ -17,7 +16,9 @@ from jointfit.data.study import NO_EVENT, Records
 from jointfit.design.design import Design
 from jointfit.errors import InputError
 from jointfit.spec.expression import columns_in
+from jointfit.spec.inverse import solve, solve_indicators
 from jointfit.spec.keywords import is_number
+from jointfit.spec.model import ModelSpec
 
 
 class Simulation(NamedTuple):
@@ -82,12 +83,11 @@ def _visits_table(
     spec, study = design.spec, plan.study
     attended = plan.visit_rows.time <= exit_time[plan.visit_rows.subject]
     table = plan.visits[attended].reset_index(drop=True)
-    responses: dict[str, np.ndarray] = {}
+    responses: dict[str, dict[str, np.ndarray]] = {}
     for k, marker in enumerate(design.markers):
         rows, response = study.markers[marker.name].visits.where(attended), marker.marker.response
-        y = draw_values(
-            design, k, marker.at_visits(rows, study.ids), values, b[:, rows.subject], rng
-        )
+        at = marker.at_visits(rows, study.ids)
+        y = draw_values(design, k, at, values, b[:, rows.subject], rng)
         if marker.family.ordered:
             levels = pd.Series(marker.constants["levels"])
             numbers = pd.to_numeric(levels, errors="coerce").to_numpy(float)
@@ -97,20 +97,39 @@ def _visits_table(
                 if np.isnan(numbers).any()
                 else numbers[codes]
             )
-        if columns_in(response)[0] in responses:
-            raise InputError(
-                f"Simulating two markers from the one column '{columns_in(response)[0]}' is not "
-                "supported."
-            )
-        responses |= solve(spec, response, y)
+        responses[marker.name] = solve(spec, response, y)
+        if (
+            marker.marker.counts
+            and len(columns_in(failures := marker.marker.counts[1])) == 1
+            and columns_in(failures) != columns_in(response)
+        ):
+            responses[marker.name] |= solve(spec, failures, at.known["trials"] - y)
     if plan.origins is not None:
         table = as_dates(spec, table, plan.origins.iloc[plan.visit_rows.subject[attended]])
-    if spec.long is None:
-        return table.assign(**responses)
-    return pd.concat(
-        [table.assign(**{spec.long[0]: name, spec.long[1]: y}) for name, y in responses.items()],
-        ignore_index=True,
-    )
+    table = _passing(spec, "visits", table)
+    if spec.long is not None:
+        responses = {
+            marker: {spec.long[0]: np.full(len(table), name, object), spec.long[1]: y}
+            for marker, own in responses.items()
+            for name, y in own.items()
+        }
+    if spec.long is not None or set(spec.rows) & set(spec.markers):
+        parts = [_passing(spec, name, table).assign(**own) for name, own in responses.items()]
+        return pd.concat(parts, ignore_index=True)
+    names = [name for own in responses.values() for name in own]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(
+            f"Simulating two markers from the one column '{twice[0]}' is not supported."
+        )
+    return table.assign(**{name: y for own in responses.values() for name, y in own.items()})
+
+
+def _passing(spec: ModelSpec, key: str, table: pd.DataFrame) -> pd.DataFrame:
+    """With the columns that the model's filter of these rows needs."""
+    if key not in spec.rows or all(name in table for name in columns_in(spec.filters[key])):
+        return table
+    columns = solve_indicators(spec, [spec.filters[key]], np.zeros(len(table), int))
+    return table.assign(**{name: values for name, values in columns.items() if name not in table})
 
 
 def _subjects_table(design: Design, plan: Plan) -> pd.DataFrame:
@@ -130,7 +149,9 @@ def _subjects_table(design: Design, plan: Plan) -> pd.DataFrame:
         columns |= solve(
             spec, surv.upper, np.where(cause == NO_EVENT, np.nan, records.upper[subject])
         )
-    table = plan.subjects[begun].reset_index(drop=True).assign(**columns)
+    table = _passing(spec, "subjects", plan.subjects[begun].reset_index(drop=True)).assign(
+        **columns
+    )
     if plan.origins is None:
         return table
     origins = plan.origins.iloc[subject]

@@ -5,26 +5,26 @@ import pandas as pd
 
 from jointfit.data.clock import subject_times
 from jointfit.data.opening import open_table
-from jointfit.data.sources import one_per_group
+from jointfit.data.profile import spellings
+from jointfit.data.sources import chosen_rows, one_per_group
 from jointfit.data.table import TableLike
 from jointfit.data.wanted import Wanted
 from jointfit.errors import InputError, listing, unknown
 from jointfit.posterior.posterior import Posterior
 from jointfit.spec.expression import (
-    check_expression,
+    checked_expression,
     columns_in,
     compared_texts,
     is_text,
     labels,
     on_columns,
 )
-from jointfit.spec.syntax import parse
 
 
 def subject_values(posterior: Posterior, text: str, subjects: TableLike | None) -> np.ndarray:
     """One value for each subject. The fit holds the model's columns; `subjects` may add others."""
-    spec, study, node = posterior.design.spec, posterior.study, parse(text)
-    check_expression(node, spec.functions)
+    spec, study = posterior.design.spec, posterior.study
+    node = checked_expression(text, spec.functions)
     columns = {
         name: values
         for marker in study.markers.values()
@@ -36,13 +36,17 @@ def subject_values(posterior: Posterior, text: str, subjects: TableLike | None) 
         compared = {name for _, name, _ in compared_texts(node)}
         columns = {n: v for n, v in columns.items() if n not in compared or is_text(v)}
     for name in (name for name in columns_in(node) if name not in columns):
+        if subjects is None and (same := spellings(name, columns)):
+            columns[name] = columns[same[0]]
+            continue
         if subjects is None:
             raise InputError(
                 f"{unknown('column in the fit', name, columns)} For any other, give the subjects "
                 "table too."
             )
-        table = open_table(subjects, "subjects", Wanted.for_expression(spec, node))
-        table, ids = table.identified(spec.roster_id)
+        wanted = Wanted.for_expression(spec, node)
+        table = open_table(subjects, "subjects", wanted)
+        table, ids = chosen_rows(wanted, table, "subjects").identified(spec.roster_id)
         position = pd.Index(study.ids, dtype=object).get_indexer(ids)
         known = position >= 0
         columns[name], varying = one_per_group(

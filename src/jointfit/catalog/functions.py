@@ -57,6 +57,7 @@ FUNCTIONS: dict[str, Function] = {
     "softplus": Function(softplus),
     "maximum": _named("maximum", 2, switches=True),
     "minimum": _named("minimum", 2, switches=True),
+    "ifelse": Function(lambda test, a, b: namespace(test, a, b).where(test != 0, a, b), 3),
 }
 
 BUILT_IN = OPERATORS | FUNCTIONS
@@ -65,10 +66,24 @@ BASES = ("ns", "bs", "poly")
 FACTOR = "factor"
 SMOOTH = "s"
 
+SCALE = "scale"
+CUT = "cut"
+IS_MISSING = "is.na"  # for filters: a model's own columns are complete
+
+_FOR_A_CURVE = "Write ns(x, 3) for a curve in a covariate, or s(value(marker)) in a trajectory."
 INSTEAD_OF_R = {
-    "relevel": "factor(x, ref='level')",
-    "ifelse": "a comparison, as in I(x > 50)",
-    "scale": "the numbers themselves, as in I((x - 50) / 10)",
+    "tt": (
+        "The model's time is the clock in a hazard, so write the function itself, as in "
+        "x:log(time + 1)."
+    ),
+    **dict.fromkeys(("pspline", "rcs", "nsk", "lspline", "te", "ti"), _FOR_A_CURVE),
+    "ridge": 'Give the term a prior, as in priors = { x = "normal(0, 0.1)" }.',
+    "weights": "Case weights are not supported.",
+    "interaction": "Write a:b.",
+    "ordered": "Write factor(x): polynomial contrasts are not supported.",
+    "as.numeric": "Write the column or the comparison alone: it is a number already.",
+    "cbind": "It is a binomial marker's response, as in cbind(k, n - k) ~ ...",
+    IS_MISSING: "It belongs in the model's filter of rows, not in a formula.",
 }
 R_SPELLINGS = {
     "pmax": "maximum",

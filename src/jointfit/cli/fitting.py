@@ -1,7 +1,10 @@
 """The commands `demo`, `audit`, `fit` and `summary`."""
 
 import os
+import secrets
 import sys
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,7 +34,7 @@ def demo(
     from jointfit.files import require_writable
 
     if out is not None:
-        require_writable(out)
+        require_writable(out, kind="fit")
     model = jf.JointModel.from_dict(DEMO)
     if not quiet:
         print(
@@ -39,7 +42,7 @@ def demo(
         )
     result = model.fit(*jf.datasets.pbc(), seed=seed, progress=not quiet)
     if out is not None:
-        result.save(out)
+        _save(result, out, format)
     show(result.summary(), format)
     return conclude(result, format)
 
@@ -105,7 +108,7 @@ def fit(
     leads = not distributed or _join_processes() == 0
     description = jf.JointModel.from_toml(model)
     tables, files = visit_files(visits, list(description.markers))
-    require_writable(out, [model, subjects, *files])
+    require_writable(out, [model, subjects, *files], "fit")
     checkpoint = out.with_name(f"{out.name}.checkpoint")
     result = description.fit(
         tables,
@@ -123,11 +126,32 @@ def fit(
     )
     if not leads:
         return int(not result.converged)
-    result.save(out)
+    _save(result, out, format)
     if INTERRUPTED not in result.problems:
         checkpoint.unlink(missing_ok=True)
     show(result.summary(), format)
     return conclude(result, format)
+
+
+def _save(result: "jf.Fit", out: Path, format: str) -> None:
+    """If the disk is full, the draws go to another, or at least their summary is shown."""
+    try:
+        result.save(out)
+    except (OSError, InputError) as error:
+        show(result.summary(), format)
+        conclude(result, format)
+        advice = (
+            f"The same command with --seed {result.sampling['settings']['seed']} and another --out "
+            "gives these draws again."
+        )
+        for folder in (tempfile.gettempdir(), Path.home(), Path.cwd()):
+            with suppress(OSError, InputError):
+                spare = Path(folder) / f"jointfit-{secrets.token_hex(4)}-{out.name}"
+                result.save(spare)
+                advice = f"The fit is saved as {spare} instead: move it to a lasting place."
+                break
+        reason = error.strerror if isinstance(error, OSError) else str(error).rstrip(".")
+        raise InputError(f"{out} was not written: {reason}. {advice}") from None
 
 
 def _join_processes() -> int:

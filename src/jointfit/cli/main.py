@@ -1,6 +1,7 @@
 """The `jointfit` program. Exit status: 0 fine, 1 not to be trusted, 2 bad input."""
 
 import gc
+import io
 import os
 import sys
 import warnings
@@ -10,7 +11,6 @@ from cyclopts import App, CycloptsError, Parameter
 
 from jointfit.cli import checking, fitting, predicting, simulating
 from jointfit.errors import ConvergenceWarning, InputError
-from jointfit.sampling import cache
 
 app = App(
     name="jointfit",
@@ -54,8 +54,8 @@ def run(arguments: Sequence[str] | None = None) -> int:
 
 def main() -> int:
     """Set up the process, which a library call must not do, and run."""
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache.folder()))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", str(cache.LEAST_SECONDS))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a level may have letters that it cannot encode
+        sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("MPLBACKEND", "agg")
     # Importing and tracing make millions of objects that stay, and each collection visits them all.
     gc.set_threshold(200_000, 50, 100)

@@ -25,6 +25,7 @@ def predict(
     extrapolate: bool = False,
     level: float = 0.95,
     draws: int = 256,
+    confirmed: list[str] | None = None,
     format: Format = "table",
 ) -> int:
     """Predict subjects' risks, or their markers, from what is known at a landmark.
@@ -38,7 +39,8 @@ def predict(
         ahead: Instead of --horizon, distances from the landmark.
         table: The risks, or the markers' forecasts at those times.
         with_effects: Include the spread of the random effects in a risk's interval.
-        extrapolate: Allow a horizon past the study's last follow-up, or a value far from its own.
+        extrapolate: Allow a horizon past the study's last follow-up.
+        confirmed: A guard's name, to let data pass that it doubts.
         level: The probability of the intervals.
         draws: How many posterior draws to use.
     """
@@ -50,6 +52,7 @@ def predict(
         "level": level,
         "extrapolate": extrapolate,
         "draws": draws,
+        "confirmed": confirmed or (),
     }
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ConvergenceWarning)
@@ -86,6 +89,7 @@ def validate(
     censoring: Literal["marker", "independent"] = "marker",
     level: float = 0.95,
     seed: int = 0,
+    confirmed: list[str] | None = None,
     format: Format = "table",
     quiet: Quiet = False,
 ) -> int:
@@ -101,6 +105,7 @@ def validate(
         censoring: Whether the censoring weights depend on the markers' last values.
         level: The probability of the intervals.
         seed: The same seed gives the same folds.
+        confirmed: A guard's name, to let new data pass that it doubts.
     """
     model = load_fit(fit)
     tables = visit_files(visits, list(model.model.markers))[0] if visits else None
@@ -116,6 +121,7 @@ def validate(
                 censoring=censoring,
                 level=level,
                 seed=seed,
+                confirmed=confirmed or (),
                 progress=not quiet,
             ),
             format,
@@ -132,7 +138,7 @@ def export(fit: Path, /, *, out: Path) -> int:
     """
     from jointfit.files import require_writable
 
-    require_writable(out, [fit])
+    require_writable(out, [fit], "model")
     model = jf.load(fit)
     model.export(out)
     return conclude(model, "none")

@@ -71,7 +71,10 @@ def simulate(
         study = fit.simulate(people, **plan)
     else:
         raise InputError("To simulate from a model file, give --parameters or --prior.")
-    with replacing(out_visits) as visits_file, replacing(out_subjects) as subjects_file:
+    with (
+        replacing(out_visits, private=True) as visits_file,  # they copy the subjects' covariates
+        replacing(out_subjects, private=True) as subjects_file,
+    ):
         visits_file.write_text(as_csv(study.visits), encoding="utf-8")
         subjects_file.write_text(as_csv(study.subjects), encoding="utf-8")
     print(

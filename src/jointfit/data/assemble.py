@@ -1,42 +1,64 @@
 """From the user's tables to a `Study` and its audit."""
 
 from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-import pandas as pd
-
+from jointfit.data.agreement import require_agreement
 from jointfit.data.audit import Audit, audit
 from jointfit.data.clock import on_the_clock
+from jointfit.data.guards.doubt import Reading
+from jointfit.data.guards.run import guard_study, guard_tables
 from jointfit.data.measurements import read_measurements
-from jointfit.data.records import Episodes, read_records
-from jointfit.data.slips import refuse_slips
+from jointfit.data.profile import held_columns, observed_levels
+from jointfit.data.records import Episodes, read_records, without_empty_rows
 from jointfit.data.sources import IncompleteError, Sources, Visits, link
 from jointfit.data.study import Study
 from jointfit.data.table import TableLike
 from jointfit.data.wanted import Wanted, factor_columns
 from jointfit.errors import InputError, listing
-from jointfit.spec.expression import columns_in, compared_texts, is_text, labels
+from jointfit.spec.expression import columns_in, compared_texts, is_text
 from jointfit.spec.model import ModelSpec
+from jointfit.spec.wording import require_clear_formulas
 
 
-def assemble(spec: ModelSpec, visits: Visits, subjects: TableLike | None) -> tuple[Study, Audit]:
+def assemble(
+    spec: ModelSpec,
+    visits: Visits,
+    subjects: TableLike | None,
+    fitted: Mapping[str, Any] | None = None,
+    confirmed: Sequence[str] | None = None,
+) -> tuple[Study, Audit]:
+    """For validation, `fitted` holds the model's constants, and `confirmed` adds to its own."""
+    require_clear_formulas(spec)
     wanted = Wanted.of(spec)
     sources = link(wanted, visits, subjects)
-    dropped: Counter[str] = Counter()
+    passed = guard_tables(spec, sources, confirmed)
+    counts = {name: Counter[str]() for name in ("subjects", *spec.markers)}
+    for name, count in sources.filtered.items():
+        if count:
+            counts[name]["rows left out by the filter"] = count
     while True:
         try:
-            study, left_out = _read(spec, on_the_clock(wanted, sources))
+            timed, merged = without_empty_rows(spec, on_the_clock(wanted, sources))
+            study, left_out = _read(spec, timed)
             break
         except IncompleteError as gap:
             if spec.incomplete != "drop":
                 raise
             if len(gap.ids) == len(sources.ids):
                 raise InputError(f"'{gap.column}' is missing for every subject.") from None
-            dropped[gap.column] += len(gap.ids)
+            counts["subjects"][f"left out: '{gap.column}' missing"] += len(gap.ids)
             sources = sources.without(gap.ids)
+    if merged:
+        counts["subjects"]["rows of no length, merged"] = merged
+    for name, own in left_out.items():
+        counts[name].update(own)
     _require_matches(spec, study)
     _require_information(spec, study, left_out)
-    refuse_slips(spec, study)
-    return study, audit(spec, study, dropped, left_out)
+    require_agreement(spec, study, timed)
+    passed += guard_study(Reading(spec, study, timed, fitted), confirmed)
+    return study, audit(spec, study, counts, passed)
 
 
 def _read(spec: ModelSpec, sources: Sources) -> tuple[Study, dict[str, Counter[str]]]:
@@ -69,37 +91,11 @@ def declared_levels(spec: ModelSpec, sources: Sources) -> dict[str, list[str]]:
     }
 
 
-def observed_levels(study: Study, column: str) -> set[str]:
-    """Every value that a column takes, as text."""
-    tables = [study.outcomes]
-    for covariates in (study.covariates, *(marker.covariates for marker in study.markers.values())):
-        tables += [covariates.fixed, *(path.columns for path in covariates.paths.values())]
-    tables += [marker.visits.columns for marker in study.markers.values()]
-    return {
-        level
-        for table in tables
-        if column in table
-        for level in set(labels(table[column][~pd.isna(table[column])]))
-    }
-
-
 def categorical_columns(spec: ModelSpec, study: Study) -> list[str]:
     """The covariates that hold levels."""
-    scopes = (study.covariates, *(marker.covariates for marker in study.markers.values()))
-    tables = [
-        table
-        for scope in scopes
-        for table in (scope.fixed, *(path.columns for path in scope.paths.values()))
-    ]
     declared = factor_columns(spec.expressions)
-    return sorted(
-        {
-            name
-            for table in tables
-            for name, values in table.items()
-            if is_text(values) or name in declared
-        }
-    )
+    held = (column for column in held_columns(spec, study) if not column.marker)
+    return sorted(c.name for c in held if is_text(c.values) or c.name in declared)
 
 
 def _require_matches(spec: ModelSpec, study: Study) -> None:

@@ -1,6 +1,5 @@
 """What was read, used and left out."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +7,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jointfit.catalog.functions import FACTOR
+from jointfit.catalog.splines import rounded
+from jointfit.data.profile import held_columns
 from jointfit.data.study import NO_EVENT, Study
+from jointfit.data.wanted import factor_columns
 from jointfit.errors import listing
-from jointfit.spec.expression import columns_in, labels
+from jointfit.spec.expression import columns_in, compared_texts, is_text, labels
 from jointfit.spec.model import ModelSpec
+
+SUBJECTS, COLUMNS = "(subjects)", "(columns)"
 
 
 @dataclass(frozen=True)
@@ -37,24 +42,65 @@ class Audit:
 
 
 def audit(
-    spec: ModelSpec, study: Study, dropped: Counter[str], left_out: Mapping[str, Counter[str]]
+    spec: ModelSpec, study: Study, counts: Mapping[str, Mapping[str, int]], confirmed: list[str]
 ) -> Audit:
+    """`counts` are of what was left out, for the subjects and for each marker."""
+    sections = _described(spec, study, _Exact)
+    for name, own in counts.items():
+        section = SUBJECTS if name == "subjects" else name
+        first, *rest = sections[section].items()
+        sections[section] = dict([first, *own.items(), *rest])
+    if confirmed:
+        sections[SUBJECTS]["confirmed"] = "; ".join(confirmed)
+    return Audit(sections)
+
+
+def shareable(spec: ModelSpec, study: Study, full: Audit) -> Audit:
+    """With no subject's own value, and no text that the model does not name or fit."""
+    rough = _described(spec, study, _Rough)
+    return Audit({name: full[name] | items for name, items in rough.items()})
+
+
+def completed(spec: ModelSpec, study: Study, stored: Mapping[str, dict[str, Any]]) -> Audit:
+    """With whatever an earlier release did not describe."""
+    exact = _described(spec, study, _Exact)
+    return Audit({name: items | stored.get(name, {}) for name, items in exact.items()})
+
+
+class _Exact:
+    hides = False
+
+    @staticmethod
+    def range(values: np.ndarray) -> str:
+        return f"{values.min():.4g} to {values.max():.4g}, median {np.median(values):.4g}"
+
+
+class _Rough(_Exact):
+    hides = True
+
+    @staticmethod
+    def range(values: np.ndarray) -> str:
+        width = 100 * (np.ptp(values) or abs(values[0]) or 1.0)
+        low, high = rounded(values.min(), width, np.floor), rounded(values.max(), width, np.ceil)
+        return f"within {low + 0:g} to {high:g}, mean {values.mean():.3g}"
+
+
+def _described(spec: ModelSpec, study: Study, style: type[_Exact]) -> dict[str, dict[str, Any]]:
     records = study.records
     censored = records.cause == NO_EVENT
-    subjects: dict[str, Any] = {"used": len(study)}
-    subjects |= {f"left out: '{column}' missing": count for column, count in dropped.items()}
-    subjects |= {"censored": int(censored.sum()), "end of follow-up": _range(records.upper)}
-    if spec.dates:
+    subjects: dict[str, Any] = {"used": len(study), "censored": int(censored.sum())}
+    subjects["end of follow-up"] = style.range(records.upper)
+    if spec.dated:
         subjects["dates read as"] = f"{spec.dates['unit']} since '{spec.dates['origin']}'"
     if spec.surv.entry is not None:
-        subjects["entry"] = _range(records.entry)
+        subjects["entry"] = style.range(records.entry)
     if (records.upper == records.entry).any():
         subjects["censored with no time at risk"] = int((records.upper == records.entry).sum())
     if study.covariates.paths:
         subjects["covariates that change"] = (
             f"{listing(study.covariates.paths)} (the first value also holds before entry)"
         )
-    sections = {"(subjects)": subjects}
+    sections = {SUBJECTS: subjects}
 
     for k, name in enumerate(spec.events):
         struck = records.cause == k
@@ -62,30 +108,64 @@ def audit(
         counts = np.unique(times, return_counts=True)[1]
         sections[name] = {
             "events": int(struck.sum()),
-            "status read as": "; ".join(_status_reading(spec, study, name, struck)),
+            "status read as": "; ".join(_status_reading(spec, study, name, struck, style.hides)),
             "events tied with another": int(counts[counts > 1].sum()),
             "censorings tied with an event": int(np.isin(records.exit[censored], times).sum()),
         }
 
     for name, (visits, covariates) in study.markers.items():
         per_subject = np.bincount(visits.subject, minlength=len(study))
+        last = np.diff(visits.subject, append=len(study)) > 0
+        entry, end = records.entry[visits.subject[last]], records.upper[visits.subject[last]]
+        share = ((visits.time[last] - entry) / np.where(end > entry, end - entry, np.nan))[
+            end > entry
+        ]
         sections[name] = {
             "measurements used": len(visits.time),
-            **left_out[name],
-            "visit times": _range(visits.time),
-            "measurements per subject": _range(per_subject),
+            "visit times": style.range(visits.time),
+            "measurements per subject": style.range(per_subject),
             "subjects with none": int((per_subject == 0).sum()),
+            "repeats of a visit's time": int((~last[:-1] & (np.diff(visits.time) == 0)).sum()),
+            "last visit, as a share of follow-up": style.range(share) if len(share) else "none",
         }
         if covariates.paths:
             sections[name]["carried forward between visits"] = listing(covariates.paths)
-    return Audit(sections)
+
+    categories, columns = factor_columns(spec.expressions), held_columns(spec, study)
+    names = [column.name for column in columns]
+    sections[COLUMNS] = {
+        column.name if names.count(column.name) == 1 else column.key: (
+            _counts(spec, column.name, column.values, style.hides)
+            if is_text(column.values)
+            or column.name in categories
+            or np.isin(column.values, (0, 1)).all()
+            else style.range(column.values[np.isfinite(column.values)])
+        )
+        for column in columns
+        if is_text(column.values) or np.isfinite(column.values).any()
+    }
+    return sections
 
 
-def _range(values: np.ndarray) -> str:
-    return f"{values.min():.4g} to {values.max():.4g}, median {np.median(values):.4g}"
+def _counts(spec: ModelSpec, column: str, values: np.ndarray, hides: bool) -> str:
+    counts = pd.Series(labels(values)).value_counts().sort_index()
+    fitted = any(
+        part.key == column
+        for node in spec.expressions
+        for part in (node.args if node.calls(FACTOR, "strata") else [node])
+    )
+    if hides and not fitted and not set(counts.index) <= {"0", "1"}:
+        named = [t for root in spec.expressions for _, c, t in compared_texts(root) if c == column]
+        others = counts[~counts.index.isin(named)].sum()
+        counts = counts[counts.index.isin(named)]
+        if others:
+            counts["others"] = others
+    return listing((f"{level} ({count})" for level, count in counts.items()), 12)
 
 
-def _status_reading(spec: ModelSpec, study: Study, name: str, struck: np.ndarray) -> Iterator[str]:
+def _status_reading(
+    spec: ModelSpec, study: Study, name: str, struck: np.ndarray, hides: bool
+) -> Iterator[str]:
     status, records = spec.events[name].surv.status, study.records
     if status is None:
         within = records.upper > records.exit
@@ -99,5 +179,4 @@ def _status_reading(spec: ModelSpec, study: Study, name: str, struck: np.ndarray
         yield f"an event where {status.text}"
         return
     for meaning, where in (("event", struck), ("no event", ~struck)):
-        counts = [f"{value} ({count})" for value, count in sorted(Counter(values[where]).items())]
-        yield f"{meaning}: {listing(counts, 12) or 'nobody'}"
+        yield f"{meaning}: {_counts(spec, columns[0], values[where], hides) or 'nobody'}"

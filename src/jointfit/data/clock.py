@@ -77,7 +77,7 @@ def planned_origins(spec: ModelSpec, sources: Sources) -> pd.Series:
 def subject_times(spec: ModelSpec, table: Table, name: str) -> np.ndarray:
     """A column that the model does not read, on its clock if it holds dates."""
     cells = table.cells(name)
-    if not (spec.dates and any(looks_like_a_date(str(cell).strip()) for cell in cells[:100])):
+    if not (spec.dated and any(looks_like_a_date(str(cell).strip()) for cell in cells[:100])):
         return table.values(name)
     dates, origins = (
         read_dates(table.cells(column), spec.dates.get("order"), table.describe(column))

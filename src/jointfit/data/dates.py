@@ -12,6 +12,7 @@ from jointfit.spec.expression import label
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _YEARS = (1800, 2200)  # anything else is a slip, or a code such as 9999-12-31
+_FIRST_OF_TWO_DIGITS = 1940
 _POSITIONS = {"day-first": (2, 1, 0), "month-first": (2, 0, 1), "year-first": (0, 1, 2)}
 _WORD = r"(?:[0-9]{1,4}(?![0-9])|[a-z]{3,9}(?![a-z]))"
 _GAP = r"(?:st|nd|rd|th)?[-/., ]{0,3}"
@@ -120,9 +121,8 @@ def _readings(text: str, order: str | None = None) -> _Readings:
 
 
 def _year(text: str) -> int:
-    """Two digits are the latest such year that is not in the future."""
-    now = dt.date.today().year
-    year = now - (now - int(text)) % 100 if len(text) == 2 else int(text)
+    year = _FIRST_OF_TWO_DIGITS + (int(text) - _FIRST_OF_TWO_DIGITS) % 100
+    year = year if len(text) == 2 else int(text)
     if not _YEARS[0] <= year <= _YEARS[1]:
         raise ValueError(text)
     return year

@@ -1,23 +1,36 @@
 """What is known about subjects at a landmark time, and nothing that came later."""
 
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from jointfit.data.agreement import require_agreement
 from jointfit.data.clock import on_the_clock
+from jointfit.data.guards.doubt import Reading
+from jointfit.data.guards.run import guard_study, guard_tables
 from jointfit.data.measurements import read_measurements
-from jointfit.data.records import Episodes
+from jointfit.data.records import Episodes, without_empty_rows
 from jointfit.data.sources import IncompleteError, Linked, Sources, Visits, link
 from jointfit.data.study import NO_EVENT, Covariates, Measurements, Records, Rows, Study
 from jointfit.data.table import TableLike
 from jointfit.data.wanted import Wanted
 from jointfit.errors import InputError, listing
-from jointfit.spec.expression import columns_in, is_text
+from jointfit.spec.expression import columns_in, is_text, on_columns
 from jointfit.spec.keywords import is_number
 from jointfit.spec.model import ModelSpec
+from jointfit.spec.wording import require_no_outcome_on_the_right
 
 LAST = "last"
+
+
+class History(NamedTuple):
+    study: Study  # in which everyone is censored at their landmark
+    # What the tables say of the outcome, if anything. It never changes a risk.
+    ended: np.ndarray  # an event came by the landmark
+    notes: np.ndarray
 
 
 def read_history(
@@ -25,13 +38,12 @@ def read_history(
     visits: Visits | None,
     subjects: TableLike | None,
     landmark: float | str,
-    origin: float,
-    latest: float = np.inf,
-) -> Study:
-    """A study in which everyone is censored at their landmark. Outcomes are never read.
-
-    A visit after `latest` is taken to be in another unit, even if it would be ignored.
-    """
+    fitted: Mapping[str, Any],
+    confirmed: Sequence[str] = (),
+) -> History:
+    """`fitted` holds the model's constants."""
+    origin = fitted["origin"]
+    require_no_outcome_on_the_right(spec)
     if landmark != LAST and not (is_number(landmark) and float(landmark) >= origin):
         raise InputError(
             f"The landmark is one number on the study's clock, from {origin:g} on, or '{LAST}' for "
@@ -44,27 +56,56 @@ def read_history(
             c for marker in spec.markers.values() for c in columns_in(marker.response)
         ]
         visits = pd.DataFrame({name: np.empty(0) for name in (spec.id, spec.time, *responses)})
-    wanted = Wanted.of(spec, outcomes=False)
+
+    def opened(outcomes: bool) -> tuple[Sources, list[_Outcome]]:
+        wanted = replace(Wanted.of(spec, outcomes), new=True)
+        sources = without_empty_rows(spec, on_the_clock(wanted, link(wanted, visits, subjects)))[0]
+        return sources, list(_outcomes(spec, sources)) if outcomes else []
+
     try:
-        sources = on_the_clock(wanted, link(wanted, visits, subjects))
-        _require_visits_by(latest, spec.time, sources)
-        return _read(spec, sources, landmark, origin)
+        try:
+            (sources, outcomes), note = opened(True), ""
+        except InputError:  # a prediction needs no outcome, so a fault in one must not stop it
+            (sources, outcomes), note = opened(False), "the outcome could not be read"
+        guard_tables(spec, sources, confirmed)
+        study = _read(spec, sources, landmark, origin)
+        require_agreement(spec, study, sources)
+        asked = 0.0 if landmark == LAST else float(landmark)
+        guard_study(Reading(spec, study, sources, fitted, asked), confirmed)
     except IncompleteError as gap:
         raise InputError(
             f"'{gap.column}' is missing for subjects {listing(gap.ids)}, who cannot be predicted "
             "without it."
         ) from None
+    ended, notes = np.zeros(len(study), bool), np.full(len(study), note, object)
+    for name, followed, struck in outcomes:
+        notes[(followed < study.records.exit) & ~ended] = "not followed to the landmark"
+        gone = struck <= study.records.exit
+        ended[gone], notes[gone] = True, f"had the event '{name}' by the landmark"
+    return History(study, ended, notes)
 
 
-def _require_visits_by(latest: float, column: str, sources: Sources) -> None:
-    for table, subject in sources.visits.values():
-        time = table.values(column)
-        if not is_text(time) and (late := time > latest).any():
-            raise InputError(
-                f"'{column}' reaches {time[late].max():g} for {sources.named(subject[late])}, "
-                "which is far beyond the study's follow-up. Is it in the same unit? If so, set "
-                "extrapolate=True (or --extrapolate)."
-            )
+class _Outcome(NamedTuple):
+    event: str
+    followed: np.ndarray  # until when; NaN if the table does not say
+    struck: np.ndarray  # when; NaN if never
+
+
+def _outcomes(spec: ModelSpec, sources: Sources) -> Iterator[_Outcome]:
+    table, subject = sources.subjects
+    for name, event in spec.events.items():
+        stop, status = event.surv.upper or event.surv.exit, event.surv.status
+        columns = [c for node in (stop, status) if node for c in columns_in(node)]
+        if event.role == "censoring" or not all(c in table for c in columns):
+            continue
+        known = ~np.any([pd.isna(table.values(c)) for c in columns], axis=0)
+        if not known.any() or is_text(time := on_columns(stop, table.values, spec.functions)):
+            continue
+        had = known & (on_columns(status, table.values, spec.functions) == 1 if status else True)
+        followed, struck = np.full((2, len(sources.ids)), np.nan)
+        np.fmax.at(followed, subject, time)
+        np.fmin.at(struck, subject[had], time[had])
+        yield _Outcome(name, followed, struck)
 
 
 def _until(linked: Linked, column: str, end: np.ndarray) -> Linked:

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from jointfit.catalog.families import FAMILIES
+from jointfit.data.records import require_time_of_change
 from jointfit.data.sources import Linked, Sources, one_per_group
 from jointfit.data.study import RESPONSE, Covariates, Measurements, Rows
 from jointfit.errors import InputError, listing, unknown
@@ -109,23 +110,23 @@ def read_covariates(
             covariates.fixed[column], columns[column] = np.full(len(sources.ids), np.nan), time
             continue
         columns[column] = _add_covariate(
-            covariates, column, sources, linked, time, column in between_visits
+            spec, covariates, column, sources, linked, column in between_visits
         )
         sources.require_complete(column, columns[column][needed], subject[needed])
     return covariates, columns
 
 
 def _add_covariate(
+    spec: ModelSpec,
     covariates: Covariates,
     name: str,
     sources: Sources,
     linked: Linked,
-    time: np.ndarray,
     for_everyone: bool,
 ) -> np.ndarray:
     """Record a covariate as fixed or as a path, and return its value at each visit."""
     (table, subject), everyone = linked, np.arange(len(sources.ids))
-    roster = sources.subjects
+    roster, time = sources.subjects, table.values(spec.time)
     by_visit = table.prefers(name, roster.table)
     if not by_visit and name not in roster.table:
         header = dict.fromkeys([*table.header, *roster.table.header])
@@ -145,6 +146,7 @@ def _add_covariate(
         unseen = np.setdiff1d(unseen, unsure)
         single[unseen] = baseline[unseen]
     if for_everyone:
+        require_time_of_change(spec, name, single, everyone, sources)
         sources.require_complete(name, single, everyone)
     if not len(varying):
         covariates.fixed[name] = single

@@ -10,6 +10,7 @@ from jointfit.data.formats.read import read_sheet
 from jointfit.data.table import Table, TableLike
 from jointfit.data.wanted import Use, Wanted
 from jointfit.data.wide import lengthened
+from jointfit.spec.tables import DAYS_IN
 
 
 def open_table(source: TableLike | Table, kind: str, wanted: Wanted) -> Table:
@@ -31,13 +32,22 @@ def open_table(source: TableLike | Table, kind: str, wanted: Wanted) -> Table:
             cells = without_missing_codes(cells, codes, labels)
         if labels and codes != ():
             cells = with_labels(cells, labels, wanted.uses[name], name, where)
-        if name in wanted.dates:
+        if _holds_durations(cells):
+            day = pd.Timedelta(days=DAYS_IN[spec.dates.get("unit", "days")])
+            cells = (pd.to_timedelta(cells) / day).astype(float)
+        elif name in wanted.dates:
             optional = wanted.planned and name != spec.dates["origin"]
             if not optional or holds_dates(cells):
                 cells = read_dates(cells, spec.dates.get("order"), where)
         if cells is not original:
             table = table.with_cells(name, cells)
     return table
+
+
+def _holds_durations(cells: pd.Series) -> bool:
+    return cells.dtype.kind == "m" or (
+        cells.dtype == object and pd.api.types.infer_dtype(cells) == "timedelta"
+    )
 
 
 def _in_double_precision(frame: pd.DataFrame) -> pd.DataFrame:

@@ -21,6 +21,7 @@ from jointfit.errors import InputError
 from jointfit.spec.expression import columns_in, is_text
 from jointfit.spec.keywords import is_number
 from jointfit.spec.model import ModelSpec
+from jointfit.spec.wording import require_clear_formulas
 
 Schedule: TypeAlias = Sequence[float] | np.ndarray | TableLike
 
@@ -39,10 +40,12 @@ def read_plan(
     spec: ModelSpec, subjects: TableLike | int, schedule: Schedule, follow_up: float | str
 ) -> Plan:
     """`follow_up` is a length from entry, or a column that holds the time at which it ends."""
-    spec = replace(spec, long=None, wide={}, missing=_own_codes(spec))
-    wanted = replace(Wanted.of(spec, outcomes=False), planned=True)
+    require_clear_formulas(spec)
+    roster_rows = {key: test for key, test in spec.rows.items() if key == "subjects"}
+    spec = replace(spec, long=None, wide={}, rows=roster_rows, missing=_own_codes(spec))
+    wanted = replace(Wanted.of(spec, outcomes=False), planned=True, new=True)
     if isinstance(follow_up, str):
-        dates = [*wanted.dates, follow_up] if spec.dates else ()
+        dates = [*wanted.dates, follow_up] if spec.dated else ()
         wanted = replace(wanted, uses=wanted.uses | {follow_up: {Use.TIME}}, dates=dates)
     subject_id = spec.roster_id
     if isinstance(subjects, int):
@@ -90,7 +93,7 @@ def read_plan(
         Rows(episodes.subject, episodes.start, {}),
         _without(table, written).iloc[order],
         Rows(subject[order], time[order], {}),
-        planned_origins(spec, given) if spec.dates else None,
+        planned_origins(spec, given) if spec.dated else None,
     )
 
 

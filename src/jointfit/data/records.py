@@ -1,11 +1,12 @@
 """Each subject's follow-up, outcome and hazard covariates."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from jointfit.data.sources import Sources, one_per_group
+from jointfit.data.sources import Linked, Sources, one_per_group
 from jointfit.data.study import NO_EVENT, Covariates, Records, Rows
 from jointfit.errors import InputError, listing
 from jointfit.spec.expression import columns_in, is_text, labels, on_columns
@@ -85,13 +86,29 @@ class Episodes(NamedTuple):
         factors = [factor for event in self.spec.events.values() for factor in event.factors]
         covariates = Covariates({}, {})
         for name in dict.fromkeys(n for f in factors for n in columns_in(f) if n != self.spec.time):
-            values = self.column(name)
+            values = self.column(name, may_be_missing=True)
+            require_time_of_change(self.spec, name, values, self.subject, self.sources)
+            self.sources.require_complete(name, values, self.subject)
             single, varying = one_per_group(values, self.subject, len(self.sources.ids))
             if len(varying):
                 covariates.paths[name] = Rows(self.subject, self.start, {name: values})
             else:
                 covariates.fixed[name] = single
         return covariates
+
+
+def require_time_of_change(
+    spec: ModelSpec, name: str, values: np.ndarray, subject: np.ndarray, sources: Sources
+) -> None:
+    """Dropping those who never had the change would keep only subjects who lived to have it."""
+    if name in spec.change_times:
+        _refuse(
+            sources,
+            subject[pd.isna(values)],
+            f"'{name}' is compared with the clock, and is empty",
+            "If that means it never happened, write Inf there, or any time after their follow-up "
+            "ends. Leaving these subjects out would bias its effect.",
+        )
 
 
 def _refuse(sources: Sources, subjects: np.ndarray, fault: str, remedy: str) -> None:
@@ -118,6 +135,34 @@ def _numbers(node: Node, values: np.ndarray) -> np.ndarray:
             f"'{node.text}' must be a time, but it holds text: {listing(pd.unique(values), 4)}."
         )
     return values
+
+
+def without_empty_rows(spec: ModelSpec, sources: Sources) -> tuple[Sources, int]:
+    """Merge each start-stop row of no length into the row that ends then, keeping its event."""
+    (table, subject), surv = sources.subjects, spec.surv
+    statuses = [event.surv.status for event in spec.events.values() if event.surv.status]
+    names = [c for node in (surv.entry, surv.exit, *statuses) if node for c in columns_in(node)]
+    if surv.entry is None or not statuses or not all(name in table for name in names):
+        return sources, 0
+    start, stop = (on_columns(n, table.values, spec.functions) for n in (surv.entry, surv.exit))
+    if is_text(start) or is_text(stop):
+        return sources, 0
+    spells = pd.DataFrame({"subject": subject, "time": stop, "row": np.arange(len(subject))})
+    empty, full = start == stop, stop > start
+    if not (empty & np.isin(subject, subject[full])).any():
+        return sources, 0
+    struck = np.any([on_columns(n, table.values, spec.functions) == 1 for n in statuses], axis=0)
+    pairs = spells[empty].merge(spells[full], on=["subject", "time"])
+    source, target = pairs["row_x"].to_numpy(), pairs["row_y"].to_numpy()
+    moved = struck[source] & ~struck[target]
+    taken = np.arange(len(subject))
+    taken[target[moved]] = source[moved]
+    for name in {c for node in statuses for c in columns_in(node)}:
+        table = table.with_cells(name, table.cells(name).iloc[taken])
+    # An event with no row to join stays, and is refused by name.
+    gone = empty & ~struck & np.isin(subject, subject[full])
+    gone[source[moved]] = True
+    return replace(sources, subjects=Linked(table, subject).take(~gone)), int(gone.sum())
 
 
 def read_records(episodes: Episodes) -> Records:
@@ -151,12 +196,14 @@ def read_records(episodes: Episodes) -> Records:
     refuse(
         stop < start,
         f"'{surv.exit.text}' is before {entry_name}",
-        "Follow-up cannot be negative: correct it.",
+        "Follow-up cannot be negative: correct it."
+        + " A two-digit year is read as 1940 to 2039." * spec.dated,
     )
     refuse(
         (cause != NO_EVENT) & (upper == start),
         f"An event is recorded at {entry_name}, with no time at risk",
-        "Give its real time, or remove these subjects.",
+        "Give its real time. If it came on the first day, add half a day: leaving these subjects "
+        "out would lose their events.",
     )
     refuse(
         (cause != NO_EVENT) & ~last,

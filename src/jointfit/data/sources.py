@@ -1,7 +1,8 @@
 """The user's tables, linked by subject."""
 
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,7 +14,7 @@ from jointfit.data.opening import open_table
 from jointfit.data.table import Table, TableLike
 from jointfit.data.wanted import Wanted
 from jointfit.errors import InputError, listing, require_choice, unknown
-from jointfit.spec.expression import columns_in
+from jointfit.spec.expression import columns_in, compared_texts, is_text, on_columns
 from jointfit.spec.model import ModelSpec
 
 Visits: TypeAlias = TableLike | Mapping[str, TableLike]
@@ -48,6 +49,7 @@ class Sources:
     subjects: Linked
     visits: dict[str, Linked]  # by marker
     one_table: bool
+    filtered: Mapping[str, int] = field(default_factory=dict)  # rows left out, by table or marker
 
     def named(self, subjects: np.ndarray) -> str:
         """For a message: the ids of some subjects."""
@@ -84,8 +86,14 @@ def link(wanted: Wanted, visits: Visits, subjects: TableLike | Table | None) -> 
     spec = wanted.spec
     subject_id = spec.roster_id
 
-    def read(source: TableLike, title: str) -> tuple[Table, np.ndarray]:
-        return open_table(source, title, wanted).identified(spec.id)
+    filtered: Counter[str] = Counter()
+
+    def chosen(table: Table, *keys: str) -> Table:
+        kept = table
+        for key in keys:
+            kept = chosen_rows(wanted, kept, key)
+        filtered[keys[-1]] = len(table.frame) - len(kept.frame)
+        return kept
 
     if isinstance(visits, Mapping):
         for name in visits:
@@ -96,36 +104,47 @@ def link(wanted: Wanted, visits: Visits, subjects: TableLike | Table | None) -> 
             raise InputError(
                 f"Give a visits table for each of {listing(spec.markers)}, and a subjects table."
             )
-        tables = {name: read(visits[name], f"{name} visits") for name in spec.markers}
+        tables = {n: open_table(visits[n], f"{n} visits", wanted) for n in spec.markers}
     else:
-        tables = dict.fromkeys(spec.markers, read(visits, "visits"))
+        tables = dict.fromkeys(spec.markers, open_table(visits, "visits", wanted))
 
     if subjects is None:
-        roster, roster_ids = next(iter(tables.values()))
-        for name in (*columns_in(spec.surv.exit), spec.dates.get("origin")):
+        whole = chosen_rows(wanted, next(iter(tables.values())), "visits")
+        roster_key = spec.id
+        roster = whole
+        for name in (*columns_in(spec.surv.exit) * (not wanted.new), spec.dates.get("origin")):
             if name in wanted.uses and name not in roster:
                 raise InputError(
                     f"{unknown(f'column in {roster.title}', name, roster.header)} If it is in a "
                     "table of subjects, give that too (--subjects)."
                 )
     else:
-        roster = open_table(subjects, "subjects", wanted)
+        roster, roster_key = open_table(subjects, "subjects", wanted), subject_id
+        whole = roster
         if subject_id not in roster:
             raise InputError(
                 f"The visits' id column is '{spec.id}', but {roster.title} has no '{subject_id}': "
                 f"it has {listing(roster.header, 20)}. Name its id column by setting "
                 'subject_id = "..." in the model.'
             )
-        roster, roster_ids = roster.identified(subject_id)
+    roster, roster_ids = chosen(roster, "subjects").identified(roster_key)
     if not len(roster_ids):
         raise InputError(f"There are no rows in {roster.title}.")
     # Shorter ids first, so that whole numbers are in numerical order.
     ids = np.array(sorted(set(roster_ids), key=lambda text: (len(text), text)), dtype=object)
     index = pd.Index(ids, dtype=object)
 
-    linked = {}
-    for name, (table, row_ids) in tables.items():
+    linked, identified = {}, {}
+    for name, given in tables.items():
+        table = chosen(given, "visits", name)
+        if id(table) not in identified:
+            identified[id(table)] = (table, *table.identified(spec.id))
+        _, table, row_ids = identified[id(table)]
         subject = index.get_indexer(row_ids)
+        if filtered["subjects"]:  # their visits go with them
+            gone = (subject < 0) & pd.Index(row_ids).isin(read_ids(whole.cells(roster_key)))
+            table, row_ids, subject = table.take(~gone), row_ids[~gone], subject[~gone]
+            filtered[name] += int(gone.sum())
         if (subject < 0).any():
             raise InputError(
                 f"These ids are in {table.title} but not in {roster.title}: "
@@ -135,7 +154,26 @@ def link(wanted: Wanted, visits: Visits, subjects: TableLike | Table | None) -> 
         linked[name] = Linked(table, subject)
         if spec.long is not None:
             linked[name] = _one_test(spec, linked[name], columns_in(spec.markers[name].response))
-    return Sources(ids, Linked(roster, index.get_indexer(roster_ids)), linked, subjects is None)
+    everyone = Linked(roster, index.get_indexer(roster_ids))
+    return Sources(ids, everyone, linked, subjects is None, filtered)
+
+
+def chosen_rows(wanted: Wanted, table: Table, key: str) -> Table:
+    """Those that pass the model's filter for this table."""
+    node = wanted.spec.filters.get(key)
+    if node is None or (wanted.new and not any(name in table for name in columns_in(node))):
+        return table
+    for comparison, name, text in compared_texts(node):
+        present = set(read_ids(table.cells(name))) - {None}
+        if not wanted.new and text not in present and not comparison.calls("!="):
+            raise InputError(
+                f"In {comparison.text}, '{text}' matches nothing: '{name}' of {table.title} has "
+                f"{listing(sorted(present), 12) or 'no value'}. Letter case matters."
+            )
+    passes = on_columns(node, table.values, {})
+    if is_text(passes) or not np.isin(passes, (0, 1)).all():
+        raise InputError(f"The filter of rows, {node.text}, must be true or false in each row.")
+    return table.take(passes == 1)
 
 
 def _one_test(spec: ModelSpec, linked: Linked, response: list[str]) -> Linked:

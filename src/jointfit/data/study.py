@@ -93,6 +93,11 @@ class Study:
     def __len__(self) -> int:
         return len(self.ids)
 
+    @property
+    def scopes(self) -> list[Covariates]:
+        """The hazards' covariates, and then each marker's."""
+        return [self.covariates, *(marker.covariates for marker in self.markers.values())]
+
     def of(self, subjects: np.ndarray) -> "Study":
         """The study of these subjects, in this order. One may be named more than once."""
         return replace(

@@ -8,11 +8,14 @@ from functools import cached_property
 
 from jointfit.catalog.associations import ASSOCIATIONS
 from jointfit.catalog.families import FAMILIES
-from jointfit.catalog.functions import EQUALITIES, FACTOR
+from jointfit.catalog.functions import CUT, EQUALITIES, FACTOR, IS_MISSING
 from jointfit.spec.expression import compared_texts
 from jointfit.spec.model import ModelSpec
 from jointfit.spec.syntax import Node
 from jointfit.spec.tables import wide_pattern
+
+# The columns that say what kind of row each is, in CDISC's standards. A guard looks at them.
+CDISC_KINDS = re.compile(r"PARAMCD|DTYPE|[A-Z]{2}TESTCD", re.IGNORECASE)
 
 
 class Use(Enum):
@@ -34,10 +37,10 @@ def _uses(node: Node, use: Use) -> Iterator[tuple[str, Use]]:
     if node.kind == "name":
         yield node.value, use
     elif not node.calls(*ASSOCIATIONS):
-        inner = Use.CATEGORY if node.calls(FACTOR, "strata") else Use.NUMBER
+        inner = Use.CATEGORY if node.calls(FACTOR, "strata", IS_MISSING) else Use.NUMBER
         if node.calls(*EQUALITIES):
             inner = Use.CATEGORY if any(c[0] is node for c in compared_texts(node)) else Use.CODE
-        for arg in node.args:
+        for arg in node.args[:1] if node.calls(CUT) else node.args:
             yield from _uses(arg, inner)
 
 
@@ -47,6 +50,7 @@ class Wanted:
     uses: dict[str, set[Use]]
     dates: Sequence[str]
     planned: bool = False  # a simulation's table: every column is kept, and dates are optional
+    new: bool = False  # subjects to predict for, whose tables may lack a filter's columns
 
     @classmethod
     def of(cls, spec: ModelSpec, outcomes: bool = True) -> "Wanted":
@@ -72,15 +76,19 @@ class Wanted:
         if spec.long:
             uses |= {spec.long[0]: {Use.CATEGORY}, spec.long[1]: {Use.NUMBER}}
         dates = [name for name in spec.date_columns if name in uses]
-        if spec.dates:
+        for node in spec.filters.values():
+            for name, use in _uses(node, Use.CODE):
+                uses.setdefault(name, {use})
+        if spec.dated:
             dates.append(spec.dates["origin"])
             uses[dates[-1]] = {Use.TIME}
         return cls(spec, uses, list(dict.fromkeys(dates)))
 
     @classmethod
     def for_expression(cls, spec: ModelSpec, node: Node) -> "Wanted":
-        origin = {spec.dates["origin"]: {Use.TIME}} if spec.dates else {}
-        return cls(spec, _gathered(spec, [(node, Use.TERM)]) | origin, ())
+        origin = {spec.dates["origin"]: {Use.TIME}} if spec.dated else {}
+        roots = [(node, Use.TERM), *((test, Use.CODE) for test in spec.filters.values())]
+        return cls(spec, _gathered(spec, roots) | origin, ())
 
     @cached_property
     def _names(self) -> re.Pattern[str]:
@@ -91,7 +99,7 @@ class Wanted:
         return bool(self._names.fullmatch(column.strip()))
 
     def keeps(self, column: str) -> bool:
-        return self.planned or self.reads(column)
+        return self.planned or self.reads(column) or bool(CDISC_KINDS.fullmatch(column.strip()))
 
     def may_be_numeric(self, column: str) -> bool:
         ids = (self.spec.id, self.spec.roster_id)

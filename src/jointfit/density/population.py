@@ -9,6 +9,7 @@ import numpy as np
 
 from jointfit.catalog.backend import Array, namespace, softplus
 from jointfit.catalog.priors import DISTRIBUTIONS
+from jointfit.density.transport import inverse_root
 from jointfit.design.coordinates import Coordinates, Shrunk
 from jointfit.design.form import Form
 
@@ -106,7 +107,8 @@ def log_prior(form: Form, coordinates: Coordinates, values: Array, log_pivots: A
 
 def with_root(form: Form, values: Array, root: Array, log_determinant: Array) -> Population:
     xp = namespace(root)
-    inverse = xp.linalg.inv(root)
+    # Cached code cannot call LAPACK.
+    inverse = np.linalg.inv(root) if xp is np else inverse_root((root @ root.T)[..., None])[..., 0]
     return Population(
         values[..., : form.scalars], root, xp.swapaxes(inverse, -1, -2) @ inverse, log_determinant
     )

@@ -1,8 +1,6 @@
 """The log posterior of (theta, z), as a sum over blocks of subjects."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,27 +14,6 @@ from jointfit.design.blocks import EventData
 from jointfit.design.coordinates import Coordinates
 from jointfit.design.form import Form
 from jointfit.design.quadratics import MarkerData
-
-# XLA's YNNPACK fusions fragment the heap until a long fit runs out of memory.
-CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
-
-
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a function whose first argument is a `Form`, once for each form and shape."""
-
-    @functools.wraps(function)
-    def gathered(form: Any, *arguments: Any) -> Any:
-        results = function(form, *arguments)
-        return form.placement.everywhere(results) if isinstance(form, Form) else results
-
-    program = jax.jit(gathered, static_argnums=0, compiler_options=CPU_OPTIONS)
-
-    # Two programs in flight at once would cross their messages between processes.
-    @functools.wraps(program)
-    def finished(*arguments: Any) -> Any:
-        return jax.block_until_ready(program(*arguments))
-
-    return finished
 
 
 class Block(NamedTuple):

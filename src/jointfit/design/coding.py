@@ -4,17 +4,28 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from jointfit.catalog.functions import BASES, FACTOR
+from jointfit.catalog.functions import BASES, CUT, FACTOR
+from jointfit.catalog.splines import rounded
 from jointfit.design.bases import basis, learn_basis
 from jointfit.errors import InputError, listing, require_choice
-from jointfit.spec.expression import UserFunctions, is_text, label, labels, on_columns, reads_marker
+from jointfit.spec.cuts import Cuts
+from jointfit.spec.expression import (
+    UserFunctions,
+    is_learned,
+    is_text,
+    label,
+    labels,
+    on_columns,
+    reads_marker,
+)
 from jointfit.spec.formula import Term, term_text
-from jointfit.spec.syntax import Node, literal
+from jointfit.spec.syntax import Node, literal, number
 
 MAX_COLUMNS = 500
 
@@ -63,6 +74,33 @@ def level_numbers(node: Node, values: np.ndarray, levels: Sequence[str]) -> np.n
     return np.asarray(numbers)
 
 
+def _learn_call(node: Node, x: np.ndarray) -> dict[str, Any]:
+    if is_text(x) or not np.isfinite(x).all() or not np.ptp(x):
+        raise InputError(f"'{node.text}' needs finite numbers that vary.")
+    if node.calls(CUT):
+        # R's outer breaks lie just past the data. Open ends keep those values out of an export.
+        inner = np.linspace(x.min(), x.max(), (Cuts.count(node) or 0) + 1)[1:-1]
+        return {"breaks": [-np.inf, *rounded(inner, np.ptp(x) / 1e3).tolist(), np.inf]}
+    options = dict(zip(("center", "scale"), node.args[1:], strict=False)) | dict(node.keywords)
+    for key in options:
+        require_choice("option of scale()", key, ("center", "scale"))
+
+    def chosen(key: str, learned: float, neutral: float) -> float:
+        text = options[key].text.casefold() if key in options else "true"
+        truths = {"true": learned, "false": neutral}
+        return truths[text] if text in truths else number(options[key])
+
+    centre = chosen("center", float(x.mean()), 0.0)
+    root_mean_square = float(np.sqrt(((x - centre) ** 2).sum() / (x.size - 1)))
+    return {"centre": centre, "scale": chosen("scale", root_mean_square, 1.0)}
+
+
+def _apply_learned(node: Node, state: dict[str, Any], x: np.ndarray) -> np.ndarray:
+    if node.calls(CUT):
+        return Cuts.of(node, state["breaks"]).apply(node, x)
+    return (x - state["centre"]) / state["scale"]  # type: ignore[no-any-return]
+
+
 @dataclass(frozen=True)
 class Coding:
     """How one submodel's factors become numbers. `states` holds levels and knots, by factor."""
@@ -70,9 +108,26 @@ class Coding:
     states: dict[str, dict[str, Any]]
     functions: UserFunctions
 
+    def functions_in(self, root: Node) -> UserFunctions:
+        """The user's, and each call of scale() or cut() with the constants that it learned."""
+        learned = {
+            node.key: partial(_apply_learned, node, state)
+            for node in root.walk()
+            if is_learned(node, self.functions) and (state := self.states.get(f"call {node.key}"))
+        }
+        return {**self.functions, **learned}
+
+    def evaluate(self, node: Node, lookup: Lookup) -> np.ndarray:
+        return on_columns(node, lookup, self.functions_in(node))
+
+    def cuts(self, node: Node) -> Cuts:
+        return Cuts.of(node, self.states.get(f"call {node.key}", {}).get("breaks"))
+
     def learn(self, factor: Node, lookup: Lookup, declared: Mapping[str, list[str]]) -> None:
         inner = argument(factor)
-        values = on_columns(inner, lookup, self.functions)
+        for node in reversed([n for n in inner.walk() if is_learned(n, self.functions)]):
+            self.states[f"call {node.key}"] = _learn_call(node, self.evaluate(node.args[0], lookup))
+        values = self.evaluate(inner, lookup)
         if not is_text(values) and not np.isfinite(values).all():
             return  # reported with its subjects when the column is built
         if factor.calls(*BASES):
@@ -80,7 +135,9 @@ class Coding:
                 raise InputError(f"'{factor.text}' needs numbers, but '{inner.text}' holds text.")
             self.states[factor.key] = learn_basis(factor, values)
         elif factor.calls(FACTOR) or is_text(values):
-            levels = ordered_levels(values, declared.get(inner.key))
+            is_cut = inner.calls(CUT) and CUT not in self.functions
+            order = self.cuts(inner).labels if is_cut else declared.get(inner.key)
+            levels = ordered_levels(values, order)
             if len(levels) < 2:
                 raise InputError(
                     f"The term '{factor.text}' is constant: it is always {levels[0]}. Remove it."
@@ -88,10 +145,13 @@ class Coding:
             if len(factor.args) > 1 and factor.calls(FACTOR):
                 raise InputError(f"Write '{factor.text}' as factor(column, ref='level').")
             for key, option in factor.keywords:
-                require_choice("option of factor()", key, ("ref",))
-                reference = label(literal(option))
-                require_choice(f"level of '{inner.text}'", reference, levels)
-                levels.sort(key=lambda level: level != reference)
+                require_choice("option of factor()", key, ("ref", "levels"))
+                first = [
+                    label(literal(n)) for n in (option.args if option.calls("c") else [option])
+                ]
+                for level in first:
+                    require_choice(f"level of '{inner.text}'", level, levels)
+                levels = list(dict.fromkeys(first + levels))
             self.states[factor.key] = {"levels": levels}
 
     def columns(self, terms: Iterable[Term]) -> list[Column]:
@@ -135,7 +195,7 @@ class Coding:
         """All of a factor's pieces, as [piece, *points]."""
         assert not reads_marker(factor)
         inner = argument(factor)
-        values = on_columns(inner, lookup, self.functions)
+        values = self.evaluate(inner, lookup)
         state = self.states.get(factor.key, {})
         if "levels" in state:
             numbers = level_numbers(inner, values, state["levels"])

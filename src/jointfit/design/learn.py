@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from jointfit.catalog.families import FAMILIES
-from jointfit.data.assemble import observed_levels
+from jointfit.catalog.functions import FACTOR
+from jointfit.data.guards.clock import line_between
+from jointfit.data.profile import profile_of
 from jointfit.data.study import RESPONSE, Study
 from jointfit.design.bases import MAX_BASIS, are_apart
 from jointfit.design.coding import MAX_COLUMNS, Coding, ordered_levels
@@ -19,7 +21,7 @@ from jointfit.design.markers import MarkerDesign
 from jointfit.design.pilot import Pilot, fit_pilot
 from jointfit.design.scaling import learn_scaling, override
 from jointfit.errors import InputError, listing
-from jointfit.spec.expression import columns_in, compared_texts, is_text, reads_marker
+from jointfit.spec.expression import columns_in, is_text, reads_marker
 from jointfit.spec.model import ModelSpec
 
 
@@ -49,6 +51,7 @@ def with_constants(spec: ModelSpec, study: Study, constants: Mapping[str, Any]) 
     try:
         own = deepcopy(dict(constants))
         own |= {"changing": changing_columns(spec, study), "end": float(study.records.upper.max())}
+        own["profile"] = own.get("profile") or profile_of(spec, study)
         if own["model"] != _description(spec):
             raise InputError(
                 "The constants are of a model with other formulas, baselines, knots, scaling or "
@@ -105,12 +108,7 @@ def _coded(spec: ModelSpec, study: Study, levels: Mapping[str, list[str]]) -> Te
     constants = {
         "model": _description(spec),
         "origin": origin,
-        "compared": {
-            column: sorted(observed_levels(study, column))
-            for root in spec.expressions
-            for _, column, _ in compared_texts(root)
-            if column not in study.outcomes
-        },
+        "profile": profile_of(spec, study),
         "end": float(study.records.upper.max()),
         "changing": changing_columns(spec, study),
         "markers": {
@@ -131,6 +129,12 @@ def _marker_factors(spec: ModelSpec, name: str, study: Study) -> dict[str, Any]:
     marker, visits = spec.markers[name], study.markers[name].visits
     coding = Coding({}, spec.functions)
     for factor in marker.term_factors:
+        if factor.calls(FACTOR) and factor.args[0].key == spec.time and spec.reads_curve(name):
+            raise InputError(
+                f"'{factor.text}' gives '{name}' a mean at each visit, but the hazard reads it "
+                f"between visits too. For a line between the visits' means, write "
+                f"{line_between(spec.time, visits.time)}."
+            )
         coding.learn(factor, visits.columns.__getitem__, study.levels)
     return coding.states
 

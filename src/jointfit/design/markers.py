@@ -54,7 +54,10 @@ class MarkerDesign:
         self.family = FAMILIES[self.marker.family]
         self.coding = Coding(constants["factors"], spec.functions)
         self.fixed = self.coding.columns(self.marker.fixed)[self.family.ordered :]
-        blocks = [self.coding.columns(block) for block in self.marker.random]
+        blocks: list[list[Column]] = []
+        for bar in self.marker.random:
+            columns = self.coding.columns(bar.terms)
+            blocks += [columns] if bar.correlated else [[column] for column in columns]
         self.random = [column for block in blocks for column in block]
         self.block_sizes = [len(block) for block in blocks]
         self.scale = self.coding.columns(self.marker.scale_terms)

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jointfit.catalog.backend import Array, float64
-from jointfit.catalog.functions import BUILT_IN
+from jointfit.catalog.functions import BUILT_IN, CUT
 from jointfit.data.study import Covariates, spread
 from jointfit.design.bases import basis
 from jointfit.design.coding import Coding, Lookup, Product, argument
-from jointfit.spec.expression import columns_in, evaluate, on_columns, reads_marker
+from jointfit.spec.expression import columns_in, evaluate, reads_marker
 from jointfit.spec.syntax import Node
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(8)
@@ -82,7 +82,7 @@ class Timeline:
         )
         if not state:
             return value, x1[None], x2[None]
-        x = on_columns(inner, lookup, self.coding.functions)
+        x = self.coding.evaluate(inner, lookup)
         slope = basis(state, x, 1)
         return value, slope * x1, basis(state, x, 2) * x1**2 + slope * x2
 
@@ -92,10 +92,10 @@ class Timeline:
         def value(clock: Array) -> Array:
             def known(part: Node) -> Array:
                 if self.clock not in columns_in(part) or part.calls("==", "!=", "%in%"):
-                    return on_columns(part, lookup, self.coding.functions)
+                    return self.coding.evaluate(part, lookup)
                 return clock if part.kind == "name" else None
 
-            return jax.numpy.asarray(evaluate(node, known, self.coding.functions))
+            return jax.numpy.asarray(evaluate(node, known, self.coding.functions_in(node)))
 
         def slope(clock: Array) -> Array:
             return jax.jvp(value, (clock,), (np.ones(t.shape),))[1]
@@ -171,6 +171,9 @@ class Timeline:
             and BUILT_IN[node.value].switches
             and not reads_marker(node)
         ]
+        for node in (n for n in factor.walk() if n.calls(CUT) and CUT not in self.coding.functions):
+            breaks = self.coding.cuts(node).breaks[1:-1]
+            pairs += [(node.args[0], Node("number", at)) for at in breaks]
         state = self.coding.states.get(factor.key, {})
         if "knots" in state and state["degree"] - 1 < smoothness:
             pairs += [
@@ -184,7 +187,7 @@ class Timeline:
         personal = columns_in(gap) != [self.clock]
 
         def above(subject: np.ndarray, t: np.ndarray) -> np.ndarray:
-            return on_columns(gap, self.lookup(subject, t), self.coding.functions) > 0
+            return self.coding.evaluate(gap, self.lookup(subject, t)) > 0
 
         grid = self.origin + (self.end - self.origin) * np.linspace(0, 2, _SCAN_POINTS + 1) ** 2
         side = above(np.arange(self.subjects if personal else 1), grid[:, None])

@@ -3,8 +3,6 @@
 HDF5 can point to other files, and load a plugin to decompress an array. Fit files do neither.
 """
 
-from contextlib import suppress
-from os import PathLike
 from pathlib import Path
 
 import h5py
@@ -41,12 +39,3 @@ def require_self_contained(path: Path) -> None:
                     size += item.nbytes
     if size > _MOST_GROWTH * path.stat().st_size:
         raise refuse(f"declares {size / 1e9:.1f} GB of arrays, far more than it holds")
-
-
-def require_no_fit_at(path: str | PathLike[str]) -> None:
-    """A fit may have taken hours, and neither a report nor an export can stand in for it."""
-    with suppress(OSError), h5py.File(path, "r") as file:
-        if file.attrs.get("jointfit_kind") in ("fit", b"fit"):
-            raise InputError(
-                f"{path} is a saved fit, and will not be replaced. Choose another name."
-            )

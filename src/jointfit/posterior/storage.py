@@ -1,5 +1,6 @@
 """The fit file: NetCDF groups in ArviZ's layout, with the model as JSON. Nothing is pickled."""
 
+import io
 import json
 from collections.abc import Mapping
 from os import PathLike
@@ -10,20 +11,22 @@ import numpy as np
 import xarray as xr
 
 from jointfit.catalog.splines import rounded
-from jointfit.data.audit import Audit
+from jointfit.data.audit import Audit, completed
+from jointfit.data.profile import profile_of
 from jointfit.data.study import Covariates, Measurements, Records, Rows, Study
 from jointfit.design.design import Design
 from jointfit.errors import InputError
 from jointfit.files import replacing
 from jointfit.posterior.estimates import Estimates
+from jointfit.posterior.migrations import from_format_1
 from jointfit.posterior.posterior import Posterior
-from jointfit.posterior.screening import require_no_fit_at, require_self_contained
+from jointfit.posterior.screening import require_self_contained
 from jointfit.sampling.convergence import Diagnostics
 from jointfit.sampling.outcome import Effects
 from jointfit.spec.expression import UserFunctions, is_text
 from jointfit.spec.model import ModelSpec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _DRAW = ("chain", "draw")
 
 
@@ -86,8 +89,10 @@ def _write(
         name: json.dumps(part, default=lambda x: x.tolist())
         for name, part in (parts | more).items()
     }
-    with replacing(path) as partial:
-        tree.to_netcdf(partial, engine="h5netcdf")
+    content = io.BytesIO()  # HDF5 ends the whole process when one of its own writes fails
+    tree.to_netcdf(content, engine="h5netcdf")
+    with replacing(path, kind, private=kind == "fit") as partial:
+        partial.write_bytes(content.getbuffer())
 
 
 def save(posterior: Posterior, path: str | PathLike[str]) -> None:
@@ -104,7 +109,6 @@ def save(posterior: Posterior, path: str | PathLike[str]) -> None:
 
 
 def export(estimates: Estimates, path: str | PathLike[str]) -> None:
-    require_no_fit_at(path)
     design = estimates.design
     # The last follow-up is one subject's own time.
     end = float(rounded(design.end, design.end - design.origin, np.ceil))
@@ -153,6 +157,8 @@ def _read_estimates(tree: Any, functions: UserFunctions, spec_type: type[ModelSp
             "This fit uses functions that files do not store. Load it in Python, with "
             f"functions={{{example}}}."
         )
+    if tree.attrs["jointfit_format"] == 1:
+        from_format_1(model, constants, {name: functions[name] for name in names})
     design = Design(
         spec_type.from_dict(model, {name: functions[name] for name in names}), constants
     )
@@ -170,10 +176,15 @@ def _read_estimates(tree: Any, functions: UserFunctions, spec_type: type[ModelSp
 
 def _with_subjects(estimates: Estimates, tree: Any) -> Posterior:
     effects = tree["random_effects"]
+    study = _read_study(tree, estimates.design.spec, json.loads(tree.attrs["levels"]))
+    audit = Audit(json.loads(tree.attrs["audit"]))
+    if tree.attrs["jointfit_format"] == 1:
+        estimates.design.constants["profile"] = profile_of(estimates.design.spec, study)
+        audit = completed(estimates.design.spec, study, audit.sections)
     return Posterior(
         **vars(estimates),
-        study=_read_study(tree, estimates.design.spec, json.loads(tree.attrs["levels"])),
-        audit=Audit(json.loads(tree.attrs["audit"])),
+        study=study,
+        audit=audit,
         stats={name: stat.values for name, stat in tree["sample_stats"].data_vars.items()},
         effects=Effects(*(np.array(effects[name]) for name in ("mean", "sd", "draws", "sample"))),
     )

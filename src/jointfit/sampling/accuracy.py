@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jointfit.arrays.compiling import compiled
 from jointfit.catalog.backend import Array
 from jointfit.density.events import event_log_likelihood
 from jointfit.density.population import Population, constrain, with_root
-from jointfit.density.target import compiled
 from jointfit.design.blocks import EventData, Layout
 from jointfit.design.coordinates import coordinates
 from jointfit.design.form import Form

@@ -103,7 +103,7 @@ def save(course: Course, expected: dict[str, str], path: Path) -> None:
         "reach": course.tuning.reach,
         "chains": chains,
     }
-    with replacing(path) as partial, partial.open("wb") as file:
+    with replacing(path, private=True) as partial, partial.open("wb") as file:
         np.savez(file, allow_pickle=False, notes=json.dumps(notes), **arrays)
 
 

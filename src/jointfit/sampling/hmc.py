@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jointfit.arrays.compiling import compiled
 from jointfit.catalog.backend import Array
-from jointfit.density.target import Target, compiled, value_and_gradient
+from jointfit.density.target import Target, value_and_gradient
 from jointfit.design.form import Form
 from jointfit.sampling.kernel import (
     DIVERGENT_ENERGY,

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jointfit.arrays.compiling import compiled
 from jointfit.catalog.backend import Array
-from jointfit.density.target import Target, compiled, log_density
+from jointfit.density.target import Target, log_density
 from jointfit.design.blocks import Layout
 from jointfit.design.form import Form
 from jointfit.sampling.kernel import (

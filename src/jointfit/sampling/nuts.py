@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from blackjax.mcmc import hmc, nuts
 
+from jointfit.arrays.compiling import compiled
 from jointfit.catalog.backend import Array
-from jointfit.density.target import Target, compiled
+from jointfit.density.target import Target
 from jointfit.design.form import Form
 from jointfit.sampling.hmc import state_at
 from jointfit.sampling.kernel import (

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -37,6 +38,16 @@ def bounded_threads(limit: int | None) -> Iterator[int]:
             del os.environ["PJRT_NPROC"]
     with threadpool_limits(threads):
         yield threads
+
+
+def require_no_fork(executor: Executor | None) -> None:
+    context = getattr(executor, "_mp_context", None)
+    if context is not None and context.get_start_method() == "fork":
+        raise InputError(
+            "This executor forks its workers, and JAX hangs in a forked process. Give "
+            'ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")), or a '
+            "ThreadPoolExecutor."
+        )
 
 
 def free_memory(on_accelerator: bool) -> float:

@@ -28,7 +28,6 @@ from jointfit.sampling import course as checkpoints
 from jointfit.sampling import outcome
 from jointfit.sampling.accuracy import TOLERANCE, Auditor, Points
 from jointfit.sampling.adaptation import renewed_metric
-from jointfit.sampling.cache import cached_code
 from jointfit.sampling.chain import Chain, Kept, adapt, draw
 from jointfit.sampling.convergence import LEAST_ESS, Diagnostics
 from jointfit.sampling.course import Course
@@ -71,7 +70,7 @@ class Interrupted(KeyboardInterrupt):
 def sample(
     design: Design, study: Study, pilot: Pilot, settings: Settings, checkpoint: Path | None = None
 ) -> Sample:
-    with float64(), cached_code(), bounded_threads(settings.threads) as threads:
+    with float64(), bounded_threads(settings.threads) as threads:
         layout = Layout.for_fitting(design, study, Placement.available(len(study)))
         progress = Progress(settings.progress and jax.process_index() == 0)
         # Shards must meet in the same order, so their chains take turns.
@@ -177,7 +176,10 @@ class _Run:
     def save(self, now: bool = False) -> None:
         due = now or time.monotonic() - self.saved_at >= CHECKPOINT_SECONDS
         if due and self.checkpoint is not None and jax.process_index() == 0:
-            checkpoints.save(self.course, self.identity, self.checkpoint)
+            try:
+                checkpoints.save(self.course, self.identity, self.checkpoint)
+            except OSError as error:  # the draws in memory are worth more than their copy
+                self.progress.say(f"No checkpoint could be written: {error.strerror}.")
             self.saved_at = time.monotonic()
 
     @contextmanager

@@ -1,13 +1,13 @@
 """A hazard, and the `Surv(...)` record that it explains."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
 from jointfit.catalog.baselines import BASELINES
-from jointfit.catalog.functions import SMOOTH
+from jointfit.catalog.functions import FACTOR, SMOOTH
 from jointfit.errors import InputError, require_choice
 from jointfit.spec.expression import check_expression, columns_in, reads_marker
 from jointfit.spec.formula import Formula, Term, parse_formula
@@ -62,7 +62,7 @@ class Event:
         choose(self, "baseline", BASELINES)
         choose(self, "role", ("event", "censoring"))
         check_by_term(self)
-        if self._parsed.random or any(f.calls("frailty", "cluster") for f in self.factors):
+        if self._parsed.random or any(f.calls("frailty") for f in self.factors):
             raise InputError(
                 f'Frailties and centre effects, as in "{self.formula}", are not supported. '
                 "Use strata(centre), or share a marker's effect with random(marker, 'Intercept')."
@@ -134,12 +134,29 @@ class Event:
     @property
     def terms(self) -> tuple[Term, ...]:
         """The terms with ordinary coefficients, the intercept included."""
-        apart = [(node,) for node in self._whole("strata") + self.smooths]
-        return tuple(term for term in self._parsed.terms if term not in apart)
+        apart = [(node,) for node in self._whole("strata") + self._whole("cluster") + self.smooths]
+        return tuple(
+            tuple(
+                replace(f, value=FACTOR) if f.calls("strata") and len(f.args) == 1 else f
+                for f in term
+            )
+            for term in self._parsed.terms
+            if term not in apart
+        )
+
+    @property
+    def clusters(self) -> list[str]:
+        """R needs cluster(id) to know that rows share a subject. Here it changes nothing."""
+        return [name for node in self._whole("cluster") for name in columns_in(node)]
+
+    @property
+    def right(self) -> Node:
+        return self._parsed.right
 
     @property
     def factors(self) -> list[Node]:
-        return list(dict.fromkeys(factor for term in self._parsed.terms for factor in term))
+        in_terms = (factor for term in self.terms for factor in term)
+        return list(dict.fromkeys([*in_terms, *self._whole("strata"), *self.smooths]))
 
     def check_expressions(self, functions: Collection[str], markers: Collection[str]) -> None:
         for node in (*self.surv.parts, *self.strata):

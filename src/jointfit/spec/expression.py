@@ -4,26 +4,40 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+import pandas as pd
 
 from jointfit.catalog.associations import ASSOCIATIONS, FUNCTIONALS, RANDOM
 from jointfit.catalog.backend import Array, float64
 from jointfit.catalog.functions import (
     BASES,
     BUILT_IN,
+    CUT,
     EQUALITIES,
     FACTOR,
     FUNCTIONS,
     INSTEAD_OF_R,
+    IS_MISSING,
     ORDERINGS,
+    SCALE,
     SMOOTH,
 )
 from jointfit.errors import InputError, require_choice, unknown
-from jointfit.spec.syntax import Node, literal, number
+from jointfit.spec.cuts import Cuts
+from jointfit.spec.syntax import Node, literal, number, parse
 
 UserFunctions: TypeAlias = Mapping[str, Callable[..., Array]]
 
 WHOLE_TERMS = (*BASES, FACTOR, SMOOTH, "strata", "offset")
-RESERVED = (*FUNCTIONS, *ASSOCIATIONS, *WHOLE_TERMS, "Surv", "c", "negative")
+# A user's own function may take one of these names.
+_OF_R = ("ifelse", CUT, SCALE)
+RESERVED = (
+    *(name for name in FUNCTIONS if name not in _OF_R),
+    *ASSOCIATIONS,
+    *WHOLE_TERMS,
+    "Surv",
+    "c",
+    "negative",
+)
 
 
 class Association(NamedTuple):
@@ -73,7 +87,15 @@ def columns_in(node: Node) -> list[str]:
         return [node.value]
     if node.calls(*ASSOCIATIONS):
         return []
-    return list(dict.fromkeys(name for arg in node.args for name in columns_in(arg)))
+    args = node.args[:1] if node.calls(CUT) else node.args
+    return list(dict.fromkeys(name for arg in args for name in columns_in(arg)))
+
+
+def is_learned(node: Node, functions: Collection[str]) -> bool:
+    """Whether the training data fix this call's constants."""
+    if node.kind != "call" or node.value in functions:
+        return False
+    return node.calls(SCALE) or (node.calls(CUT) and Cuts.count(node) is not None)
 
 
 def compared_texts(root: Node) -> Iterator[tuple[Node, str, str]]:
@@ -83,7 +105,9 @@ def compared_texts(root: Node) -> Iterator[tuple[Node, str, str]]:
             for column, other in (node.args, node.args[::-1]):
                 if column.kind == "name" and (other.kind == "text" or other.calls("c")):
                     options = literal(other) if other.calls("c") else [other.value]
-                    yield from ((node, column.value, o) for o in options if isinstance(o, str))
+                    yield from (
+                        (node, column.value, o) for o in options if o and isinstance(o, str)
+                    )
 
 
 def data_parts(node: Node) -> Iterator[Node]:
@@ -96,7 +120,9 @@ def data_parts(node: Node) -> Iterator[Node]:
             yield from data_parts(arg)
 
 
-def check_expression(node: Node, functions: Collection[str], markers: Collection[str] = ()) -> None:
+def check_expression(
+    node: Node, functions: Collection[str], markers: Collection[str] = (), in_term: bool = False
+) -> None:
     """Refuse whatever is not on the allow-list. `markers` are those that it may read."""
     if node.kind == "text":
         raise InputError(f"The text {node.text} can only be compared, as in column == {node.text}.")
@@ -108,6 +134,16 @@ def check_expression(node: Node, functions: Collection[str], markers: Collection
         require_choice(f"marker in '{node.text}'", Association.of(node).marker, markers)
         return
     operands = node.args
+    if node.calls(CUT, SCALE) and node.value not in functions:
+        if reads_marker(node) or not operands or (is_learned(node, functions) and not in_term):
+            raise InputError(
+                f"'{node.text}' can only be of a covariate, outside any expression that reads a "
+                "trajectory. Here, write the numbers themselves, as in I((x - 50) / 10)."
+            )
+        if not is_learned(node, functions):
+            Cuts.of(node)
+        check_expression(operands[0], functions, in_term=in_term)
+        return
     if node.calls(*EQUALITIES):
         if len(operands) != 2 or reads_marker(node):
             raise InputError(
@@ -118,20 +154,47 @@ def check_expression(node: Node, functions: Collection[str], markers: Collection
         operands = tuple(a for a in operands[: 1 if node.calls("%in%") else 2] if a.kind != "text")
     elif node.calls(*WHOLE_TERMS):
         raise InputError(f"'{node.text}' cannot be used here: {node.value}() is a term of its own.")
-    elif node.value in BUILT_IN:
+    elif node.value in BUILT_IN and node.value not in functions:
         if len(operands) != BUILT_IN[node.value].arity:
             raise InputError(
                 f"In '{node.text}', {node.value} takes {BUILT_IN[node.value].arity} argument(s)."
             )
+        if node.calls("ifelse") and not reads_marker(node):
+            operands = (operands[0], *(a for a in operands[1:] if a.kind != "text"))
     elif node.value not in functions:
         if node.value in INSTEAD_OF_R:
-            raise InputError(f"There is no {node.value}(). Write {INSTEAD_OF_R[node.value]}.")
-        valid = [*FUNCTIONS, *WHOLE_TERMS, *(ASSOCIATIONS if markers else ()), *functions]
+            raise InputError(f"There is no {node.value}() here. {INSTEAD_OF_R[node.value]}")
+        valid = [
+            *FUNCTIONS,
+            CUT,
+            SCALE,
+            *WHOLE_TERMS,
+            *(ASSOCIATIONS if markers else ()),
+            *functions,
+        ]
         raise unknown(f"function in '{node.text}'", node.value, valid)
     if node.keywords:
         raise InputError(f"In '{node.text}', {node.value}() takes no named arguments.")
     for operand in operands:
-        check_expression(operand, functions, markers)
+        check_expression(operand, functions, markers, in_term)
+
+
+def require_plain_comparisons(root: Node) -> None:
+    for node in (part for part in root.walk() if part.calls(*ORDERINGS, "==", "!=")):
+        left = node.args[0]
+        if left.calls(*ORDERINGS, "==", "!=") and not left.enclosed:
+            raise InputError(
+                f"'{node.text}' chains comparisons, which is a syntax error. Write ({left.text}) "
+                f"& ({left.args[1].text} {node.value} {node.args[1].text})."
+            )
+
+
+def checked_expression(text: str, functions: Collection[str]) -> Node:
+    """One that stands alone, outside a formula."""
+    node = parse(text)
+    check_expression(node, functions)
+    require_plain_comparisons(node)
+    return node
 
 
 def evaluate(node: Node, known: Callable[[Node], Array | None], functions: UserFunctions) -> Array:
@@ -141,17 +204,27 @@ def evaluate(node: Node, known: Callable[[Node], Array | None], functions: UserF
     value = known(node)
     if value is not None:
         return value
-    operands = [evaluate(arg, known, functions) for arg in node.args]
+    own = node.value in functions
+    args = node.args[:1] if node.calls(CUT, SCALE) and not own else node.args
+    operands = [evaluate(arg, known, functions) for arg in args]
+    if node.calls(IS_MISSING):
+        return pd.isna(operands[0]) * 1.0
+    if node.calls("ifelse") and not own and any(map(is_text, operands[1:])):
+        test, *branches = operands
+        texts = (np.array(b, object) if is_text(b) else labels(np.asarray(b)) for b in branches)
+        return np.where(test != 0, *texts)
     if node.calls(*EQUALITIES):
         return _equality(node, *operands)
     if node.calls("I"):
         return operands[0]
-    for arg, operand in zip(node.args, operands, strict=True):
+    for arg, operand in zip(args, operands, strict=True):
         if is_text(operand):
             raise InputError(f"'{node.text}' needs numbers, but '{arg.text}' holds text.")
-    return (BUILT_IN[node.value].apply if node.value in BUILT_IN else functions[node.value])(
-        *operands
-    )
+    if own or is_learned(node, functions):
+        return functions[node.value if own else node.key](*operands)
+    if node.calls(CUT):
+        return Cuts.of(node).apply(node, operands[0])
+    return BUILT_IN[node.value].apply(*operands)
 
 
 def on_columns(node: Node, columns: Callable[[str], Array], functions: UserFunctions) -> np.ndarray:
@@ -188,7 +261,9 @@ def _equality(node: Node, left: Array, right: Array) -> np.ndarray:
                 f"'{node.text}' compares categories with a number. Name a level in quotes, as in "
                 "stage == '3'."
             )
-        if is_text(left) or is_text(option):
+        if isinstance(option, str) and not option:
+            matches = matches | pd.isna(left)
+        elif is_text(left) or is_text(option):
             sides = [
                 np.array(s, object) if isinstance(s, str) else np.asarray(s) for s in (left, option)
             ]

@@ -1,7 +1,7 @@
 """The algebra of model terms: `a*b`, `a:b`, `- 1`, and lme4's `(time | id)`."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from jointfit.errors import InputError
 from jointfit.spec.syntax import Node, number, parse
@@ -12,12 +12,20 @@ Term: TypeAlias = tuple[Node, ...]
 """A product of factors. The empty product is the intercept."""
 
 
+class Bar(NamedTuple):
+    """Random effects, such as `(time | id)`."""
+
+    terms: tuple[Term, ...]
+    group: str
+    correlated: bool
+
+
 @dataclass(frozen=True)
 class Formula:
     response: Node | None
     terms: tuple[Term, ...]
-    # The terms of each set of correlated random effects, with the name after the bar.
-    random: tuple[tuple[tuple[Term, ...], str], ...]
+    random: tuple[Bar, ...]
+    right: Node
 
 
 def term_text(term: Term) -> str:
@@ -33,11 +41,12 @@ def parse_formula(source: str) -> Formula:
     return Formula(
         response=tree.args[0] if len(tree.args) == 2 else None,
         terms=tuple(term for term in terms if not (len(term) == 1 and term[0] in bars)),
-        random=tuple(block for bar in bars for block in _random_blocks(bar)),
+        random=tuple(map(_random_effects, bars)),
+        right=tree.args[-1],
     )
 
 
-def _random_blocks(bar: Node) -> list[tuple[tuple[Term, ...], str]]:
+def _random_effects(bar: Node) -> Bar:
     effects, group = bar.args
     if group.kind != "name":
         raise InputError(
@@ -47,8 +56,7 @@ def _random_blocks(bar: Node) -> list[tuple[tuple[Term, ...], str]]:
     terms = _with_intercept(effects)
     if not terms:
         raise InputError(f"({bar.text}) has no random effect. Write (1 | {group.text}).")
-    blocks = [terms] if bar.calls("|") else [(term,) for term in terms]
-    return [(block, group.value) for block in blocks]
+    return Bar(terms, group.value, bar.calls("|"))
 
 
 def _with_intercept(node: Node) -> tuple[Term, ...]:

@@ -7,7 +7,7 @@ from functools import cached_property
 from jointfit.catalog.families import FAMILIES
 from jointfit.errors import InputError
 from jointfit.spec.expression import check_expression, columns_in
-from jointfit.spec.formula import Formula, Term, parse_formula
+from jointfit.spec.formula import Bar, Formula, Term, parse_formula
 from jointfit.spec.keywords import checked_keywords, choose, is_number
 from jointfit.spec.submodel import check_by_term, check_factors
 from jointfit.spec.syntax import Node, parse
@@ -53,15 +53,19 @@ class Marker:
                 f'"{self.formula}" has no random effects. Add them, as in "+ (1 | id)" or "+ '
                 '(time | id)".'
             )
-        if len({group for _, group in self._parsed.random}) > 1:
+        if len({bar.group for bar in self.random}) > 1:
             raise InputError(
                 f'"{self.formula}" has several groupings. Nested or crossed random effects '
                 "are not supported: group by the subject's id alone."
             )
+        if self.counts and ("trials" not in family.known or self.trials is not None):
+            raise InputError(
+                f'The response of "{self.formula}" needs family = "binomial", and no \'trials\'.'
+            )
         for key in self.known:
             if key not in family.known:
                 raise InputError(f"'{key}' is not supported with the {self.family} family.")
-        if "trials" in family.known and self.trials is None:
+        if "trials" in family.known and "trials" not in self.known:
             raise InputError(
                 "The binomial family needs 'trials': a number or a column. For a marker that is 0 "
                 "or 1, the family is 'bernoulli'."
@@ -82,19 +86,29 @@ class Marker:
     def response(self) -> Node:
         if self._parsed.response is None:
             raise InputError(f"\"{self.formula}\" needs a response to the left of '~'.")
-        return self._parsed.response
+        return self.counts[0] if self.counts else self._parsed.response
+
+    @property
+    def counts(self) -> tuple[Node, ...]:
+        """The successes and the failures of R's cbind(), if the response is written so."""
+        node = self._parsed.response
+        return node.args if node and node.calls("cbind") and len(node.args) == 2 else ()
+
+    @property
+    def right(self) -> Node:
+        return self._parsed.right
 
     @property
     def group(self) -> str:
-        return self._parsed.random[0][1]
+        return self.random[0].group
 
     @property
     def fixed(self) -> tuple[Term, ...]:
         return tuple(term for term in self._parsed.terms if not _is_offset(term))
 
     @property
-    def random(self) -> tuple[tuple[Term, ...], ...]:
-        return tuple(block for block, _ in self._parsed.random)
+    def random(self) -> tuple[Bar, ...]:
+        return self._parsed.random
 
     @property
     def offsets(self) -> tuple[Node, ...]:
@@ -116,6 +130,10 @@ class Marker:
     def known(self) -> dict[str, Node]:
         """What comes with each measurement, as expressions."""
         given = {"trials": self.trials, "lower": self.lower, "upper": self.upper}
+        if self.counts:
+            k, rest = self.counts
+            is_remainder = rest.calls("-") and rest.args[1] == k
+            given["trials"] = rest.args[0].text if is_remainder else f"({k.text}) + ({rest.text})"
         return {
             key: parse(repr(float(value)) if is_number(value) else value)  # type: ignore[arg-type]
             for key, value in given.items()
@@ -124,7 +142,7 @@ class Marker:
 
     @property
     def trajectory_factors(self) -> list[Node]:
-        terms = self.fixed + tuple(term for block in self.random for term in block)
+        terms = self.fixed + tuple(term for bar in self.random for term in bar.terms)
         return list(dict.fromkeys(factor for term in terms for factor in term))
 
     @property

@@ -5,13 +5,28 @@ from dataclasses import KW_ONLY, dataclass, field, fields
 from os import PathLike
 from typing import Any, Self
 
-from jointfit.errors import InputError, listing
+from jointfit.catalog.associations import RANDOM
+from jointfit.catalog.functions import ORDERINGS
+from jointfit.errors import InputError, listing, require_choice
 from jointfit.spec.event import Event, Surv
-from jointfit.spec.expression import RESERVED, UserFunctions, columns_in, steps_in
+from jointfit.spec.expression import (
+    RESERVED,
+    Association,
+    UserFunctions,
+    associations_in,
+    columns_in,
+    steps_in,
+)
 from jointfit.spec.keywords import checked_keywords, choose, freeze, given_keywords, is_number
 from jointfit.spec.marker import Marker
 from jointfit.spec.syntax import Node
-from jointfit.spec.tables import check_wide, checked_dates, checked_missing
+from jointfit.spec.tables import (
+    check_wide,
+    checked_confirmed,
+    checked_dates,
+    checked_missing,
+    parse_filter,
+)
 from jointfit.spec.text import read_toml
 
 SHARED = "shared"
@@ -37,6 +52,8 @@ class ModelSpec:
     dates: Mapping[str, Any] = field(default_factory=dict)
     missing: Mapping[str, Sequence[float | str]] = field(default_factory=dict)
     wide: Mapping[str, str] = field(default_factory=dict)
+    rows: Mapping[str, str] = field(default_factory=dict)
+    confirmed: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         freeze(self, "markers", Marker, '{"bili": Marker("y ~ time + (time | id)")}')
@@ -60,6 +77,7 @@ class ModelSpec:
             raise InputError("'correlated' must be true or false.")
         if self.origin is not None and not (is_number(self.origin) and self.origin >= 0):
             raise InputError("'origin' must be a time of 0 or more.")
+        object.__setattr__(self, "confirmed", checked_confirmed(self.confirmed))
         if self.long is not None:
             names = self.long if isinstance(self.long, list | tuple) else ()
             if len(names) != 2 or not all(isinstance(name, str) for name in names):
@@ -70,11 +88,14 @@ class ModelSpec:
         freeze(self, "dates", object, '{"origin": "randomised", "unit": "years"}')
         freeze(self, "missing", (list, tuple), '{"bili": [-99, "n/a"]}')
         freeze(self, "wide", str, '{"y": "y_week*"}')
+        freeze(self, "rows", str, """{"visits": "PARAMCD == 'BILI'"}""")
+        for table in self.filters:
+            require_choice("table in rows", table, ("visits", "subjects", *self.markers))
         read = (name for node in self.expressions for name in columns_in(node))
         columns = list(dict.fromkeys([self.time, *read]))
         object.__setattr__(self, "dates", checked_dates(self.dates, columns))
         check_wide(self.wide, columns)
-        columns += [*(self.long or ()), *([self.dates["origin"]] if self.dates else [])]
+        columns += [*(self.long or ()), *([self.dates["origin"]] if self.dated else [])]
         object.__setattr__(self, "missing", checked_missing(self.missing, columns))
         if self.wide and self.long:
             raise InputError("A visits table cannot be both 'wide' and 'long'. Set one of them.")
@@ -105,6 +126,9 @@ class ModelSpec:
                 "effects are not supported: group every marker by the subject's id."
             )
         events = list(self.events.values())
+        ids = (self.id.casefold(), self.roster_id.casefold())
+        if others := [c for event in events for c in event.clusters if c.casefold() not in ids]:
+            raise InputError(f"cluster({others[0]}) is not supported. Use strata({others[0]}).")
         if all(event.role == "censoring" for event in events):
             raise InputError("Every hazard has role='censoring'. A model needs an event too.")
         if len(events) > 1 and any(event.surv.upper is not None for event in events):
@@ -152,17 +176,42 @@ class ModelSpec:
         ]
 
     @property
-    def date_columns(self) -> Sequence[str]:
-        if not self.dates:
-            return ()
+    def filters(self) -> dict[str, Node]:
+        return {table: parse_filter(text) for table, text in self.rows.items()}
+
+    @property
+    def dated(self) -> bool:
+        return "origin" in self.dates
+
+    @property
+    def time_columns(self) -> list[str]:
         nodes = (self.surv.entry, self.surv.exit, self.surv.upper)
-        times = [self.time, *(name for node in nodes if node for name in columns_in(node))]
-        return list(dict.fromkeys(self.dates.get("columns", times)))
+        return list(dict.fromkeys([self.time, *(c for n in nodes if n for c in columns_in(n))]))
+
+    @property
+    def date_columns(self) -> Sequence[str]:
+        return list(self.dates.get("columns", self.time_columns)) if self.dated else ()
 
     @property
     def steps(self) -> list[Node]:
         factors = [factor for event in self.events.values() for factor in event.factors]
         return list(dict.fromkeys(step for factor in factors for step in steps_in(factor)))
+
+    @property
+    def change_times(self) -> set[str]:
+        """The columns that say when something changed, as in I(time > operation)."""
+        switches = (
+            columns_in(node)
+            for root in self.expressions
+            for node in root.walk()
+            if node.calls(*ORDERINGS, "maximum", "minimum")
+        )
+        return {name for names in switches if self.time in names for name in names} - {self.time}
+
+    def reads_curve(self, marker: str) -> bool:
+        """Whether a hazard reads this marker's trajectory, and not just its random effects."""
+        nodes = (n for e in self.events.values() for f in e.factors for n in associations_in(f))
+        return any(not n.calls(RANDOM) and Association.of(n).marker == marker for n in nodes)
 
     def to_dict(self) -> dict[str, Any]:
         """The model as plain data. Functions are left out: formulas hold only their names."""

@@ -62,6 +62,6 @@ def check_factors(
                     "For a curve in a trajectory, write s(value(marker))."
                 )
             inner = factor.args[0]
-        check_expression(inner, functions, markers)
+        check_expression(inner, functions, markers, in_term=not reads_marker(inner))
         if not columns_in(inner) and not reads_marker(inner):
             raise InputError(f"The term '{factor.text}' is constant. Remove it.")

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from jointfit.catalog.functions import R_SPELLINGS
+from jointfit.catalog.functions import FACTOR, R_SPELLINGS
 from jointfit.errors import InputError
 
 MAX_LENGTH = 5000
@@ -23,6 +23,7 @@ class Node:
     keywords: tuple[tuple[str, "Node"], ...] = ()
     text: str = field(default="", compare=False)
     height: int = field(default=1, compare=False)
+    enclosed: bool = field(default=False, compare=False)  # in parentheses of its own
 
     def calls(self, *names: str) -> bool:
         return self.kind == "call" and self.value in names
@@ -51,7 +52,7 @@ class _Token(NamedTuple):
 _TOKEN = re.compile(
     r"""(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)
       | (?P<symbol>\*\*|\|\||&&|[=!<>]=|%in%|(?:and|or|not|in)(?![\w.])|[-+*/^:~|&<>!=(),\[\]])
-      | (?P<name>[^\W\d][\w.]*|`[^`]+`)
+      | (?P<name>(?:\w+::)?[^\W\d][\w.]*|`[^`]+`)
       | (?P<text>'[^']*'|"[^"]*")
       | (?P<other>\S)""",
     re.VERBOSE,
@@ -101,6 +102,16 @@ def number(node: Node) -> float:
     if not isinstance(value, float):
         raise InputError(f"'{node.text}' must be a number.")
     return value
+
+
+def _as_factor(node: Node) -> Node:
+    """R's relevel(factor(x), 'a') is factor(x, ref='a')."""
+    references = [*node.args[1:], *(value for key, value in node.keywords if key == "ref")]
+    if not node.args or len(references) != 1 or len(node.args) + len(node.keywords) != 2:
+        raise InputError(f"Write '{node.text}' as relevel(column, ref='level').")
+    inner = node.args[0]
+    args, options = (inner.args, inner.keywords) if inner.calls(FACTOR) else ((inner,), ())
+    return replace(node, value=FACTOR, args=args, keywords=(*options, ("ref", references[0])))
 
 
 class _Parser:
@@ -171,7 +182,7 @@ class _Parser:
         if self.accept("("):
             inner = self.expression(0, depth + 1)
             self.expect(")")
-            return inner
+            return replace(inner, enclosed=True)
         if self.accept("["):
             return self.call(token.start, "c", "]", depth)
         if token.kind not in ("number", "text", "name"):
@@ -186,7 +197,9 @@ class _Parser:
             return self.node(token.start, "number", value)
         name = token.text.strip("`")
         if self.accept("("):
-            return self.call(token.start, R_SPELLINGS.get(name, name), ")", depth)
+            name = name.rpartition("::")[2]  # R's package
+            node = self.call(token.start, R_SPELLINGS.get(name, name), ")", depth)
+            return _as_factor(node) if node.calls("relevel") else node
         return self.node(token.start, "name", name)
 
     def call(self, start: int, name: str, closing: str, depth: int) -> Node:

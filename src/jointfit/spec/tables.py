@@ -1,12 +1,15 @@
-"""The settings that say how tables are written: dates, codes for missing values, wide columns."""
+"""The settings that say how tables are written: dates, missing codes, wide columns and filters."""
 
 import re
 from collections.abc import Collection, Mapping
 from types import MappingProxyType
 from typing import Any
 
+from jointfit.catalog.functions import IS_MISSING
 from jointfit.errors import InputError, chosen, require_choice
+from jointfit.spec.expression import checked_expression, columns_in
 from jointfit.spec.keywords import is_number
+from jointfit.spec.syntax import Node
 
 DAYS_IN = {"hours": 1 / 24, "days": 1.0, "weeks": 7.0, "months": 365.25 / 12, "years": 365.25}
 ORDERS = ("day-first", "month-first", "year-first")
@@ -15,7 +18,7 @@ ORDERS = ("day-first", "month-first", "year-first")
 def checked_dates(dates: Mapping[str, Any], columns: Collection[str]) -> Mapping[str, Any]:
     keys = ("origin", "unit", "order", "columns")
     given = {chosen("key of dates", key, keys): value for key, value in dates.items()}
-    if given and not (isinstance(given.get("origin"), str) and "unit" in given):
+    if set(given) - {"unit"} and not (isinstance(given.get("origin"), str) and "unit" in given):
         raise InputError(
             "'dates' needs the column that holds each subject's time 0, and a unit, as in "
             'dates = { origin = "randomised", unit = "years" }.'
@@ -52,3 +55,16 @@ def check_wide(wide: Mapping[str, str], columns: Collection[str]) -> None:
 def wide_pattern(pattern: str) -> re.Pattern[str]:
     before, after = map(re.escape, pattern.split("*"))
     return re.compile(rf"{before}(-?[0-9]+(?:\.[0-9]+)?){after}", re.IGNORECASE)
+
+
+def parse_filter(text: str) -> Node:
+    node = checked_expression(text, [IS_MISSING])
+    if not columns_in(node) or any(n.calls(IS_MISSING) and len(n.args) != 1 for n in node.walk()):
+        raise InputError(f"A filter of rows tests columns, as in PARAMCD == 'OS'; got \"{text}\".")
+    return node
+
+
+def checked_confirmed(entries: object) -> tuple[str, ...]:
+    if not isinstance(entries, list | tuple) or not all(isinstance(e, str) for e in entries):
+        raise InputError("'confirmed' is a list, as in confirmed = [\"outlier: age\"].")
+    return tuple(entries)

@@ -8,11 +8,12 @@ from jointfit.analysis.checks import findings
 from jointfit.analysis.checks.mixing import mixing_checks
 from jointfit.analysis.checks.numerics import gradient_checks, hazard_checks, quadrature_checks
 from jointfit.analysis.checks.verdicts import Check, as_table
+from jointfit.arrays.compiling import compiled
 from jointfit.catalog.backend import Array, float64
 from jointfit.data.study import Study
 from jointfit.density.build import build_target
 from jointfit.density.population import constrain, unconstrain
-from jointfit.density.target import Target, compiled, log_density
+from jointfit.density.target import Target, log_density
 from jointfit.design.blocks import Layout
 from jointfit.design.design import Design
 from jointfit.design.pilot import Pilot, fit_pilot

@@ -7,6 +7,7 @@ import pandas as pd
 
 from jointfit.analysis.prediction.conditional import TOLERANCE, Outlook, outlooks
 from jointfit.analysis.prediction.trajectories import mean_trajectories
+from jointfit.data.history import History
 from jointfit.data.study import Study
 from jointfit.design.design import Design
 from jointfit.errors import ConvergenceWarning, InputError, listing
@@ -36,13 +37,14 @@ def _vouch_for(study: Study, outlook: Outlook) -> None:
 
 def risk_table(
     design: Design,
-    study: Study,
+    history: History,
     horizons: np.ndarray,
     values: np.ndarray,
     level: float,
     with_effects: bool,
 ) -> pd.DataFrame:
     """`horizons` is [horizon, subject]."""
+    study = history.study
     landmark, events = study.records.exit, real_events(design)
     if (early := (horizons < landmark).any(0)).any():
         raise InputError(
@@ -68,9 +70,10 @@ def risk_table(
 
 
 def forecast_table(
-    design: Design, study: Study, times: np.ndarray, values: np.ndarray, level: float
+    design: Design, history: History, times: np.ndarray, values: np.ndarray, level: float
 ) -> pd.DataFrame:
     """Each marker's mean on the response scale. `times` is [time, subject]."""
+    study = history.study
     landmark, shape = study.records.exit, (len(study), len(design.markers), len(times))
     columns = {name: np.empty(shape) for name in ("mean", "lower", "upper")}
     # A risk over some time to come is what tells whether the rule is fine enough.

@@ -16,12 +16,12 @@ from scipy import special, stats
 from jointfit.analysis.prediction.patients import real_events
 from jointfit.analysis.prediction.setup import design_for, future_of, initial_rule
 from jointfit.analysis.prediction.trajectories import trajectory_matrices
+from jointfit.arrays.compiling import compiled
 from jointfit.catalog.backend import Array, float64
 from jointfit.data.study import Covariates, Measurements, Study
 from jointfit.density.hazard import subjects_given
 from jointfit.density.incidence import Future, incidences
 from jointfit.density.population import covariance, population
-from jointfit.density.target import compiled
 from jointfit.design.blocks import Layout
 from jointfit.design.design import Design
 from jointfit.design.features import SubjectFeatures

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jointfit.data.assemble import observed_levels
 from jointfit.data.study import Study
 from jointfit.density.incidence import Future
 from jointfit.density.population import constrain, unconstrain
@@ -18,7 +17,6 @@ from jointfit.posterior.estimates import Estimates
 from jointfit.spec.expression import columns_in
 
 DRAWS = 256
-_FAR = 20
 _ANYWAY = "To extend the model anyway, set extrapolate=True (or --extrapolate)."
 
 
@@ -47,12 +45,6 @@ def matched_draws(estimates: Estimates, count: int) -> np.ndarray:
 
 def design_for(design: Design, study: Study) -> Design:
     """The fitted design, unless a covariate that was fixed in training changes in these data."""
-    for column, levels in design.constants["compared"].items():
-        if unseen := observed_levels(study, column) - set(levels):
-            raise InputError(
-                f"'{column}' has the level(s) {listing(sorted(unseen))}, which the model was not "
-                f"fitted with. Its levels are {listing(levels, 30)}."
-            )
     for node in (node for event in design.spec.events.values() for node in event.strata):
         if set(columns_in(node)) & set(study.covariates.paths):
             raise InputError(
@@ -88,22 +80,6 @@ def require_followed(design: Design, times: np.ndarray, ids: np.ndarray | None =
             f"Time {times.max():g} is past the study's last follow-up, {design.end:.4g}, where "
             f"nothing is known of the hazard.{who} {_ANYWAY}"
         )
-
-
-def require_like_the_study(design: Design, study: Study) -> None:
-    """A measurement in another unit would otherwise give a confident, wrong risk."""
-    for marker in design.markers:
-        if marker.family.ordered or "(response)" in marker.marker.scaling:
-            continue  # then the constants hold no mean and SD of the study's
-        visits, (mean, sd) = study.markers[marker.name].visits, marker.constants["response"]
-        at = marker.at_visits(visits, study.ids)
-        far = np.abs(marker.family.link(at.y, at.known) - at.offset - mean) > _FAR * sd
-        if far.any():
-            raise InputError(
-                f"{marker.marker.response.text} is {listing(f'{y:.4g}' for y in at.y[far])} for "
-                f"subjects {listing(dict.fromkeys(study.ids[visits.subject[far]]))}, which is over "
-                f"{_FAR} SDs from the study's mean. Check the values and their unit. {_ANYWAY}"
-            )
 
 
 def initial_rule(design: Design, from_zero: bool) -> Rule:

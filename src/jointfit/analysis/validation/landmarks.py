@@ -20,12 +20,17 @@ class Landmark(NamedTuple):
     members: np.ndarray
     time: np.ndarray
     cause: np.ndarray
-    last_values: np.ndarray  # [subject, column]
+    last: np.ndarray  # [subject, marker], NaN for one who has no value yet
     covariates: np.ndarray
 
-    @property
-    def predictors(self) -> np.ndarray:
-        return np.hstack([self.last_values, self.covariates])
+    def last_values(self, training: "Landmark") -> np.ndarray:
+        """One who has none gets the training subjects' mean, and an indicator."""
+        known = ~np.isnan(training.last)
+        means = np.nansum(training.last, 0) / np.maximum(known.sum(0), 1)
+        return np.hstack([np.where(np.isnan(self.last), means, self.last), np.isnan(self.last)])
+
+    def predictors(self, training: "Landmark") -> np.ndarray:
+        return np.hstack([self.last_values(training), self.covariates])
 
 
 def history_at(study: Study, landmark: float) -> tuple[np.ndarray, Study]:
@@ -54,10 +59,7 @@ def at_landmark(design: Design, study: Study, landmark: float, horizon: float) -
             rough,
             1,
         )  # rows are in time order, so the last stays
-        last += [
-            value,
-            seen,
-        ]  # with its indicator, a subject with no value gets a level of their own
+        last.append(np.where(seen, value, np.nan))
     everyone = np.arange(len(members))
     covariates: dict[str, np.ndarray] = {}
     for hazard, line in zip(design.hazards, Features(design, history).hazard_lines, strict=True):
@@ -126,7 +128,8 @@ def marginal_risks(training: Landmark, causes: int) -> np.ndarray:
 def cox_risks(training: Landmark, x: np.ndarray, causes: int) -> np.ndarray:
     """Cause-specific Cox models, combined into cumulative incidences. Returns [cause, subject]."""
     models = [
-        Cox.fit(training.time, training.cause == k + 1, training.predictors) for k in range(causes)
+        Cox.fit(training.time, training.cause == k + 1, training.predictors(training))
+        for k in range(causes)
     ]
     relative, times = (
         np.array([m.relative(x) for m in models]),

@@ -18,8 +18,10 @@ from jointfit.analysis.validation.landmarks import (
     marginal_risks,
 )
 from jointfit.analysis.validation.scores import censoring_weights, scores
-from jointfit.data.assemble import categorical_columns, observed_levels
+from jointfit.data.assemble import categorical_columns
 from jointfit.data.audit import Audit
+from jointfit.data.history import History
+from jointfit.data.profile import observed_levels
 from jointfit.data.study import Study
 from jointfit.design.design import Design
 from jointfit.design.learn import learn
@@ -27,7 +29,9 @@ from jointfit.errors import ConvergenceWarning, InputError, listing
 from jointfit.posterior.estimates import Estimates
 from jointfit.posterior.posterior import Posterior, draw_posterior
 from jointfit.sampling.progress import Progress
+from jointfit.sampling.resources import require_no_fork
 from jointfit.sampling.settings import Settings
+from jointfit.spec.expression import columns_in
 from jointfit.spec.model import ModelSpec
 
 COLUMNS = ["metric", "event", "landmark", "horizon", "estimate", "lower", "upper"]
@@ -54,14 +58,19 @@ def _predictions(
         risks = np.full((3, causes, len(held_out)), np.nan)
         if len(members):
             table = risk_table(
-                design, history, np.full((1, len(members)), horizon), values, 0.95, False
+                design,
+                History(history, np.zeros(len(members), bool), np.full(len(members), "")),
+                np.full((1, len(members)), horizon),
+                values,
+                0.95,
+                False,
             )
             old, new = (
                 at_landmark(design, study, landmark, horizon) for study in (training, held_out)
             )
             risks[0][:, members] = table["risk"].to_numpy().reshape(-1, causes).T
             risks[1][:, members] = marginal_risks(old, causes)[:, None]
-            risks[2][:, members] = cox_risks(old, new.predictors, causes)
+            risks[2][:, members] = cox_risks(old, new.predictors(old), causes)
         results.append(risks)
     return results
 
@@ -80,6 +89,7 @@ def cross_validated(
     rng: np.random.Generator,
     shown: bool,
 ) -> list[np.ndarray]:
+    require_no_fork(executor)
     study = posterior.study
     fewest = min(
         int((study.records.cause == k).sum()) for k in range(len(posterior.design.hazards))
@@ -145,19 +155,20 @@ def require_scorable(design: Design, study: Study, windows: np.ndarray) -> None:
             raise InputError(
                 f"Nobody is followed from {landmark:g} to {horizon:g}. Choose an earlier horizon."
             )
-        _require_known_covariates(study, landmark)
+        _require_known_covariates(design.spec, study, landmark)
         if not at_landmark(design, study, landmark, horizon).cause.any():
             raise InputError(
                 f"Nobody has an event between {landmark:g} and {horizon:g}. Choose a longer window."
             )
 
 
-def _require_known_covariates(study: Study, landmark: float) -> None:
+def _require_known_covariates(spec: ModelSpec, study: Study, landmark: float) -> None:
     """A first value from after the landmark would tell the prediction about the future."""
     members, history = history_at(study, landmark)
-    for marker in history.markers.values():
-        for name, path in marker.covariates.paths.items():
-            if len(late := members[path.subject[path.time > landmark]]):
+    for marker, (_, covariates) in history.markers.items():
+        read = {c for factor in spec.markers[marker].trajectory_factors for c in columns_in(factor)}
+        for name, path in covariates.paths.items():
+            if name in read and len(late := members[path.subject[path.time > landmark]]):
                 raise InputError(
                     f"'{name}' changes between visits, and at the landmark {landmark:g} it is not "
                     f"yet known for subjects {listing(study.ids[late])}. Choose a later landmark, "

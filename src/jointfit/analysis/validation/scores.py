@@ -20,12 +20,12 @@ def censoring_weights(at: Landmark, horizon: float, by_marker: bool) -> np.ndarr
     lost = (at.cause == 0) & (at.time < horizon)
     # At a tie the event came first, so its subject was no longer at risk of being censored.
     until = np.where(lost, at.time, np.nextafter(at.time, -np.inf))
-    if by_marker and lost.sum() >= 10 * at.last_values.shape[1] / 2:
-        model = Cox.fit(until, lost, at.last_values)
+    if by_marker and lost.sum() >= 10 * at.last.shape[1]:
+        model = Cox.fit(until, lost, at.last_values(at))
         passed = np.append(0, np.cumsum(model.jumps))[
             np.searchsorted(model.times, until, side="right")
         ]
-        staying = np.exp(-passed * model.relative(at.last_values))
+        staying = np.exp(-passed * model.relative(at.last_values(at)))
     else:
         staying = kaplan_meier(np.full(len(until), -np.inf), until, lost, until)[0]
     return np.asarray(np.where(lost, 0.0, 1 / np.maximum(staying, 1e-12)))

@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
 from jointfit.catalog.backend import expit
-from jointfit.data.study import NO_EVENT
+from jointfit.catalog.functions import EQUALITIES, IS_MISSING, ORDERINGS
 from jointfit.errors import InputError
 from jointfit.spec.expression import columns_in, on_columns
 from jointfit.spec.model import ModelSpec
@@ -40,12 +41,22 @@ def _unsupported(node: Node) -> InputError:
     )
 
 
+def measured(spec: ModelSpec, response: Node, values: np.ndarray) -> tuple[str, np.ndarray]:
+    """A response in its column's own units, or as it is if it has no inverse."""
+    if response.calls("sqrt"):
+        values = np.maximum(values, 0)
+    if not any(node.calls(*EQUALITIES, *ORDERINGS, "!") for node in response.walk()):
+        with suppress(InputError):
+            return next(iter(solve(spec, response, values).items()))
+    return response.text, values
+
+
 def solve(spec: ModelSpec, root: Node, wanted: np.ndarray) -> dict[str, np.ndarray]:
     """The column under a chain of invertible functions, or under a comparison."""
     if root.calls("==", "!=", "%in%", "<", "<=", ">", ">=", "!") or (
         root.calls("I") and root.args[0].calls("==")
     ):
-        return solve_indicators(spec, [root], np.where(wanted == 1, 0, NO_EVENT), "other")
+        return solve_indicators(spec, [root], np.where(wanted == 1, 0, -1), "other")
     node, values = root, wanted
     with np.errstate(all="ignore"):
         while node.kind != "name":
@@ -69,7 +80,7 @@ def solve(spec: ModelSpec, root: Node, wanted: np.ndarray) -> dict[str, np.ndarr
 def solve_indicators(
     spec: ModelSpec, nodes: list[Node], which: np.ndarray, filler: str = "censored"
 ) -> dict[str, np.ndarray]:
-    """Columns for which expression number `which` alone is true, or none where it is NO_EVENT."""
+    """Columns for which expression number `which` alone is true, or none where it is -1."""
     candidates = {}
     # What a column holds when it matches no text in the expressions.
     filler = (
@@ -81,6 +92,8 @@ def solve_indicators(
         numbers = [
             part.value + step for step in (0, 1, -1) for part in parts if part.kind == "number"
         ]
+        empty = "" in texts or any(p.calls(IS_MISSING) and name in columns_in(p) for p in parts)
+        texts = [*filter(None, texts), *[None] * empty]
         other = next(text for text in (filler, "other", "none") if text not in texts)
         candidates[name] = (
             np.array([*texts, other], object)

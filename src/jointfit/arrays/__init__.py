@@ -1,0 +1,1 @@
+"""The data as compiled code reads it, and where that code runs."""

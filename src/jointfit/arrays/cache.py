@@ -1,0 +1,114 @@
+"""Compiled programs, kept between runs in one private folder of bounded size.
+
+A program is machine code and holds no data. It is found by what it was compiled from, so a
+cached one is neither traced nor compiled again.
+"""
+
+import functools
+import hashlib
+import os
+import pickle
+import platform
+import stat
+import threading
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import serialize_executable
+from platformdirs import user_cache_path
+
+from jointfit.errors import InputError
+from jointfit.files import replacing
+
+MOST_BYTES = 300_000_000
+_setting_lock = threading.Lock()
+
+
+def folder() -> Path | None:
+    """None if there is no folder that only this user can write to."""
+    moved = os.environ.get("JAX_COMPILATION_CACHE_DIR")
+    root = Path(moved) / "jointfit" if moved else user_cache_path("jointfit")
+    with suppress(OSError):
+        for path in (root, root / "compiled"):
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if hasattr(os, "getuid") and path.lstat().st_uid != os.getuid():
+                return None
+            if stat.S_IMODE(path.stat().st_mode) != 0o700:
+                path.chmod(0o700)
+        return root / "compiled"
+    return None
+
+
+@functools.cache
+def _everything_else() -> str:
+    """Our source, the compiler and its settings, and the processor."""
+    hashed = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        hashed.update(path.read_bytes())
+    device = jax.devices()[0]
+    processor = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
+    parts = (jax.__version__, device.client.platform_version, device.device_kind, os.cpu_count())
+    return repr(
+        (
+            hashed.hexdigest(),
+            parts,
+            platform.python_version(),
+            processor,
+            os.environ.get("XLA_FLAGS"),
+        )
+    )
+
+
+def kept(description: str, compile_it: Callable[[], Any], arguments: Any) -> Any:
+    """The program with this description, from the folder or else newly compiled."""
+    home = folder()
+    if home is None:
+        return compile_it()
+    path = home / hashlib.sha256((_everything_else() + description).encode()).hexdigest()
+    with suppress(Exception):  # missing or damaged
+        code, results = pickle.loads(zlib.decompress(path.read_bytes()))
+        program = serialize_executable.deserialize_and_load(
+            code, jax.tree.structure((arguments, {})), results, execution_devices=jax.devices()[:1]
+        )
+        path.touch()
+        return program
+    with _without_jaxs_cache():
+        program = compile_it()
+    with suppress(
+        OSError, InputError, ValueError, pickle.PicklingError, jax.errors.JaxRuntimeError
+    ):
+        code, _, results = serialize_executable.serialize(program)
+        with replacing(path, private=True) as partial:
+            partial.write_bytes(zlib.compress(pickle.dumps((code, results)), 1))
+        _trim(home)
+    return program
+
+
+@contextmanager
+def _without_jaxs_cache() -> Iterator[None]:
+    """JAX's own cache, if the user has one, is neither private nor bounded."""
+    if jax.config.jax_compilation_cache_dir is None:
+        yield
+        return
+    setting = "jax_persistent_cache_min_compile_time_secs"
+    with _setting_lock:
+        before = getattr(jax.config, setting)
+        jax.config.update(setting, 1e9)
+        try:
+            yield
+        finally:
+            jax.config.update(setting, before)
+
+
+def _trim(home: Path) -> None:
+    """Those used longest ago go first."""
+    files = sorted(((p.stat(), p) for p in home.iterdir()), key=lambda f: -f[0].st_mtime)
+    total = 0
+    for about, path in files:
+        if (total := total + about.st_size) > MOST_BYTES:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,52 @@
+"""Compile a function once for each form of model and shape of data."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jointfit.arrays.cache import kept
+
+# XLA's YNNPACK fusions fragment the heap until a long fit runs out of memory.
+CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
+_MOST_IN_MEMORY = 24  # programs of one function; each takes memory maps, which are limited
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The first argument is a form, or a tuple that starts with one. The rest are arrays."""
+    programs: dict[Any, Any] = {}
+    lock = threading.Lock()
+
+    def build(static: Any, arguments: tuple[Any, ...], signature: Any) -> Any:
+        form = static[0] if isinstance(static, tuple) else static
+        traced = jax.jit(
+            lambda *arrays: form.placement.everywhere(function(static, *arrays)),
+            compiler_options=CPU_OPTIONS,
+        )
+        if form.placement.mesh is not None:
+            return traced
+        if form.functions:  # only its trace says what a user's function does
+            lowered = traced.lower(*arguments)
+            return kept(lowered.as_text() + repr(signature[1:]), lowered.compile, arguments)
+        name = f"{function.__module__}.{function.__qualname__}"
+        return kept(repr((name, signature)), lambda: traced.lower(*arguments).compile(), arguments)
+
+    @functools.wraps(function)
+    def run(static: Any, *arguments: Any) -> Any:
+        leaves, tree = jax.tree.flatten(arguments)
+        leaves = [x if hasattr(x, "dtype") else np.asarray(x) for x in leaves]
+        arguments = tree.unflatten(leaves)
+        signature = (static, tree, *((x.shape, x.dtype.char) for x in leaves))
+        with jax.enable_x64(True):
+            with lock:
+                program = programs.pop(signature, None) or build(static, arguments, signature)
+                programs[signature] = program
+                if len(programs) > _MOST_IN_MEMORY:
+                    del programs[next(iter(programs))]
+            # Two programs in flight at once would cross their messages between processes.
+            return jax.block_until_ready(program(*arguments))
+
+    return run

@@ -1,0 +1,109 @@
+"""A status that is read the wrong way, and an outcome among the covariates."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from jointfit.data.guards.doubt import Doubt, Reading, rank_correlation
+from jointfit.data.guards.levels import is_slip_for
+from jointfit.data.profile import Held
+from jointfit.data.study import NO_EVENT
+from jointfit.spec.expression import columns_in, compared_texts, is_text, labels
+
+_CENSORING = re.compile(
+    r"(?<![a-z])(is)?(cnsr|cens(or|ored|oring|ure|ind|flag)?|alive|survived)(?![a-z])|cnsr$"
+)
+_NEGATED = re.compile(r"(?<![a-z])(not?|non|un)(?![a-z])")
+_DEATH = {"dead", "died", "death", "deaths", "deceased", "expired", "dies"}
+_ENDINGS = re.compile(r"(ation|ion|ure|ed|e|s|d)$")
+
+
+def _names_censoring(text: str) -> bool:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).casefold()
+    return bool(_CENSORING.search(words)) and not _NEGATED.search(words)
+
+
+def reversed_status(reading: Reading) -> Iterator[Doubt]:
+    spec, study, records = reading.spec, reading.study, reading.study.records
+    for k, (name, event) in enumerate(spec.events.items()):
+        status, struck = event.surv.status, records.cause == k
+        if status is None or event.role == "censoring" or len(columns_in(status)) != 1:
+            continue
+        (column,) = columns_in(status)
+        values, time = study.outcomes[column], event.surv.exit.text
+        said = set(labels(values[struck]))
+        none = np.isin(np.char.lower(labels(values).astype(str)), ("0", "n", "no", "false"))
+        if is_text(values) and all(map(_names_censoring, said)):
+            mended = f"{column} == '{pd.Series(values[~struck]).mode().get(0, 'dead')}'"
+        elif _names_censoring(column) and none.any() and (records.cause[none] == NO_EVENT).all():
+            # Some data sets call the event indicator so. Then the zeros pile up at the close.
+            last = records.upper == records.upper.max()
+            if "cnsr" not in column.casefold() and last.sum() >= 5 and none[last].all():
+                continue
+            zero = labels(values[none])[0]
+            mended = f"{column} == {repr(zero) if is_text(values) else zero}"
+        else:
+            continue
+        yield Doubt(
+            column,
+            f"{status.text} is the event '{name}' for {struck.sum()} of {len(study)} subjects, "
+            "but its name says that they were censored.",
+            f"Write Surv({time}, {mended}).",
+        )
+
+
+def misspelt_status(reading: Reading) -> Iterator[Doubt]:
+    """A status that is nearly the event's would otherwise be read as a censoring."""
+    statuses = [e.surv.status for e in reading.spec.events.values() if e.surv.status]
+    named = [(column, text) for node in statuses for _, column, text in compared_texts(node)]
+    for name, text in named:
+        values = labels(reading.study.outcomes[name])
+        counts, meant = pd.Series(values).value_counts(), text.casefold()
+        for value, count in counts.items():
+            typed = value.casefold()
+            same = {typed, meant} <= _DEATH or (
+                len(meant) > 3 and _ENDINGS.sub("", typed) == _ENDINGS.sub("", meant)
+            )
+            rare = count <= max(2, 0.02 * counts.get(text, 0))
+            if (name, value) not in named and (
+                same or is_slip_for(value, text) or (rare and len(text) > 2 and text in value)
+            ):
+                column = Held(name, "", np.arange(len(values)), values)
+                yield Doubt(
+                    name,
+                    f"'{name}' is {reading.cells(column, values == value)}, and Surv() names "
+                    f"only '{text}'.",
+                    f"If both are the same, write {name} %in% c('{text}', '{value}').",
+                )
+
+
+def copy_of_outcome(reading: Reading) -> Iterator[Doubt]:
+    study, (entry, _, end, cause) = reading.study, reading.study.records
+    struck = cause != NO_EVENT
+    terms = {c for e in reading.spec.events.values() for f in e.factors for c in columns_in(f)}
+    terms |= {
+        c for m in reading.spec.markers.values() for f in m.term_factors for c in columns_in(f)
+    }
+    for name, values in {n: v for scope in study.scopes for n, v in scope.fixed.items()}.items():
+        if name not in terms or struck.sum() < 10 or pd.isna(values).any():
+            continue
+        codes, copied = pd.factorize(values)[0], ""
+        if codes.max() < 5 and len(study) >= 100:
+            for case in (struck, *(cause == k for k in np.unique(cause[struck]))):
+                shares = np.bincount(codes, case) / np.bincount(codes)
+                if min(case.sum(), (~case).sum()) >= 10 and np.isin(shares, (0, 1)).all():
+                    copied = "tells exactly who had the event"
+        elif not is_text(values) and len(np.unique(values[struck])) >= 10:
+            of_entry, *of_end = (
+                abs(rank_correlation(values[struck], t[struck])) for t in (entry, end, end - entry)
+            )
+            if max(of_end) > max(0.995, of_entry):
+                copied = "rises or falls exactly with the time of the event"
+        if copied:
+            yield Doubt(
+                name,
+                f"The covariate '{name}' {copied}, so the model would know the future.",
+                f"Remove it. For an effect that changes, use the clock, '{reading.spec.time}'.",
+            )

@@ -1,0 +1,76 @@
+"""Which guards run, and the one way past them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from jointfit.data.guards import clock, levels, new_subjects, outcomes, rows, times, values
+from jointfit.data.guards.doubt import Doubt, Reading
+from jointfit.data.sources import Sources
+from jointfit.errors import InputError, require_choice
+from jointfit.spec.model import ModelSpec
+from jointfit.spec.tables import checked_confirmed
+
+Guard = Callable[..., Iterator[Doubt]]
+
+# These come before the study is read, since they explain errors that reading would raise.
+OF_TABLES: tuple[Guard, ...] = (rows.mixed_tests, rows.derived_rows)
+OF_ANY_STUDY: tuple[Guard, ...] = (
+    clock.still_clock,
+    clock.computed_from_time,
+    levels.misspelt_level,
+    rows.repeated_rows,
+    rows.cut_short,
+)
+WITH_OUTCOMES: tuple[Guard, ...] = (
+    outcomes.reversed_status,
+    outcomes.misspelt_status,
+    outcomes.copy_of_outcome,
+    times.time_units,
+    times.no_entry,
+    values.outlier,
+)
+OF_NEW_SUBJECTS: tuple[Guard, ...] = (new_subjects.unlike_study, new_subjects.unlike_schedule)
+NAMES = [g.__name__ for g in (*OF_TABLES, *OF_ANY_STUDY, *WITH_OUTCOMES, *OF_NEW_SUBJECTS)]
+_MOST_SHOWN = 5
+
+
+def _passed(
+    guards: Sequence[Guard], confirmed: Sequence[str], where: str, *given: Any
+) -> list[str]:
+    """The entries of `confirmed` that were needed. Any other doubt is an error."""
+    entries = {tuple(part.strip().casefold() for part in e.split(":", 1)) for e in confirmed}
+    for entry in entries:
+        require_choice("guard in 'confirmed'", entry[0], NAMES)
+    needed, open_doubts = [], {}
+    for guard in guards:
+        for about, evidence, remedy in guard(*given):
+            name = guard.__name__
+            if entries & {(name,), (name, about.casefold())}:
+                needed.append(f"{name}: {about}")
+            else:
+                open_doubts.setdefault(f"{name}: {about}", f"{evidence} {remedy}")
+    if open_doubts:
+        shown = list(open_doubts)[:_MOST_SHOWN]
+        line = ", ".join(f'"{entry}"' for entry in (*confirmed, *shown))
+        raise InputError(
+            "\n".join(open_doubts[entry] for entry in shown)
+            + f"\nIf the data are as you meant, {where}: confirmed = [{line}]"
+        )
+    return list(dict.fromkeys(needed))
+
+
+def _where(more: Sequence[str] | None) -> str:
+    return "set in the model" if more is None else "give this call (or --confirmed)"
+
+
+def guard_tables(spec: ModelSpec, sources: Sources, more: Sequence[str] | None = None) -> list[str]:
+    """`more` is what a fitted model's caller confirms, and is None in fitting."""
+    confirmed = (*spec.confirmed, *checked_confirmed(more or ()))
+    return _passed(OF_TABLES, confirmed, _where(more), spec, sources)
+
+
+def guard_study(reading: Reading, more: Sequence[str] | None = None) -> list[str]:
+    guards = OF_ANY_STUDY + WITH_OUTCOMES * bool(reading.study.outcomes)
+    guards += OF_NEW_SUBJECTS * (reading.fitted is not None)
+    confirmed = (*reading.spec.confirmed, *checked_confirmed(more or ()))
+    return _passed(guards, confirmed, _where(more), reading)

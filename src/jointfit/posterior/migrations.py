@@ -1,0 +1,65 @@
+"""What earlier releases stored, as this one would have stored it."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from jointfit.catalog.families import FAMILIES
+from jointfit.data.profile import fingerprint, plausible_range
+from jointfit.spec.formula import parse_formula, term_text
+from jointfit.spec.inverse import measured
+from jointfit.spec.model import ModelSpec
+from jointfit.spec.syntax import parse
+
+_SDS = np.array([-3.0, 0.0, 3.0])
+
+
+def from_format_1(model: dict[str, Any], constants: dict[str, Any], functions: Any) -> None:
+    """Changes both in place."""
+    described = json.loads(constants["model"])
+    for row, (name, marker) in zip(described[0], model["markers"].items(), strict=True):
+        row[1] = marker["formula"] = _with_single_bars(
+            marker["formula"], constants["markers"][name]
+        )
+    constants["model"] = json.dumps(described)
+    constants["profile"] = _profile(ModelSpec.from_dict(model, functions), constants)
+
+
+def _with_single_bars(formula: str, constants: dict[str, Any]) -> str:
+    """`||` left the columns of one spline or factor correlated with each other."""
+    for node in parse(formula).walk():
+        if node.calls("||"):
+            ((terms, group, _),) = parse_formula(f"~ ({node.text})").random
+            if any(factor.key in constants["factors"] for term in terms for factor in term):
+                texts = (f"0 + {term_text(term)}" if term else "1" for term in terms)
+                bars = ") + (".join(f"{text} | `{group}`" for text in texts)
+                formula = " ".join(formula.splitlines()).replace(node.text, bars)
+    return formula
+
+
+def _profile(spec: ModelSpec, constants: dict[str, Any]) -> dict[str, Any]:
+    """From the means and SDs that an export holds. A fit's is then made from its own data."""
+    ranges = {}
+    for part in (*constants["markers"].values(), *constants["events"].values()):
+        for term, (centre, scale, _) in part["scaling"].items():
+            if term.replace(".", "_").isidentifier() and term != spec.time:
+                ranges[term] = plausible_range(centre + scale * _SDS)
+    for name, marker in spec.markers.items():
+        if not (FAMILIES[marker.family].discrete or marker.offsets or marker.scaling):
+            centre, scale = constants["markers"][name]["response"]
+            means = FAMILIES[marker.family].mean(centre + scale * _SDS, ())
+            column, values = measured(spec, marker.response, means)
+            ranges[f"{column} of {name}"] = plausible_range(values, 1.0)
+    given = {
+        term for part in (*spec.markers.values(), *spec.events.values()) for term in part.scaling
+    }
+    compared = constants.pop("compared")
+    return {
+        "ranges": {key: both for key, both in ranges.items() if key not in given},
+        "levels": {
+            c: sorted(map(fingerprint, own)) for c, own in compared.items() if len(own) <= 30
+        },
+        "long_gaps": {},
+        "distinct": [],
+    }

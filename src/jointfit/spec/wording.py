@@ -1,0 +1,74 @@
+"""Formulas that can be read, but not as their writer meant.
+
+These are refused when data are read, so that a stored fit with such a formula still opens.
+"""
+
+from jointfit.catalog.functions import EQUALITIES, ORDERINGS
+from jointfit.errors import InputError
+from jointfit.spec.expression import columns_in, require_plain_comparisons
+from jointfit.spec.formula import parse_formula
+from jointfit.spec.model import ModelSpec
+from jointfit.spec.syntax import Node
+
+_ALGEBRA = ("+", "-", "*", ":", "/", "^", "negative")
+
+
+def require_clear_formulas(spec: ModelSpec) -> None:
+    for marker in spec.markers.values():
+        if marker.right.calls("|", "||") and not marker.right.enclosed:
+            raise InputError(
+                f'In "{marker.formula}", put the random effects in parentheses, as in '
+                f'"y ~ {spec.time} + ({spec.time} | {marker.group})".'
+            )
+        _require_clear_terms(marker.right)
+        if marker.sigma:
+            _require_clear_terms(parse_formula(marker.sigma).right)
+    for event in spec.events.values():
+        _require_clear_terms(event.right)
+    for node in spec.expressions:
+        require_plain_comparisons(node)
+    require_no_outcome_on_the_right(spec)
+
+
+def _require_clear_terms(node: Node, in_product: bool = False) -> None:
+    if node.calls(*ORDERINGS, *EQUALITIES, "&", "!") and not node.enclosed:
+        if any(part.calls(*_ALGEBRA[:5]) and not part.enclosed for part in _operands(node)):
+            raise InputError(
+                f"'{node.text}' would be one indicator of all of it. Put the comparison in "
+                "parentheses, as in treated + (age > 60), or for arithmetic, the whole in I()."
+            )
+    elif node.calls("|", "||"):
+        _require_clear_terms(node.args[0])
+    elif node.calls(*_ALGEBRA):
+        if in_product and node.calls("+", "-") and any(a.kind == "number" for a in node.args):
+            raise InputError(
+                f"In a product, ({node.text}) is not arithmetic. Write I({node.text}); or to "
+                "remove the intercept, put '- 1' outside the parentheses."
+            )
+        for arg in node.args:
+            _require_clear_terms(arg, in_product or node.calls("*", ":", "/"))
+
+
+def _operands(node: Node) -> list[Node]:
+    if node.calls(*ORDERINGS, *EQUALITIES, "&", "!") and not node.enclosed:
+        return [part for arg in node.args for part in _operands(arg)]
+    return [node]
+
+
+def require_no_outcome_on_the_right(spec: ModelSpec) -> None:
+    """When and how follow-up ended is the future. The entry time is known, and may be a term."""
+    outcomes = {
+        name
+        for event in spec.events.values()
+        for node in event.surv[1:]
+        if node
+        for name in columns_in(node)
+    } - {spec.time, *(columns_in(spec.surv.entry) if spec.surv.entry else ())}
+    factors = [f for marker in spec.markers.values() for f in marker.term_factors]
+    for factor in factors + [f for event in spec.events.values() for f in event.factors]:
+        if read := [name for name in columns_in(factor) if name in outcomes]:
+            raise InputError(
+                f"'{factor.text}' reads '{read[0]}', which is part of the outcome in Surv(), so "
+                f"the model would know the future. For a term that changes with time, write the "
+                f"clock, '{spec.time}', as in treated:log({spec.time} + 1)."
+            )
