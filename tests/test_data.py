@@ -132,7 +132,7 @@ def test_in_one_table_a_subjects_column_cannot_vary(tables, column):
             "end, died == 'dead'",
             "is daed for subjects 12",
         ),
-        (["alive", "dead"] * 5 + ["dead", "dead\0"], "end, died == 'dead'", "both 'dead' and"),
+        (["alive", "dead"] * 5 + ["dead", "dead\u200b"], "end, died == 'dead'", "both 'dead' and"),
         ([0, 1], "end, died == 2", "matches nothing among the values 0, 1"),
     ],
 )

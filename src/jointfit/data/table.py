@@ -10,6 +10,7 @@ import pandas as pd
 
 from jointfit.data.cells import read_ids, read_values
 from jointfit.errors import InputError, listing, unknown
+from jointfit.spec.expression import label
 
 
 class ArrowTable(Protocol):
@@ -74,7 +75,7 @@ class Table:
         dtype = self.cells(name).dtype
         if not isinstance(dtype, pd.CategoricalDtype) or (ordered and not dtype.ordered):
             return None
-        return list(read_ids(dtype.categories.to_series()))
+        return [label(level).strip() for level in dtype.categories]
 
     def identified(self, name: str) -> tuple["Table", np.ndarray]:
         """The table without its empty rows, and each row's id."""

@@ -39,7 +39,8 @@ class Reading:
     def cells(self, column: Held, where: np.ndarray) -> str:
         """For a message: some values, their subjects and their rows."""
         values = np.unique(column.values[where])
-        text = f"{listing((v if isinstance(v, str) else f'{v:.8g}' for v in values), 5)} for {self.subjects(column.subject[where])}"
+        shown = (v if isinstance(v, str) else f"{v:.8g}" for v in values)
+        text = f"{listing(shown, 5)} for {self.subjects(column.subject[where])}"
         if self.sources is None:
             return text
         visits = self.sources.visits
