@@ -200,6 +200,20 @@ CASES = {
         },
         {"correlated": False},
     ),
+    "lognormal with a sigma formula, expected": single(
+        jf.Marker(LINE, "lognormal", sigma="~ treated"),
+        EFFECTS | {"t": 0.1, "sd(t)": 0.1, "log_sigma[Intercept]": -1, "log_sigma[treated]": 0.4},
+        "log(expected(m))",
+        "exponential",
+        {"Intercept": -3, "log(expected(m))": 0.8},
+    ),
+    "beta-binomial": single(
+        jf.Marker("y ~ t + (1 | id)", "beta_binomial", trials="shots"),
+        LEVEL | {"Intercept": -0.5, "precision": 6},
+        "value(m)",
+        "exponential",
+        {"Intercept": -2.3, "value(m)": 0.7},
+    ),
     "step, Metropolis": single(
         jf.Marker(LINE),
         MARKER,

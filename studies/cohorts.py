@@ -6,7 +6,7 @@ There the posterior is nearly normal, so an error over its posterior SD is stand
 import pandas as pd
 from scipy import stats
 
-from jointfit.design.blocks import LARGE_FROM
+from jointfit.arrays.layout import LARGE_FROM
 from studies.common import VISITS, each, fit, people, show, with_truth
 from studies.coverage import MODEL, TRUTH
 

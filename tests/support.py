@@ -7,16 +7,20 @@ import numpy as np
 import pandas as pd
 
 import jointfit as jf
-from jointfit.analysis.parameter_values import from_names
+from jointfit.arrays.layout import Layout
+from jointfit.arrays.spans import at_risk
 from jointfit.catalog.backend import float64
 from jointfit.data.assemble import assemble
-from jointfit.density.events import event_log_likelihood
-from jointfit.density.hazard import cumulative_hazards, log_hazards, subjects_given
-from jointfit.density.population import population
-from jointfit.design.blocks import Layout
-from jointfit.design.learn import learn
+from jointfit.latent.posterior import first_block
+from jointfit.learning.learn import learn
+from jointfit.likelihood.events import event_log_likelihood
+from jointfit.likelihood.hazard import cumulative_hazards, log_hazards
+from jointfit.likelihood.trajectory import subjects_given
 from jointfit.posterior.estimates import Estimates
 from jointfit.sampling.convergence import Diagnostics
+from jointfit.sampling.start import rough_values
+from jointfit.sampling.target import build_target
+from jointfit.simulate.parameter_values import from_names
 
 MODELS = Path(__file__).parents[1] / "benchmarks" / "models"
 LINE = "y ~ t + (t | id)"
@@ -83,62 +87,57 @@ MARKER_TRUTH = {
 class Likelihood:
     """The product's own event likelihood on a study, at parameters of the test's choosing."""
 
-    def __init__(self, model, visits, subjects=None):
+    def __init__(self, model, visits, subjects=None, constants=None):
         self.study = assemble(model, visits, subjects)[0]
-        self.design, self.pilot = learn(model, self.study)
-        self.layout, self.form = Layout(self.design, self.study), self.design.form
-        self.names = [f"{p.submodel}:{p.term}" for p in self.design.parameters]
+        self.frozen, self.pilot = learn(model, self.study, constants)
+        self.layout, self.form = (
+            Layout.of(self.frozen, self.study, len(self.study)),
+            self.frozen.form,
+        )
+        self.names = [f"{p.submodel}:{p.term}" for p in self.frozen.parameters]
         self.rule = self.layout.initial_rule()
 
     def values(self, given):
         """Anything not given is 0, or 1 if it has to be positive."""
-        values = np.array([float(p.positive) for p in self.design.parameters])
+        values = np.array([float(p.positive) for p in self.frozen.parameters])
         for name, value in given.items():
             values[self.names.index(name)] = value
         return values
 
-    def _block(self, tree):
-        return jax.tree.map(lambda x: x[0], tree)
+    def target(self, layout=None):
+        values = rough_values(self.frozen, self.study, self.pilot)
+        return build_target(layout or self.layout, self.rule, values)
 
-    def _padded(self, b):
-        return jax.numpy.pad(b, ((0, 0), (0, self.layout.size - len(self.study))))
+    def subjects(self, values, b):
+        """`b` is [effect, subject]. The result has JAX arrays if `values` is one."""
+        return subjects_given(self.form, values, b, first_block(self.layout.subjects))
 
-    def records(self, values, b, rule=None, differentiable=None):
-        """Each subject's event log-likelihood. `b` is [effect, subject]."""
+    def records(self, values, b, rule=None):
+        """Each subject's event log-likelihood."""
+        with jax.ensure_compile_time_eval():
+            risks = first_block(at_risk(self.layout, rule or self.rule))
         with float64():
-            given = population(self.form, values)
-            given = given._replace(
-                values=jax.numpy.asarray(given.values) if differentiable is None else differentiable
-            )
-            data = self._block(self.layout.events(rule or self.rule))
-            result = event_log_likelihood(self.form, given, self._padded(b), data)[
-                : len(self.study)
-            ]
-            return np.asarray(result) if differentiable is None else result
-
-    def _subjects(self, values, b):
-        features = self._block(self.layout.subjects())
-        return subjects_given(self.form, jax.numpy.asarray(values), self._padded(b), features)
+            return event_log_likelihood(self.form, self.subjects(values, b), risks)
 
     def cumulative(self, values, b, rule=None):
+        span = first_block(at_risk(self.layout, rule or self.rule))[0].span
         with float64():
-            span = self._block(self.layout.events(rule or self.rule).risk)
-            totals = cumulative_hazards(self.form, self._subjects(values, b), span)
-        return np.array(totals)[:, : len(self.study)]
+            return np.array(
+                [*cumulative_hazards(self.form, self.subjects(values, b), span).values()]
+            )
 
     def log_hazard(self, values, b, t):
         """The first hazard's, as [time, subject]."""
+        times = np.repeat(np.array(t, float)[:, None], len(self.study), 1)
+        at = first_block(self.layout.at(times, self.frozen.spec.events))
         with float64():
-            at = self._block(
-                self.layout.at(np.repeat(np.array(t, float)[:, None], len(self.study), 1))
-            )
-            result = log_hazards(self.form, self._subjects(values, b), at)[0]
-        return np.broadcast_to(result, (len(t), self.layout.size))[:, : len(self.study)]
+            result, *_ = log_hazards(self.form, self.subjects(values, b), at).values()
+        return np.broadcast_to(result, times.shape)
 
 
 def assert_meets_reference(summary, case):
     """Each mean within 0.25 reference SDs, and each SD from 0.85 to 1.18 times the reference."""
-    reference = pd.read_csv(Path(__file__).parent / "reference" / f"{case}.csv")
+    reference = pd.read_csv(Path(__file__).parent / "sampling" / "reference" / f"{case}.csv")
     both = reference.merge(summary, on=["submodel", "term"], suffixes=("_reference", ""))
     assert len(both) == len(reference)
     assert both["ess_bulk"].min() >= 1000
@@ -191,9 +190,9 @@ def pbc_parameters(term, alpha, shape):
     }
 
 
-def at_parameters(model, tables, parameters):
+def at_parameters(model, tables, parameters, constants=None):
     """A model that predicts from one known vector of parameters."""
-    design = learn(model, assemble(model, *tables)[0])[0]
-    values = np.tile(from_names(design, parameters), (2, 16, 1))
-    diagnostics = Diagnostics(*np.array([[1000], [1000], [1], [0]]).repeat(design.form.size, 1))
-    return jf.Predictor(Estimates(design, values, diagnostics, {"faults": []}))
+    frozen = learn(model, assemble(model, *tables)[0], constants)[0]
+    values = np.tile(from_names(frozen, parameters), (2, 16, 1))
+    diagnostics = Diagnostics(*np.array([[1000], [1000], [1], [0]]).repeat(frozen.form.size, 1))
+    return jf.Predictor(Estimates(frozen, values, diagnostics, {"faults": []}))

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jointfit import datasets
+    from jointfit.api.fit import Fit, compare
+    from jointfit.api.model import JointModel, load
+    from jointfit.api.predictor import Predictor, pool
     from jointfit.errors import ConvergenceWarning, InputError
-    from jointfit.fit import Fit, compare
-    from jointfit.model import JointModel, load
-    from jointfit.predictor import Predictor, pool
     from jointfit.spec.event import Event
     from jointfit.spec.marker import Marker
 
@@ -29,14 +29,14 @@ __all__ = [
 _HOMES = {
     "ConvergenceWarning": "errors",
     "Event": "spec.event",
-    "Fit": "fit",
+    "Fit": "api.fit",
     "InputError": "errors",
-    "JointModel": "model",
+    "JointModel": "api.model",
     "Marker": "spec.marker",
-    "Predictor": "predictor",
-    "compare": "fit",
-    "load": "model",
-    "pool": "predictor",
+    "Predictor": "api.predictor",
+    "compare": "api.fit",
+    "load": "api.model",
+    "pool": "api.predictor",
 }
 
 

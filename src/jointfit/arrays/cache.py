@@ -92,7 +92,7 @@ def kept(description: str, compile_it: Callable[[], Any], arguments: Any) -> Any
 @contextmanager
 def _without_jaxs_cache() -> Iterator[None]:
     """JAX's own cache, if the user has one, is neither private nor bounded."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         yield
         return
     setting = "jax_persistent_cache_min_compile_time_secs"

@@ -1,6 +1,9 @@
 """Lets one formula run on NumPy arrays (no compilation) and on JAX arrays (differentiable)."""
 
+import functools
 import importlib
+import operator
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
@@ -13,7 +16,7 @@ Array: TypeAlias = Any
 def namespace(*arrays: Array) -> Any:
     """`jax.numpy` if any argument is a JAX array, else `numpy`."""
     for array in arrays:
-        if not isinstance(array, np.ndarray | np.generic | int | float | str):
+        if not isinstance(array, np.ndarray | np.generic | int | float | str | None):
             return importlib.import_module("jax.numpy")
     return np
 
@@ -33,7 +36,19 @@ def float64() -> AbstractContextManager[Any]:
 
 
 def softplus(x: Array) -> Array:
-    return namespace(x).logaddexp(0.0, x)
+    return np.logaddexp(0.0, x) if namespace(x) is np else _jax_softplus()(x)
+
+
+@functools.cache
+def _jax_softplus() -> Any:
+    """Its derivative takes no logarithm, so a gradient alone costs one exponential."""
+    import jax
+
+    function = jax.custom_jvp(
+        lambda x: jax.numpy.maximum(x, 0) + jax.numpy.log1p(jax.numpy.exp(-abs(x)))
+    )
+    function.defjvps(lambda dx, _, x: dx / (1 + jax.numpy.exp(-x)))
+    return function
 
 
 def expit(x: Array) -> Array:
@@ -44,3 +59,37 @@ def log1mexp(x: Array) -> Array:
     """log(1 - exp(-x)) for x > 0."""
     xp = namespace(x)
     return xp.log(-xp.expm1(-x))
+
+
+def stored(arrays: Any) -> Any:
+    """Make XLA compute these once, where it would compute them again inside each of their users."""
+    import jax
+
+    on_host = namespace(*jax.tree.leaves(arrays)) is np
+    return arrays if on_host else jax.lax.optimization_barrier(arrays)
+
+
+def total(terms: Iterable[Array]) -> Array:
+    """A sum written out term by term, which XLA vectorises better than a short reduction."""
+    return functools.reduce(operator.add, terms)
+
+
+def weighted_rows(weights: Array, rows: Array) -> Array:
+    """The sum of weights[k] * rows[k], where `rows` is data."""
+    if not len(rows):
+        return namespace(weights, rows).zeros(rows.shape[1:], rows.dtype)
+    product = np.matmul if namespace(weights, rows) is np else _jax_weighted_rows()
+    return product(weights, rows.reshape(len(rows), -1)).reshape(rows.shape[1:])
+
+
+@functools.cache
+def _jax_weighted_rows() -> Any:
+    """JAX's own derivative of this product would transpose the data in every gradient."""
+    import jax
+
+    function = jax.custom_vjp(lambda weights, rows: stored(weights @ rows))
+    function.defvjp(
+        lambda weights, rows: (function(weights, rows), rows),
+        lambda rows, grad: (rows @ stored(grad), None),
+    )
+    return function

@@ -5,17 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jointfit.catalog.backend import Array, namespace
+from jointfit.catalog.backend import Array, namespace, stored, weighted_rows
 from jointfit.catalog.priors import Prior, prior
-from jointfit.catalog.splines import b_splines, independent_wiggles, rounded
+from jointfit.catalog.splines import b_splines, penalised_basis, rounded
 
 
 class Coefficient(NamedTuple):
     term: str
-    prior: Prior | None  # None for a wiggle, whose spread is itself a parameter
+    prior: Prior | None  # None for a penalised one, whose SD is itself a parameter
     positive: bool = False
     centre: float = 0.0  # of the basis function that it multiplies
-    information: float = 0.0  # for a wiggle, per event
+    information: float = 0.0  # for a penalised one, per event
 
 
 class Baseline:
@@ -25,6 +25,7 @@ class Baseline:
     """
 
     has_knots = False
+    equation = "Intercept"
     # h0 behaves as t^(coefficient - 1) at t = 0, which quadrature has to know.
     power_law = False
 
@@ -44,11 +45,14 @@ class Baseline:
 
     def curve(self, coefficients: Array, basis: Array) -> Array:
         """`coefficients` is [function, row or 1] and `basis` is [function, node, row or 1]."""
-        return (coefficients[:, None] * basis).sum(0)
+        if coefficients.shape[1] == 1:
+            return weighted_rows(coefficients[:, 0], basis)
+        return sum((own * row for own, row in zip(coefficients, basis, strict=True)), 0.0)
 
 
 class Weibull(Baseline):
     power_law = True
+    equation = "Intercept + log(shape) + (shape − 1) log t"
 
     def learn(
         self, events: np.ndarray, origin: float, end: float, knots: int | Sequence[float] | None
@@ -63,13 +67,15 @@ class Weibull(Baseline):
 
     def curve(self, coefficients: Array, basis: Array) -> Array:
         shape = coefficients[0]
-        return namespace(shape).log(shape) + (shape - 1) * basis[0]
+        level, slope = stored((namespace(shape).log(shape), shape - 1))
+        return level + slope * basis[0]
 
 
 class Piecewise(Baseline):
     """Constant on each interval (knot, next knot]. The Intercept is the first one's level."""
 
     has_knots = True
+    equation = "Intercept + a step function of time"
 
     def learn(
         self, events: np.ndarray, origin: float, end: float, knots: int | Sequence[float] | None
@@ -107,6 +113,7 @@ class PSpline(Baseline):
     """Cubic B-splines with a second-difference penalty; constant beyond the last follow-up."""
 
     has_knots = True
+    equation = "Intercept + a penalised spline"
 
     def learn(
         self, events: np.ndarray, origin: float, end: float, knots: int | Sequence[float] | None
@@ -131,19 +138,19 @@ class PSpline(Baseline):
         trend = (index - (index @ basis).mean()) / (index @ basis).std()
         differences = np.diff(np.eye(len(basis)), 2, axis=0)
         free = np.stack([np.ones(len(basis)), trend])
-        wiggles = independent_wiggles(differences.T @ differences, basis, free)
+        penalised = penalised_basis(differences.T @ differences, basis, free)
         return {
             "knots": padded.tolist(),
-            "mixing": np.vstack([trend, wiggles]).tolist(),
-            "information": ((wiggles @ basis) ** 2).mean(1).tolist(),
+            "mixing": np.vstack([trend, penalised]).tolist(),
+            "information": ((penalised @ basis) ** 2).mean(1).tolist(),
         }
 
     def coefficients(self, state: dict[str, Any]) -> list[Coefficient]:
-        wiggles = [
+        penalised = [
             Coefficient(f"baseline[{k + 1}]", None, information=information)
             for k, information in enumerate(state["information"])
         ]
-        return [Coefficient("baseline[trend]", prior("normal", 0, 2.5)), *wiggles]
+        return [Coefficient("baseline[trend]", prior("normal", 0, 2.5)), *penalised]
 
     def basis(self, state: dict[str, Any], t: np.ndarray) -> np.ndarray:
         knots = np.array(state["knots"])

@@ -6,7 +6,7 @@ columns that come with a measurement (the number of trials, detection limits).
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -19,38 +19,57 @@ Known: TypeAlias = Mapping[str, Array]
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
-class Scalar(NamedTuple):
-    """A positive parameter of a family. Without a prior it is in the response's units."""
+class Link(NamedTuple):
+    name: str
+    inverse: Callable[[Array], Array]
+    least_scale: float  # of a predictor, for default priors; 0 where the data decide alone
+
+
+IDENTITY = Link("", lambda eta: eta, 0.0)
+LOG = Link("log", lambda eta: namespace(eta).exp(eta), 1.0)
+LOGIT = Link("logit", expit, 2.0)
+
+
+class Auxiliary(NamedTuple):
+    """A family's own parameter. Without a prior, it is in the predictor's units."""
 
     term: str
     prior: Prior | None = None
     start: float = 0.5
+    link: Link = LOG  # of its formula, if it has one
+
+    @property
+    def predictor(self) -> str:
+        return f"{self.link.name}_{self.term}"
 
 
 @dataclass(frozen=True)
 class Family:
     log_density: Callable[[Array, Array, Extra, Known], Array]
     draw: Callable[[np.random.Generator, Array, Extra, Known], Array]
-    mean: Callable[[Array, Extra], Array] = lambda eta, extra: eta
+    link: Link = IDENTITY
     # A rough, finite value of eta for each measurement.
-    link: Callable[[Array, Known], Array] = lambda y, known: y
+    rough: Callable[[Array, Known], Array] = lambda y, known: y
     in_support: Callable[[Array, Known], Array] = lambda y, known: np.isfinite(y)
     support: str = "finite numbers"
-    extras: tuple[Scalar, ...] = ()
-    # The plausible spread of eta. None when eta has the response's units.
-    spread: float | None = None
+    extras: tuple[Auxiliary, ...] = ()
     known: tuple[str, ...] = ()
+    # The mean, where it is not the inverse link, and what the link is of instead.
+    own_mean: Callable[[Array, Extra], Array] | None = None
+    linked: str = "mean"
     # The levels are ordered, and one cutpoint between each pair stands in for the intercept.
     ordered: bool = False
     discrete: bool = False
+    log_concave: bool = True  # in eta. Otherwise a subject's posterior may have several modes.
 
+    def mean(self, eta: Array, extra: Extra) -> Array:
+        return self.own_mean(eta, extra) if self.own_mean else self.link.inverse(eta)
 
-def _exp(eta: Array, extra: Extra = ()) -> Array:
-    return namespace(eta).exp(eta)
-
-
-def _probability(eta: Array, extra: Extra = ()) -> Array:
-    return expit(eta)
+    def equation(self, name: str, response: str, eta: str) -> str:
+        if self.ordered:
+            return f"logit P({response} ≤ k) = cutpoint k − ({eta})"
+        linked = f"{self.link.name}({self.linked})" if self.link.name else self.linked
+        return f"{response} ~ {name}, with {linked} = {eta}"
 
 
 def _is_count(y: Array, known: Known) -> Array:
@@ -72,6 +91,16 @@ def _draw_gaussian(rng: np.random.Generator, eta: Array, extra: Extra, known: Kn
     return np.clip(y, known.get("lower", -np.inf), known.get("upper", np.inf))
 
 
+def _logs(known: Known) -> Known:
+    return {side: namespace(limit).log(limit) for side, limit in known.items()}
+
+
+def _lognormal(y: Array, eta: Array, extra: Extra, known: Known) -> Array:
+    log = namespace(y, eta).log(y)
+    measured = (y > known.get("lower", 0)) & (y < known.get("upper", np.inf))
+    return _gaussian(log, eta, extra, _logs(known)) - measured * log
+
+
 def _student(y: Array, eta: Array, extra: Extra, known: Known) -> Array:
     xp, gammaln, (sigma, nu) = namespace(eta), special(eta).gammaln, extra
     constant = gammaln((nu + 1) / 2) - gammaln(nu / 2) - 0.5 * xp.log(nu * math.pi) - xp.log(sigma)
@@ -87,8 +116,18 @@ def _binomial(y: Array, eta: Array, extra: Extra, known: Known) -> Array:
     return y * eta - n * softplus(eta) + gammaln(n + 1) - gammaln(y + 1) - gammaln(n - y + 1)
 
 
+def _beta_binomial(y: Array, eta: Array, extra: Extra, known: Known) -> Array:
+    gammaln, n, (precision,) = special(eta).gammaln, known["trials"], extra
+
+    def rising(start: Array, count: Array) -> Array:
+        return gammaln(start + count) - gammaln(start) - gammaln(count + 1)
+
+    a, b = precision * expit(eta), precision * expit(-eta)
+    return rising(a, y) + rising(b, n - y) - rising(precision, n)
+
+
 def _poisson(y: Array, eta: Array, extra: Extra, known: Known) -> Array:
-    return y * eta - _exp(eta) - special(eta).gammaln(y + 1)
+    return y * eta - LOG.inverse(eta) - special(eta).gammaln(y + 1)
 
 
 def _negative_binomial(y: Array, eta: Array, extra: Extra, known: Known) -> Array:
@@ -138,84 +177,100 @@ def _draw_ordinal(rng: np.random.Generator, eta: Array, cuts: Extra, known: Know
 
 
 _DISPERSION = prior("lognormal", 1.5, 2)
+_BINOMIAL = Family(
+    _binomial,
+    lambda rng, eta, extra, known: rng.binomial(known["trials"].astype(int), expit(eta)),
+    link=LOGIT,
+    rough=lambda y, known: np.log((y + 0.5) / (known["trials"] - y + 0.5)),
+    in_support=lambda y, known: _is_count(y, known) & _is_count(known["trials"] - y, known),
+    support="whole numbers from 0 to a whole number of trials",
+    known=("trials",),
+    discrete=True,
+)
 
 FAMILIES = {
     "gaussian": Family(
-        _gaussian, _draw_gaussian, extras=(Scalar("sigma"),), known=("lower", "upper")
+        _gaussian, _draw_gaussian, extras=(Auxiliary("sigma"),), known=("lower", "upper")
+    ),
+    "lognormal": Family(
+        _lognormal,
+        lambda rng, eta, extra, known: np.exp(_draw_gaussian(rng, eta, extra, _logs(known))),
+        link=LOG,
+        rough=lambda y, known: np.log(y),
+        in_support=lambda y, known: y > 0,
+        support="numbers above 0",
+        extras=(Auxiliary("sigma"),),
+        known=("lower", "upper"),
+        own_mean=lambda eta, extra: LOG.inverse(eta + extra[0] ** 2 / 2),
+        linked="median",
     ),
     "student_t": Family(
         _student,
         lambda rng, eta, extra, known: eta + extra[0] * rng.standard_t(extra[1], np.shape(eta)),
-        extras=(Scalar("sigma"), Scalar("nu", prior("gamma", 2, 0.1), 8.0)),
+        extras=(Auxiliary("sigma"), Auxiliary("nu", prior("gamma", 2, 0.1), 8.0)),
+        log_concave=False,
     ),
     "bernoulli": Family(
         _bernoulli,
         lambda rng, eta, extra, known: rng.binomial(1, expit(eta)),
-        mean=_probability,
-        link=lambda y, known: 2 * y - 1,
+        link=LOGIT,
+        rough=lambda y, known: 2 * y - 1,
         in_support=lambda y, known: (y == 0) | (y == 1),
         support="0 and 1",
-        spread=2.0,
         discrete=True,
     ),
-    "binomial": Family(
-        _binomial,
-        lambda rng, eta, extra, known: rng.binomial(known["trials"].astype(int), expit(eta)),
-        mean=_probability,
-        link=lambda y, known: np.log((y + 0.5) / (known["trials"] - y + 0.5)),
-        in_support=lambda y, known: _is_count(y, known) & _is_count(known["trials"] - y, known),
-        support="whole numbers from 0 to a whole number of trials",
-        spread=2.0,
-        known=("trials",),
-        discrete=True,
+    "binomial": _BINOMIAL,
+    "beta_binomial": replace(
+        _BINOMIAL,
+        log_density=_beta_binomial,
+        draw=lambda rng, eta, extra, known: rng.binomial(
+            known["trials"].astype(int), _draw_beta(rng, eta, extra, known)
+        ),
+        extras=(Auxiliary("precision", _DISPERSION, 5.0),),
     ),
     "poisson": Family(
         _poisson,
         lambda rng, eta, extra, known: rng.poisson(np.exp(eta)),
-        mean=_exp,
-        link=lambda y, known: np.log(y + 0.5),
+        link=LOG,
+        rough=lambda y, known: np.log(y + 0.5),
         in_support=_is_count,
         support="whole numbers from 0",
-        spread=1.0,
         discrete=True,
     ),
     "negative_binomial": Family(
         _negative_binomial,
         lambda rng, eta, extra, known: rng.poisson(rng.gamma(extra[0], np.exp(eta) / extra[0])),
-        mean=_exp,
-        link=lambda y, known: np.log(y + 0.5),
+        link=LOG,
+        rough=lambda y, known: np.log(y + 0.5),
         in_support=_is_count,
         support="whole numbers from 0",
-        extras=(Scalar("size", _DISPERSION, 3.0),),
-        spread=1.0,
+        extras=(Auxiliary("size", _DISPERSION, 3.0),),
         discrete=True,
     ),
     "gamma": Family(
         _gamma,
         lambda rng, eta, extra, known: rng.gamma(extra[0], np.exp(eta) / extra[0]),
-        mean=_exp,
-        link=lambda y, known: np.log(y),
+        link=LOG,
+        rough=lambda y, known: np.log(y),
         in_support=lambda y, known: y > 0,
         support="numbers above 0",
-        extras=(Scalar("shape", _DISPERSION, 3.0),),
-        spread=1.0,
+        extras=(Auxiliary("shape", _DISPERSION, 3.0),),
     ),
     "beta": Family(
         _beta,
         _draw_beta,
-        mean=_probability,
-        link=lambda y, known: np.clip(np.log(y) - np.log1p(-y), -4, 4),
+        link=LOGIT,
+        rough=lambda y, known: np.clip(np.log(y) - np.log1p(-y), -4, 4),
         in_support=lambda y, known: (y > 0) & (y < 1),
         support="numbers strictly between 0 and 1",
-        extras=(Scalar("precision", _DISPERSION, 5.0),),
-        spread=2.0,
+        extras=(Auxiliary("precision", _DISPERSION, 5.0),),
     ),
     "ordinal": Family(
         _ordinal,
         _draw_ordinal,
-        mean=lambda eta, cuts: 1.0 + sum(expit(eta - cut) for cut in cuts),
-        link=lambda y, known: 0 * y,
-        spread=2.0,
+        link=LOGIT,
+        own_mean=lambda eta, cuts: 1.0 + sum(expit(eta - cut) for cut in cuts),
+        rough=lambda y, known: 0 * y,
         ordered=True,
         discrete=True,
     ),

@@ -39,12 +39,12 @@ def b_splines(x: np.ndarray, knots: np.ndarray, degree: int, derivative: int = 0
     return basis
 
 
-def independent_wiggles(penalty: np.ndarray, basis: np.ndarray, free: np.ndarray) -> np.ndarray:
+def penalised_basis(penalty: np.ndarray, basis: np.ndarray, free: np.ndarray) -> np.ndarray:
     """Recombine a penalised basis so that its prior and its information are both diagonal.
 
     `basis` [function, point] is evaluated where the information lies, and `free` holds the
-    coefficient vectors that the penalty ignores. Returns a matrix [wiggle, function]. Over the
-    points, the wiggles are orthogonal to each other and to the free curves, and their mean
+    coefficient vectors that the penalty ignores. Returns a matrix [new, function]. Over the
+    points, the new ones are orthogonal to each other and to the free curves, and their mean
     squares sum to 1: with independent N(0, s²) coefficients, s is the curve's typical distance
     from the free curves.
     """

@@ -39,7 +39,7 @@ def check(
     """
     if by is not None and table != "predictive":
         raise InputError("--by goes with --table predictive.")
-    if visits is not None:
+    if visits is not None or (source.suffix.lower() == ".toml" and subjects is not None):
         if table != "checks":
             raise InputError(f"--table {table} needs a saved fit.")
         model = jf.JointModel.from_toml(source)

@@ -48,7 +48,12 @@ def demo(
 
 
 def audit(
-    model: Path, /, *, visits: list[str], subjects: Path | None = None, format: Format = "table"
+    model: Path,
+    /,
+    *,
+    visits: list[str] | None = None,
+    subjects: Path | None = None,
+    format: Format = "table",
 ) -> None:
     """Read the files as `fit` would, and say what is used and left out.
 
@@ -69,7 +74,7 @@ def fit(
     model: Path,
     /,
     *,
-    visits: list[str],
+    visits: list[str] | None = None,
     subjects: Path | None = None,
     out: Path,
     seed: int | None = None,

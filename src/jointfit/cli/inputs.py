@@ -18,15 +18,19 @@ def number_or_text(given: str) -> Any:
         return given
 
 
-def visit_files(given: list[str], markers: list[str]) -> tuple[Path | dict[str, Path], list[Path]]:
+def visit_files(
+    given: list[str] | None, markers: list[str]
+) -> tuple[Path | dict[str, Path] | None, list[Path]]:
     """The visits as `fit` takes them, and the files that they name."""
+    if not given:
+        return None, []
     pairs = (item.partition("=") for item in given)
     named = {name: Path(path) for name, _, path in pairs if name in markers and path}
     if len(named) == len(given):
         return named, list(named.values())
     if len(given) > 1:
         raise InputError(
-            f"Give one --visits file, or one for each marker, as in --visits {markers[0]}=FILE."
+            "Give one --visits file, or one for each marker, as in --visits MARKER=FILE."
         )
     return Path(given[0]), [Path(given[0])]
 

@@ -12,7 +12,7 @@ from jointfit.display.text import as_text
 if TYPE_CHECKING:
     import pandas as pd
 
-    from jointfit.predictor import Predictor
+    from jointfit.api.predictor import Predictor
 
 Format: TypeAlias = Annotated[
     Literal["table", "csv", "json"], Parameter(help="How to print the table.")

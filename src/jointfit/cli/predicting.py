@@ -24,7 +24,7 @@ def predict(
     with_effects: bool = False,
     extrapolate: bool = False,
     level: float = 0.95,
-    draws: int = 256,
+    draws: int = 16,
     confirmed: list[str] | None = None,
     format: Format = "table",
 ) -> int:
@@ -42,10 +42,10 @@ def predict(
         extrapolate: Allow a horizon past the study's last follow-up.
         confirmed: A guard's name, to let data pass that it doubts.
         level: The probability of the intervals.
-        draws: How many posterior draws to use.
+        draws: How many draws calibrate the integral. The interval is always of all of them.
     """
     model = jf.load(fit)
-    tables = visit_files(visits, list(model.model.markers))[0] if visits else None
+    tables = visit_files(visits, list(model.model.markers))[0]
     options: dict[str, Any] = {
         "landmark": number_or_text(landmark),
         "ahead": ahead,
@@ -108,7 +108,7 @@ def validate(
         confirmed: A guard's name, to let new data pass that it doubts.
     """
     model = load_fit(fit)
-    tables = visit_files(visits, list(model.model.markers))[0] if visits else None
+    tables = visit_files(visits, list(model.model.markers))[0]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ConvergenceWarning)
         show(

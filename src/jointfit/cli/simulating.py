@@ -1,6 +1,7 @@
 """The command `simulate`."""
 
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,8 +17,8 @@ def simulate(
     /,
     *,
     subjects: str,
-    follow_up: str,
-    out_visits: Path,
+    follow_up: str | None = None,
+    out_visits: Path | None = None,
     out_subjects: Path,
     times: Annotated[list[float] | None, Numbers] = None,
     schedule: Path | None = None,
@@ -44,17 +45,17 @@ def simulate(
     """
     from jointfit.files import replacing, require_writable
 
-    if (times is None) == (schedule is None) or (prior and parameters):
+    if (times and schedule) or (prior and parameters):
         raise InputError(
             "Give one of --times and --schedule, and at most one of --parameters and --prior."
         )
-    if out_visits.resolve() == out_subjects.resolve():
+    if out_visits and out_visits.resolve() == out_subjects.resolve():
         raise InputError("--out-visits and --out-subjects must be different files.")
-    for out in (out_visits, out_subjects):
+    for out in filter(None, (out_visits, out_subjects)):
         require_writable(out, [source, subjects, schedule, parameters])
     plan: dict[str, Any] = {
         "visits": schedule or times,
-        "follow_up": number_or_text(follow_up),
+        "follow_up": follow_up and number_or_text(follow_up),
         "dropout": dropout,
         "seed": seed,
     }
@@ -71,12 +72,14 @@ def simulate(
         study = fit.simulate(people, **plan)
     else:
         raise InputError("To simulate from a model file, give --parameters or --prior.")
-    with (
-        replacing(out_visits, private=True) as visits_file,  # they copy the subjects' covariates
-        replacing(out_subjects, private=True) as subjects_file,
-    ):
-        visits_file.write_text(as_csv(study.visits), encoding="utf-8")
-        subjects_file.write_text(as_csv(study.subjects), encoding="utf-8")
+    if len(study.visits) and out_visits is None:
+        raise InputError("Give --out-visits.")
+    with ExitStack() as files:  # both or neither; private, since they copy subjects' covariates
+        for path, table in ((out_visits, study.visits), (out_subjects, study.subjects)):
+            if path is not None:
+                files.enter_context(replacing(path, private=True)).write_text(
+                    as_csv(table), "utf-8"
+                )
     print(
         f"Wrote {len(study.random_effects)} subjects and {len(study.visits)} visits.",
         file=sys.stderr,

@@ -1,17 +1,16 @@
 """From the user's tables to a `Study` and its audit."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from jointfit.data.agreement import require_agreement
 from jointfit.data.audit import Audit, audit
 from jointfit.data.clock import on_the_clock
-from jointfit.data.guards.doubt import Reading
+from jointfit.data.guards.doubt import Fitted, Reading
 from jointfit.data.guards.run import guard_study, guard_tables
 from jointfit.data.measurements import read_measurements
 from jointfit.data.profile import held_columns, observed_levels
-from jointfit.data.records import Episodes, read_records, without_empty_rows
+from jointfit.data.records import Spells, read_records, without_empty_rows
 from jointfit.data.sources import IncompleteError, Sources, Visits, link
 from jointfit.data.study import Study
 from jointfit.data.table import TableLike
@@ -24,9 +23,9 @@ from jointfit.spec.wording import require_clear_formulas
 
 def assemble(
     spec: ModelSpec,
-    visits: Visits,
+    visits: Visits | None,
     subjects: TableLike | None,
-    fitted: Mapping[str, Any] | None = None,
+    fitted: Fitted | None = None,
     confirmed: Sequence[str] | None = None,
 ) -> tuple[Study, Audit]:
     """For validation, `fitted` holds the model's constants, and `confirmed` adds to its own."""
@@ -62,21 +61,21 @@ def assemble(
 
 
 def _read(spec: ModelSpec, sources: Sources) -> tuple[Study, dict[str, Counter[str]]]:
-    episodes = Episodes.of(spec, sources, has_starts=True)
-    records = read_records(episodes)
+    spells = Spells.of(spec, sources, has_starts=True)
+    records = read_records(spells)
     markers, left_out = {}, {}
     for name in spec.markers:
         markers[name], left_out[name] = read_measurements(
             spec, sources, name, records.upper, spec.late_visits
         )
     outcomes = {
-        name: episodes.column(name, may_be_missing=True)[episodes.is_last]
+        name: spells.column(name, may_be_missing=True)[spells.is_last]
         for event in spec.events.values()
         for node in event.surv.parts
         for name in columns_in(node)
     }
     levels = declared_levels(spec, sources)
-    return Study(sources.ids, markers, episodes.covariates(), records, outcomes, levels), left_out
+    return Study(sources.ids, markers, spells.covariates(), records, outcomes, levels), left_out
 
 
 def declared_levels(spec: ModelSpec, sources: Sources) -> dict[str, list[str]]:

@@ -88,8 +88,12 @@ class _Rough(_Exact):
 def _described(spec: ModelSpec, study: Study, style: type[_Exact]) -> dict[str, dict[str, Any]]:
     records = study.records
     censored = records.cause == NO_EVENT
-    subjects: dict[str, Any] = {"used": len(study), "censored": int(censored.sum())}
-    subjects["end of follow-up"] = style.range(records.upper)
+    subjects: dict[str, Any] = {"used": len(study)}
+    if spec.events:
+        subjects |= {
+            "censored": int(censored.sum()),
+            "end of follow-up": style.range(records.upper),
+        }
     if spec.dated:
         subjects["dates read as"] = f"{spec.dates['unit']} since '{spec.dates['origin']}'"
     if spec.surv.entry is not None:
@@ -103,12 +107,12 @@ def _described(spec: ModelSpec, study: Study, style: type[_Exact]) -> dict[str, 
     sections = {SUBJECTS: subjects}
 
     for k, name in enumerate(spec.events):
-        struck = records.cause == k
-        times = records.exit[struck & (records.upper == records.exit)]
+        has_event = records.cause == k
+        times = records.exit[has_event & (records.upper == records.exit)]
         counts = np.unique(times, return_counts=True)[1]
         sections[name] = {
-            "events": int(struck.sum()),
-            "status read as": "; ".join(_status_reading(spec, study, name, struck, style.hides)),
+            "events": int(has_event.sum()),
+            "status read as": "; ".join(_status_reading(spec, study, name, has_event, style.hides)),
             "events tied with another": int(counts[counts > 1].sum()),
             "censorings tied with an event": int(np.isin(records.exit[censored], times).sum()),
         }
@@ -128,6 +132,8 @@ def _described(spec: ModelSpec, study: Study, style: type[_Exact]) -> dict[str, 
             "repeats of a visit's time": int((~last[:-1] & (np.diff(visits.time) == 0)).sum()),
             "last visit, as a share of follow-up": style.range(share) if len(share) else "none",
         }
+        if not spec.events:
+            del sections[name]["last visit, as a share of follow-up"]
         if covariates.paths:
             sections[name]["carried forward between visits"] = listing(covariates.paths)
 
@@ -164,13 +170,13 @@ def _counts(spec: ModelSpec, column: str, values: np.ndarray, hides: bool) -> st
 
 
 def _status_reading(
-    spec: ModelSpec, study: Study, name: str, struck: np.ndarray, hides: bool
+    spec: ModelSpec, study: Study, name: str, has_event: np.ndarray, hides: bool
 ) -> Iterator[str]:
     status, records = spec.events[name].surv.status, study.records
     if status is None:
         within = records.upper > records.exit
         left = within & (records.exit == records.entry)
-        exact, between = (struck & ~within).sum(), (within & ~left).sum()
+        exact, between = (has_event & ~within).sum(), (within & ~left).sum()
         yield f"{exact} exact, {left.sum()} left-censored, {between} in an interval"
         return
     columns = columns_in(status)
@@ -178,5 +184,5 @@ def _status_reading(
     if len(columns) > 1 or len(set(values)) > 12:
         yield f"an event where {status.text}"
         return
-    for meaning, where in (("event", struck), ("no event", ~struck)):
+    for meaning, where in (("event", has_event), ("no event", ~has_event)):
         yield f"{meaning}: {_counts(spec, columns[0], values[where], hides) or 'nobody'}"

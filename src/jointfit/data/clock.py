@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from jointfit.data.dates import elapsed, looks_like_a_date, read_dates
+from jointfit.data.cleaning.dates import elapsed, looks_like_a_date, read_dates
 from jointfit.data.sources import Linked, Sources
 from jointfit.data.table import Table
 from jointfit.data.wanted import Wanted

@@ -1,18 +1,18 @@
 """What is known about subjects at a landmark time, and nothing that came later."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from jointfit.data.agreement import require_agreement
 from jointfit.data.clock import on_the_clock
-from jointfit.data.guards.doubt import Reading
+from jointfit.data.guards.doubt import Fitted, Reading
 from jointfit.data.guards.run import guard_study, guard_tables
 from jointfit.data.measurements import read_measurements
-from jointfit.data.records import Episodes, without_empty_rows
+from jointfit.data.records import Spells, without_empty_rows
 from jointfit.data.sources import IncompleteError, Linked, Sources, Visits, link
 from jointfit.data.study import NO_EVENT, Covariates, Measurements, Records, Rows, Study
 from jointfit.data.table import TableLike
@@ -38,18 +38,17 @@ def read_history(
     visits: Visits | None,
     subjects: TableLike | None,
     landmark: float | str,
-    fitted: Mapping[str, Any],
+    fitted: Fitted,
     confirmed: Sequence[str] = (),
 ) -> History:
-    """`fitted` holds the model's constants."""
-    origin = fitted["origin"]
+    origin = fitted.origin
     require_no_outcome_on_the_right(spec)
     if landmark != LAST and not (is_number(landmark) and float(landmark) >= origin):
         raise InputError(
             f"The landmark is one number on the study's clock, from {origin:g} on, or '{LAST}' for "
             "each subject's last visit."
         )
-    if visits is None or (isinstance(visits, pd.DataFrame) and visits.empty):
+    if spec.markers and (visits is None or (isinstance(visits, pd.DataFrame) and visits.empty)):
         if subjects is None:
             raise InputError("Give the visits, or the subjects if nobody has been measured yet.")
         responses = spec.long or [
@@ -78,9 +77,9 @@ def read_history(
             "without it."
         ) from None
     ended, notes = np.zeros(len(study), bool), np.full(len(study), note, object)
-    for name, followed, struck in outcomes:
+    for name, followed, has_event in outcomes:
         notes[(followed < study.records.exit) & ~ended] = "not followed to the landmark"
-        gone = struck <= study.records.exit
+        gone = has_event <= study.records.exit
         ended[gone], notes[gone] = True, f"had the event '{name}' by the landmark"
     return History(study, ended, notes)
 
@@ -88,7 +87,7 @@ def read_history(
 class _Outcome(NamedTuple):
     event: str
     followed: np.ndarray  # until when; NaN if the table does not say
-    struck: np.ndarray  # when; NaN if never
+    has_event: np.ndarray  # when; NaN if never
 
 
 def _outcomes(spec: ModelSpec, sources: Sources) -> Iterator[_Outcome]:
@@ -102,10 +101,10 @@ def _outcomes(spec: ModelSpec, sources: Sources) -> Iterator[_Outcome]:
         if not known.any() or is_text(time := on_columns(stop, table.values, spec.functions)):
             continue
         had = known & (on_columns(status, table.values, spec.functions) == 1 if status else True)
-        followed, struck = np.full((2, len(sources.ids)), np.nan)
+        followed, has_event = np.full((2, len(sources.ids)), np.nan)
         np.fmax.at(followed, subject, time)
-        np.fmin.at(struck, subject[had], time[had])
-        yield _Outcome(name, followed, struck)
+        np.fmin.at(has_event, subject[had], time[had])
+        yield _Outcome(name, followed, has_event)
 
 
 def _until(linked: Linked, column: str, end: np.ndarray) -> Linked:
@@ -121,7 +120,7 @@ def _without_later_rows(
 ) -> Sources:
     """In one table, the visits are the subjects' rows too. Each spell keeps at least its first."""
     table, subject = sources.subjects
-    time, spell = table.values(spec.time), Episodes.of(spec, sources, has_starts).of_row
+    time, spell = table.values(spec.time), Spells.of(spec, sources, has_starts).of_row
     if is_text(time):
         return sources
     first = np.full(spell.max() + 1, np.inf)
@@ -148,8 +147,8 @@ def _read(spec: ModelSpec, sources: Sources, landmark: float | str, origin: floa
         name: read_measurements(spec, sources, name, end, "keep")[0] for name in spec.markers
     }
 
-    episodes = Episodes.of(spec, sources, has_starts)
-    entry = np.maximum(episodes.start[np.roll(episodes.is_last, 1)], origin)
+    spells = Spells.of(spec, sources, has_starts)
+    entry = np.maximum(spells.start[np.roll(spells.is_last, 1)], origin)
     if landmark == LAST:
         end = entry.copy()
         for marker in markers.values():
@@ -159,15 +158,15 @@ def _read(spec: ModelSpec, sources: Sources, landmark: float | str, origin: floa
             f"The landmark is before the entry of {sources.named(np.flatnonzero(entry > end))}. "
             f"Leave them out, or choose a later landmark or '{LAST}'."
         )
-    late = (episodes.start > end[episodes.subject])[episodes.of_row]
+    late = (spells.start > end[spells.subject])[spells.of_row]
     if has_starts and late.any():
-        episodes = Episodes.of(
+        spells = Spells.of(
             spec, replace(sources, subjects=sources.subjects.take(~late)), has_starts
         )
     study = Study(
         sources.ids,
         markers,
-        episodes.covariates(),
+        spells.covariates(),
         Records(entry, end, end, np.full(n, NO_EVENT)),
         {},
         {},

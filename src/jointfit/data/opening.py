@@ -4,12 +4,12 @@ from os import PathLike
 
 import pandas as pd
 
-from jointfit.data.codes import with_labels, without_missing_codes
-from jointfit.data.dates import holds_dates, read_dates
-from jointfit.data.formats.read import read_sheet
+from jointfit.data.cleaning.codes import with_labels, without_missing_codes
+from jointfit.data.cleaning.dates import holds_dates, read_dates
+from jointfit.data.cleaning.wide import lengthened
+from jointfit.data.readers.read import read_sheet
 from jointfit.data.table import Table, TableLike
 from jointfit.data.wanted import Use, Wanted
-from jointfit.data.wide import lengthened
 from jointfit.spec.tables import DAYS_IN
 
 

@@ -9,10 +9,10 @@ import pandas as pd
 
 from jointfit.data.assemble import declared_levels
 from jointfit.data.clock import on_the_clock, planned_origins
-from jointfit.data.formats.read import is_table
 from jointfit.data.measurements import read_covariates
 from jointfit.data.opening import open_table
-from jointfit.data.records import Episodes
+from jointfit.data.readers.read import is_table
+from jointfit.data.records import Spells
 from jointfit.data.sources import link
 from jointfit.data.study import NO_EVENT, Measurements, Records, Rows, Study
 from jointfit.data.table import Table, TableLike
@@ -37,7 +37,10 @@ class Plan:
 
 
 def read_plan(
-    spec: ModelSpec, subjects: TableLike | int, schedule: Schedule, follow_up: float | str
+    spec: ModelSpec,
+    subjects: TableLike | int,
+    schedule: Schedule | None,
+    follow_up: float | str | None,
 ) -> Plan:
     """`follow_up` is a length from entry, or a column that holds the time at which it ends."""
     require_clear_formulas(spec)
@@ -55,33 +58,39 @@ def read_plan(
         roster = replace(
             roster, frame=roster.frame.assign(**{subject_id: np.arange(1, len(roster.frame) + 1)})
         )
+    if schedule is None:
+        if spec.markers:
+            raise InputError("Give the visits: times since entry, or a table of ids and times.")
+        schedule = []
     if not is_table(schedule):
         schedule = _everyones_schedule(wanted, roster, np.array(schedule, float, ndmin=1))
     given = link(wanted, schedule, roster)  # type: ignore[arg-type]
     sources = on_the_clock(wanted, given)
-    episodes = Episodes.of(spec, sources, has_starts=True)
-    entry = episodes.start[np.roll(episodes.is_last, 1)]
-    if not isinstance(follow_up, str) and not is_number(follow_up):
+    spells = Spells.of(spec, sources, has_starts=True)
+    entry = spells.start[np.roll(spells.is_last, 1)]
+    table, subject = linked = next(iter(sources.visits.values()))
+    time = table.values(spec.time)
+    if is_text(time) or not np.isfinite(time).all():
+        raise InputError(f"The schedule needs a number for '{spec.time}' in every row.")
+    if follow_up is None and not spec.events:
+        follow_up = float(time.max(initial=0) - entry.min()) or 1.0
+    if follow_up is None or not (isinstance(follow_up, str) or is_number(follow_up)):
         raise InputError("'follow_up' is a length of time, or the name of a column of end times.")
     end = (
-        episodes.column(follow_up)[episodes.is_last]
+        spells.column(follow_up)[spells.is_last]
         if isinstance(follow_up, str)
         else entry + follow_up
     )
     if is_text(end) or not (np.isfinite(end) & (end > entry)).all():
         raise InputError("Every subject's follow-up must end at a finite time after their entry.")
 
-    table, subject = linked = next(iter(sources.visits.values()))
-    time = table.values(spec.time)
-    if is_text(time) or not np.isfinite(time).all():
-        raise InputError(f"The schedule needs a number for '{spec.time}' in every row.")
     order, markers = np.lexsort((time, subject)), {}
     for name in spec.markers:
         covariates, columns = read_covariates(spec, sources, name, linked, np.ones(len(time), bool))
         markers[name] = Measurements(Rows(subject, time, columns).where(order), covariates)
     records = Records(entry, end, end, np.full(len(end), NO_EVENT))
     study = Study(
-        sources.ids, markers, episodes.covariates(), records, {}, declared_levels(spec, sources)
+        sources.ids, markers, spells.covariates(), records, {}, declared_levels(spec, sources)
     )
     written = {c for marker in spec.markers.values() for c in columns_in(marker.response)}
     outcomes = {
@@ -89,8 +98,8 @@ def read_plan(
     }
     return Plan(
         study,
-        _without(given.subjects.table, outcomes).iloc[np.argsort(episodes.of_row)],
-        Rows(episodes.subject, episodes.start, {}),
+        _without(given.subjects.table, outcomes).iloc[np.argsort(spells.of_row)],
+        Rows(spells.subject, spells.start, {}),
         _without(table, written).iloc[order],
         Rows(subject[order], time[order], {}),
         planned_origins(spec, given) if spec.dated else None,
@@ -110,10 +119,10 @@ def _everyones_schedule(wanted: Wanted, roster: Table, times: np.ndarray) -> pd.
     spec = wanted.spec
     subject_id = spec.roster_id
     sources = on_the_clock(wanted, link(wanted, pd.DataFrame({spec.id: []}), roster))
-    episodes = Episodes.of(spec, sources, has_starts=True)
-    first = np.argsort(episodes.of_row)[np.roll(episodes.is_last, 1)]
+    spells = Spells.of(spec, sources, has_starts=True)
+    first = np.argsort(spells.of_row)[np.roll(spells.is_last, 1)]
     ids = sources.subjects.table.cells(subject_id).to_numpy()[first]
-    entry = episodes.start[episodes.of_row[first]]
+    entry = spells.start[spells.of_row[first]]
     return pd.DataFrame(
         {spec.id: np.repeat(ids, len(times)), spec.time: (entry[:, None] + times).ravel()}
     )

@@ -33,7 +33,8 @@ class Held(NamedTuple):
 
 def held_columns(spec: ModelSpec, study: Study) -> list[Held]:
     """Each covariate once, and the columns of each response."""
-    everyone, found = np.arange(len(study)), {}
+    everyone = np.arange(len(study))
+    found: dict[str, Held] = {}
 
     def add(name: str, marker: str, subject: np.ndarray, values: np.ndarray) -> None:
         known = ~pd.isna(values)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from jointfit.catalog.splines import rounded
 from jointfit.data.sources import Linked, Sources, one_per_group
 from jointfit.data.study import NO_EVENT, Covariates, Records, Rows
 from jointfit.errors import InputError, listing
@@ -14,7 +15,7 @@ from jointfit.spec.model import ModelSpec
 from jointfit.spec.syntax import Node
 
 
-class Episodes(NamedTuple):
+class Spells(NamedTuple):
     """The spells of follow-up: one for each subject, or several with start-stop rows."""
 
     spec: ModelSpec
@@ -24,7 +25,7 @@ class Episodes(NamedTuple):
     start: np.ndarray
 
     @classmethod
-    def of(cls, spec: ModelSpec, sources: Sources, has_starts: bool) -> "Episodes":
+    def of(cls, spec: ModelSpec, sources: Sources, has_starts: bool) -> "Spells":
         table, subject = sources.subjects
         start = np.full(len(subject), spec.origin or 0.0)
         if has_starts and spec.surv.entry is not None:
@@ -42,22 +43,22 @@ class Episodes(NamedTuple):
         keys, of_row, counts = np.unique(
             subject + 1j * start, return_inverse=True, return_counts=True
         )
-        episodes = cls(spec, sources, of_row, keys.real.astype(int), keys.imag)
+        spells = cls(spec, sources, of_row, keys.real.astype(int), keys.imag)
         if not sources.one_table:
             _refuse(
                 sources,
-                episodes.subject[counts > 1],
+                spells.subject[counts > 1],
                 f"An id appears more than once in {table.title}",
                 "Keep one row each. For covariates that change, write Surv(start, stop, status).",
             )
-        return episodes
+        return spells
 
     @property
     def is_last(self) -> np.ndarray:
         return np.append(np.diff(self.subject) > 0, True)
 
     def column(self, name: str, may_be_missing: bool = False) -> np.ndarray:
-        """One value for each episode, from the subjects' rows or else from their visits."""
+        """One value for each spell, from the subjects' rows or else from their visits."""
         table = self.sources.subjects.table
         elsewhere = [
             v
@@ -151,32 +152,34 @@ def without_empty_rows(spec: ModelSpec, sources: Sources) -> tuple[Sources, int]
     empty, full = start == stop, stop > start
     if not (empty & np.isin(subject, subject[full])).any():
         return sources, 0
-    struck = np.any([on_columns(n, table.values, spec.functions) == 1 for n in statuses], axis=0)
+    has_event = np.any([on_columns(n, table.values, spec.functions) == 1 for n in statuses], axis=0)
     pairs = spells[empty].merge(spells[full], on=["subject", "time"])
     source, target = pairs["row_x"].to_numpy(), pairs["row_y"].to_numpy()
-    moved = struck[source] & ~struck[target]
+    moved = has_event[source] & ~has_event[target]
     taken = np.arange(len(subject))
     taken[target[moved]] = source[moved]
     for name in {c for node in statuses for c in columns_in(node)}:
         table = table.with_cells(name, table.cells(name).iloc[taken])
     # An event with no row to join stays, and is refused by name.
-    gone = empty & ~struck & np.isin(subject, subject[full])
+    gone = empty & ~has_event & np.isin(subject, subject[full])
     gone[source[moved]] = True
     return replace(sources, subjects=Linked(table, subject).take(~gone)), int(gone.sum())
 
 
-def read_records(episodes: Episodes) -> Records:
-    spec, sources, _, subject, start = episodes
-    surv, last = spec.surv, episodes.is_last
+def read_records(spells: Spells) -> Records:
+    spec, sources, _, subject, start = spells
+    surv, last = spec.surv, spells.is_last
+    if not spec.events:
+        return _until_last_visit(sources, spec)
 
     def refuse(where: np.ndarray, fault: str, remedy: str) -> None:
         _refuse(sources, subject[where], fault, remedy)
 
-    stop = _numbers(surv.exit, episodes.evaluate(surv.exit, may_be_missing=surv.upper is not None))
+    stop = _numbers(surv.exit, spells.evaluate(surv.exit, may_be_missing=surv.upper is not None))
     if surv.upper is None:
-        cause, upper = _causes(episodes), stop
+        cause, upper = _causes(spells), stop
     else:
-        upper = _numbers(surv.upper, episodes.evaluate(surv.upper, may_be_missing=True))
+        upper = _numbers(surv.upper, spells.evaluate(surv.upper, may_be_missing=True))
         sources.require_complete(
             f"{surv.exit.text}' or '{surv.upper.text}", np.fmin(stop, upper), subject
         )
@@ -218,13 +221,28 @@ def read_records(episodes: Episodes) -> Records:
     return Records(start[np.roll(last, 1)], stop[last], upper[last], cause[last])
 
 
-def _causes(episodes: Episodes) -> np.ndarray:
-    names = list(episodes.spec.events)
-    cause = np.full(len(episodes.subject), NO_EVENT)
-    for k, event in enumerate(episodes.spec.events.values()):
+def _until_last_visit(sources: Sources, spec: ModelSpec) -> Records:
+    last, first = np.full(len(sources.ids), -np.inf), np.inf
+    for table, subject in sources.visits.values():
+        time = _numbers(spec.surv.exit, table.values(spec.time))
+        np.fmax.at(last, subject, np.where(np.isfinite(time), time, np.nan))
+        first = min(first, time[np.isfinite(time)].min(initial=np.inf))
+    if not np.isfinite(first):
+        raise InputError(f"No visit has a value of '{spec.time}'.")
+    start = (
+        rounded(first, last.max() - first or 1, np.floor) if spec.origin is None else spec.origin
+    )
+    last = np.maximum(last, start)
+    return Records(np.full(len(last), start), last, last, np.full(len(last), NO_EVENT))
+
+
+def _causes(spells: Spells) -> np.ndarray:
+    names = list(spells.spec.events)
+    cause = np.full(len(spells.subject), NO_EVENT)
+    for k, event in enumerate(spells.spec.events.values()):
         node = event.surv.status
         assert node is not None
-        status = episodes.evaluate(node)
+        status = spells.evaluate(node)
         if is_text(status) or not np.isin(status, (0, 1)).all():
             values = sorted(set(labels(status)))
             example = f"'{values[-1]}'" if is_text(status) else values[-1]
@@ -241,7 +259,7 @@ def _causes(episodes: Episodes) -> np.ndarray:
         if twice.any():
             raise InputError(
                 f"The status matches both '{names[cause[twice][0]]}' and '{names[k]}', for "
-                f"{episodes.sources.named(episodes.subject[twice])}. Competing hazards must "
+                f"{spells.sources.named(spells.subject[twice])}. Competing hazards must "
                 "exclude each other."
             )
         cause[status == 1] = k

@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from jointfit.data.cells import read_ids
-from jointfit.data.codes import without_missing_codes
+from jointfit.data.cleaning.cells import read_ids
+from jointfit.data.cleaning.codes import without_missing_codes
 from jointfit.data.opening import open_table
 from jointfit.data.table import Table, TableLike
 from jointfit.data.wanted import Wanted
@@ -82,7 +82,7 @@ def one_per_group(
     return single, np.unique(group[present & (values != single[group])])
 
 
-def link(wanted: Wanted, visits: Visits, subjects: TableLike | Table | None) -> Sources:
+def link(wanted: Wanted, visits: Visits | None, subjects: TableLike | Table | None) -> Sources:
     spec = wanted.spec
     subject_id = spec.roster_id
 
@@ -95,6 +95,10 @@ def link(wanted: Wanted, visits: Visits, subjects: TableLike | Table | None) -> 
         filtered[keys[-1]] = len(table.frame) - len(kept.frame)
         return kept
 
+    if not spec.markers and not wanted.planned:
+        visits, subjects = {}, _only_table(wanted, visits, subjects)
+    if visits is None:
+        raise InputError("Give the visits: a data frame or a file with a row for each.")
     if isinstance(visits, Mapping):
         for name in visits:
             require_choice("marker among the visits tables", name, spec.markers)
@@ -106,7 +110,7 @@ def link(wanted: Wanted, visits: Visits, subjects: TableLike | Table | None) -> 
             )
         tables = {n: open_table(visits[n], f"{n} visits", wanted) for n in spec.markers}
     else:
-        tables = dict.fromkeys(spec.markers, open_table(visits, "visits", wanted))
+        tables = dict.fromkeys(spec.markers or ["visits"], open_table(visits, "visits", wanted))
 
     if subjects is None:
         whole = chosen_rows(wanted, next(iter(tables.values())), "visits")
@@ -152,10 +156,23 @@ def link(wanted: Wanted, visits: Visits, subjects: TableLike | Table | None) -> 
                 "visits. Ids are compared as text, so 007 is not 7."
             )
         linked[name] = Linked(table, subject)
-        if spec.long is not None:
+        if spec.long is not None and spec.markers:
             linked[name] = _one_test(spec, linked[name], columns_in(spec.markers[name].response))
     everyone = Linked(roster, index.get_indexer(roster_ids))
     return Sources(ids, everyone, linked, subjects is None, filtered)
+
+
+def _only_table(wanted: Wanted, visits: Any, subjects: TableLike | Table | None) -> Table:
+    """A model with no markers reads subjects alone. With no id column, each row is one."""
+    spec, source = wanted.spec, visits if subjects is None else subjects
+    if source is None:
+        raise InputError("Give the subjects: a data frame or a file with a row for each.")
+    table = open_table(source, "subjects", wanted)
+    if spec.roster_id in table or spec.subject_id or spec.has_effects:
+        return table
+    return replace(
+        table, frame=table.frame.assign(**{spec.roster_id: np.arange(1, len(table.frame) + 1)})
+    )
 
 
 def chosen_rows(wanted: Wanted, table: Table, key: str) -> Table:

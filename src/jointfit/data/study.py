@@ -1,9 +1,11 @@
 """A study after the audit: plain arrays, with subjects numbered in the order of their ids."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 NO_EVENT = -1
 
@@ -23,11 +25,11 @@ class Rows(NamedTuple):
         """The rows of these subjects, who are renumbered by their position in `subjects`."""
         first = np.searchsorted(self.subject, subjects)
         counts = np.searchsorted(self.subject, subjects, side="right") - first
-        owner, rank = spread(counts)
+        owner, rank = unrolled(counts)
         return self.where(first[owner] + rank)._replace(subject=owner)
 
 
-def spread(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def unrolled(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For counts (2, 1): the owners (0, 0, 1) and the ranks (0, 1, 0)."""
     owner = np.repeat(np.arange(len(counts)), counts)
     return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
@@ -78,7 +80,7 @@ class Records(NamedTuple):
     entry: np.ndarray
     exit: np.ndarray
     upper: np.ndarray  # the event lies in (exit, upper]; equal to `exit` unless interval-censored
-    cause: np.ndarray  # the position of the hazard that struck, or NO_EVENT
+    cause: np.ndarray  # the position of the hazard that has_event, or NO_EVENT
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,27 @@ class Study:
     def scopes(self) -> list[Covariates]:
         """The hazards' covariates, and then each marker's."""
         return [self.covariates, *(marker.covariates for marker in self.markers.values())]
+
+    def without_visits(self) -> "Study":
+        none = np.arange(0)
+        markers = {
+            name: m._replace(visits=m.visits.where(none)) for name, m in self.markers.items()
+        }
+        return replace(self, markers=markers)
+
+    def patterns(self, scopes: Sequence[Covariates] | None = None) -> np.ndarray:
+        """A number for each subject, which those with the same covariates share."""
+        pattern = np.zeros(len(self), int)
+        for scope in self.scopes if scopes is None else scopes:
+            columns = list(scope.fixed.values())
+            for name, path in scope.paths.items():
+                first = np.searchsorted(path.subject, np.arange(len(self)))
+                changes = np.bincount(path.subject, minlength=len(self)) > 1
+                columns += [path.columns[name][first], np.where(changes, first, -1)]
+            for values in columns:
+                codes = pd.factorize(values, sort=True)[0] + 1
+                pattern = pd.factorize(pattern * (codes.max() + 1) + codes, sort=True)[0]
+        return pattern
 
     def of(self, subjects: np.ndarray) -> "Study":
         """The study of these subjects, in this order. One may be named more than once."""

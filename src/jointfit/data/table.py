@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 import pandas as pd
 
-from jointfit.data.cells import read_ids, read_values
+from jointfit.data.cleaning.cells import read_ids, read_values
 from jointfit.errors import InputError, listing, unknown
 from jointfit.spec.expression import label
 

@@ -5,8 +5,7 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from jointfit.analysis.curve import Curve
-from jointfit.analysis.nonparametric import kaplan_meier
+from jointfit.data.nonparametric import kaplan_meier
 from jointfit.display.figures import (
     DATA,
     MODEL,
@@ -18,6 +17,7 @@ from jointfit.display.figures import (
     plain,
     ratio_axis,
 )
+from jointfit.posterior.curve import Curve
 
 
 def predictive(table: pd.DataFrame, clock: str) -> Figure:
@@ -62,7 +62,9 @@ def predictive(table: pd.DataFrame, clock: str) -> Figure:
     return figure
 
 
-def residuals(events: pd.DataFrame, markers: pd.DataFrame, clock: str) -> Figure:
+def residuals(
+    events: pd.DataFrame, periods: pd.DataFrame, markers: pd.DataFrame, clock: str
+) -> Figure:
     figure, grid = panels(
         2 * events["event"].nunique() + 2 * markers["marker"].nunique(), columns=2
     )
@@ -78,12 +80,18 @@ def residuals(events: pd.DataFrame, markers: pd.DataFrame, clock: str) -> Figure
         left.step(at, survival, color=DATA, where="post", label="Kaplan-Meier")
         left.legend(frameon=False, fontsize="small")
         name(left, f"{event}: Cox-Snell residuals", "residual", "survival")
-        right.plot(rows["time"], rows["martingale"], ".", color=DATA, alpha=0.4, rasterized=True)
-        name(right, f"{event}: martingale residuals", clock)
+        own = periods[periods["event"] == event]
+        gap = (own["observed"] - own["expected"]) / np.sqrt(own["expected"])
+        right.axhspan(-2, 2, color=MODEL, alpha=0.12, linewidth=0)
+        right.axhline(0, color=MODEL)
+        right.plot((own["start"] + own["stop"]) / 2, gap, "o", color=DATA)
+        name(
+            right, f"{event}: martingale residuals, by period", clock, "(observed − expected) / SD"
+        )
     for marker, rows in markers.groupby("marker", sort=False):
         for x, label in (("time", clock), ("fitted", "fitted value")):
-            own = next(axes)
-            own.plot(
+            panel = next(axes)
+            panel.plot(
                 rows[x],
                 rows["quantile_residual"],
                 ".",
@@ -92,8 +100,8 @@ def residuals(events: pd.DataFrame, markers: pd.DataFrame, clock: str) -> Figure
                 markersize=3,
                 rasterized=True,
             )
-            own.axhline(0, color=MODEL)
-            name(own, f"{marker}: quantile residuals", label)
+            panel.axhline(0, color=MODEL)
+            name(panel, f"{marker}: quantile residuals", label)
     return figure
 
 

@@ -76,9 +76,14 @@ def trajectories(measured: pd.DataFrame, fitted: pd.DataFrame, clock: str) -> Fi
         own = measured[(measured["marker"] == marker) & (measured["id"] == subject)]
         axes.sharex(grid[0])
         axes.sharey(first.setdefault(marker, axes))
-        band(axes, rows, "time", "mean")
+        band(axes, rows, "time", "median")
         axes.plot(own["time"], own["observed"], "o", color=DATA, markersize=3.5)
-        name(axes, f"{subject}: {rows['outcome'].iloc[0]}", clock, marker)
+        name(
+            axes,
+            f"{subject}: {rows['outcome'].iloc[0]}".rstrip(": "),
+            clock,
+            rows["column"].iloc[0],
+        )
     return figure
 
 
@@ -91,7 +96,12 @@ def population(table: pd.DataFrame, by: Sequence[str], clock: str) -> Figure:
             band(axes, own, "time", "estimate", SERIES[k % len(SERIES)], label=plain(scenario))
         if rows["scenario"].nunique() > 1:
             axes.legend(frameon=False, fontsize="small")
-        name(axes, ": ".join(key for key in keys if key != "any"), clock)
+        name(
+            axes,
+            ": ".join(key for key in keys if key != "any"),
+            clock,
+            rows["scale"].iloc[0] if "scale" in rows else "",
+        )
     return figure
 
 
@@ -112,33 +122,37 @@ def calibration(table: pd.DataFrame) -> Figure:
 
 
 def patient(
-    measured: pd.DataFrame, forecasts: pd.DataFrame, risks: pd.DataFrame, clock: str
+    measured: pd.DataFrame, forecasts: pd.DataFrame, risks: pd.DataFrame, clock: str, note: str
 ) -> Figure:
     """A row for each landmark: each marker's history and forecast, and then the risk."""
-    markers, landmarks = list(forecasts["marker"].unique()), list(risks["landmark"].unique())
-    columns = len(markers) + 1
+    markers = list(forecasts["marker"].unique())
+    landmarks = list(dict.fromkeys([*forecasts["landmark"], *risks["landmark"]]))
+    columns = len(markers) + bool(len(risks))
     figure, grid = panels(len(landmarks) * columns, columns)
     for row, landmark in enumerate(landmarks):
-        *left, right = own_axes = grid[row * columns : (row + 1) * columns]
-        for axes, marker in zip(left, markers, strict=True):
+        own_axes, right = grid[row * columns : (row + 1) * columns], grid[(row + 1) * columns - 1]
+        for axes, marker in zip(own_axes, markers, strict=False):
             seen = measured[(measured["marker"] == marker) & (measured["time"] <= landmark)]
-            band(
-                axes,
-                forecasts[(forecasts["marker"] == marker) & (forecasts["landmark"] == landmark)],
-                "time",
-                "mean",
-            )
+            own = forecasts[(forecasts["marker"] == marker) & (forecasts["landmark"] == landmark)]
+            band(axes, own, "time", "estimate")
             axes.plot(seen["time"], seen["observed"], "o", color=DATA, markersize=3.5)
-            name(axes, f"{marker}, as known at {landmark:.3g}", clock)
+            name(axes, f"{marker}, as known at {landmark:.3g}", clock, own["column"].iloc[0])
+            if (
+                own["lower"].min() > 0
+                and own["upper"].max() > 30 * own["lower"].min()
+                and own["scale"].iloc[0].startswith("log")
+            ):
+                ratio_axis(axes)
         for k, (event, rows) in enumerate(
             risks[risks["landmark"] == landmark].groupby("event", sort=False)
         ):
             band(right, rows, "horizon", "risk", SERIES[(k + 1) % len(SERIES)], label=plain(event))
-        right.legend(frameon=False, fontsize="small", loc="upper left")
-        right.set_ylim(0, 1)
-        name(right, f"risk, if event-free at {landmark:.3g}", clock)
+            right.legend(frameon=False, fontsize="small", loc="upper left")
+            right.set_ylim(0, 1)
+            name(right, f"risk, if event-free at {landmark:.3g}", clock)
         for axes, top in zip(own_axes, grid, strict=False):
             axes.axvline(landmark, color=MUTED, linestyle=":")
             axes.sharex(grid[0])
             axes.sharey(top)
+    figure.supxlabel(note, fontsize="small", color=MUTED)
     return figure

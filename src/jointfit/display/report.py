@@ -11,42 +11,33 @@ import pandas as pd
 from matplotlib import pyplot as plt
 from matplotlib.figure import Figure
 
-from jointfit.design.design import Design
 from jointfit.display.text import cell_text
-
-_LINKS = {
-    "bernoulli": "logit",
-    "binomial": "logit",
-    "beta": "logit",
-    "poisson": "log",
-    "negative_binomial": "log",
-    "gamma": "log",
-}
-_BASELINES = {
-    "pspline": "a penalised spline",
-    "weibull": "log(shape) + (shape − 1) log t",
-    "piecewise": "a step function of time",
-    "exponential": "0",
-}
+from jointfit.structure.model import FrozenModel
+from jointfit.terms.coding import product_text
 
 
-def equations(design: Design) -> Iterator[tuple[str, list[str]]]:
-    for marker in design.markers:
-        name, response, family = marker.name, marker.marker.response.text, marker.marker.family
-        terms = [f"β{k} · {c.name}" if c.pieces else f"β{k}" for k, c in enumerate(marker.fixed)]
-        terms += [f"b{k} · {c.name}" if c.pieces else f"b{k}" for k, c in enumerate(marker.random)]
-        predictor = " + ".join([f"{name}(t)", *(node.text for node in marker.marker.offsets)])
-        if marker.family.ordered:
-            measurement = f"logit P({response} ≤ k) = cutpoint k − ({predictor})"
-        else:
-            mean = f"{_LINKS[family]}(mean)" if family in _LINKS else "mean"
-            measurement = f"{response} ~ {family}, with {mean} = {predictor}"
-        more = [f"{key}: {node.text}" for key, node in marker.marker.known.items()]
-        more += [f"log sigma {marker.marker.sigma}"] * bool(marker.scale)
-        yield f"Marker {name}", [f"{name}(t) = {' + '.join(terms)}", measurement, *more]
-    yield "Random effects", ["b ~ Normal(0, D), for each subject"]
-    for hazard in design.hazards:
-        event = hazard.event
+def equations(frozen: FrozenModel) -> Iterator[tuple[str, list[str]]]:
+    for marker in frozen.markers:
+        name, lines = marker.name, []
+        for key, predictor in marker.predictors.items():
+            terms = [
+                f"{symbol}{k} · {product_text(c.pieces) if key else c.name}"
+                if c.pieces
+                else f"{symbol}{k}"
+                for symbol, columns in (("β", predictor.fixed), ("b", predictor.random))
+                for k, c in enumerate(columns)
+            ]
+            lines.append(f"{key or name + '(t)'} = {' + '.join(terms)}")
+        eta = " + ".join([f"{name}(t)", *(node.text for node in marker.spec.offsets)])
+        lines.append(marker.family.equation(marker.spec.family, marker.spec.response.text, eta))
+        yield (
+            f"Marker {name}",
+            lines + [f"{key}: {node.text}" for key, node in marker.spec.known.items()],
+        )
+    if frozen.effects:
+        yield "Random effects", ["b ~ Normal(0, D), for each subject"]
+    for hazard in frozen.hazards:
+        event = hazard.spec
         terms = [
             f"γ{k + 1} · {c.name}"
             for k, c in enumerate(hazard.columns[: len(hazard.columns) - len(event.smooths)])
@@ -55,12 +46,12 @@ def equations(design: Design) -> Iterator[tuple[str, list[str]]]:
         lines = [
             "log h(t) = "
             f"{' + '.join(['log h₀(t)', *terms, *(node.text for node in event.smooths)])}",
-            f"log h₀(t) = Intercept + {_BASELINES[event.baseline]}{strata}".removesuffix(" + 0"),
+            f"log h₀(t) = {hazard.baseline.equation}{strata}",
             f"Records: {event.formula.partition('~')[0].strip()}",
         ]
-        if event.surv.entry is not None and event.role == "event":
+        if event.surv.entry is not None and event.role == "event" and frozen.effects:
             lines.append(
-                f"Delayed entry: H runs from {design.origin:.3g}, and each subject's likelihood is "
+                f"Delayed entry: H runs from {frozen.origin:.3g}, and each subject's likelihood is "
                 "divided by their chance of surviving to entry."
             )
         yield (

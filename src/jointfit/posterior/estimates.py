@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from jointfit.design.design import Design
 from jointfit.errors import InputError
 from jointfit.sampling.convergence import Diagnostics
+from jointfit.structure.model import FrozenModel
 
 
 @dataclass(frozen=True)
 class Estimates:
-    design: Design
+    frozen: FrozenModel
     values: np.ndarray  # [chain, draw, parameter]
     diagnostics: Diagnostics
     record: dict[str, Any]  # how they were made, ready for JSON
@@ -25,7 +25,7 @@ class Estimates:
 
     @property
     def names(self) -> list[str]:
-        return [f"{p.submodel}: {p.term}" for p in self.design.parameters]
+        return [f"{p.submodel}: {p.term}" for p in self.frozen.parameters]
 
     @property
     def faults(self) -> list[str]:
@@ -38,16 +38,14 @@ class Estimates:
         return self.diagnostics.problems(self.names) + self.faults
 
 
-def _meaning(design: Design) -> list[object]:
+def _meaning(frozen: FrozenModel) -> list[object]:
     """What gives a coefficient its meaning. Centres and scales only shape the priors."""
-    parts = [*design.constants["markers"].values(), *design.constants["events"].values()]
-    bases = [
-        [part.get(key) for key in ("factors", "levels", "strata", "smooths")] for part in parts
+    markers = [(c.factors, c.levels) for c in frozen.constants.markers.values()]
+    hazards = [
+        (c.factors, c.strata, c.smooths, c.baseline.get("knots"), c.baseline.get("mixing"))
+        for c in frozen.constants.events.values()
     ]
-    baselines = [
-        [h.constants["baseline"].get(key) for key in ("knots", "mixing")] for h in design.hazards
-    ]
-    return [design.origin, bases, baselines]
+    return [frozen.origin, markers, hazards]
 
 
 def pool(fits: Sequence[Estimates]) -> Estimates:
@@ -56,9 +54,9 @@ def pool(fits: Sequence[Estimates]) -> Estimates:
         raise InputError("Give at least two fits to pool.")
     first = fits[0]
     for fit in fits[1:]:
-        if fit.design.spec != first.design.spec:
+        if fit.frozen.spec != first.frozen.spec:
             raise InputError("Only fits of one model can be pooled.")
-        if _meaning(fit.design) != _meaning(first.design):
+        if _meaning(fit.frozen) != _meaning(first.frozen):
             raise InputError(
                 "These fits have different knots or levels, so their coefficients mean different "
                 "things. Fit them all with constants=first_fit.constants."
@@ -74,7 +72,7 @@ def pool(fits: Sequence[Estimates]) -> Estimates:
     )
     faults = [f"in fit {k + 1}, {fault}" for k, fit in enumerate(fits) for fault in fit.faults]
     return Estimates(
-        first.design,
+        first.frozen,
         values,
         diagnostics,
         {"faults": faults, "pooled": [fit.record for fit in fits]},

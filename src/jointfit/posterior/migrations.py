@@ -51,9 +51,7 @@ def _profile(spec: ModelSpec, constants: dict[str, Any]) -> dict[str, Any]:
             means = FAMILIES[marker.family].mean(centre + scale * _SDS, ())
             column, values = measured(spec, marker.response, means)
             ranges[f"{column} of {name}"] = plausible_range(values, 1.0)
-    given = {
-        term for part in (*spec.markers.values(), *spec.events.values()) for term in part.scaling
-    }
+    given = {term for part in spec.submodels.values() for term in part.scaling}
     compared = constants.pop("compared")
     return {
         "ranges": {key: both for key, both in ranges.items() if key not in given},

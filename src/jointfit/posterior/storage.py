@@ -3,6 +3,7 @@
 import io
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,6 @@ from jointfit.catalog.splines import rounded
 from jointfit.data.audit import Audit, completed
 from jointfit.data.profile import profile_of
 from jointfit.data.study import Covariates, Measurements, Records, Rows, Study
-from jointfit.design.design import Design
 from jointfit.errors import InputError
 from jointfit.files import replacing
 from jointfit.posterior.estimates import Estimates
@@ -22,9 +22,11 @@ from jointfit.posterior.migrations import from_format_1
 from jointfit.posterior.posterior import Posterior
 from jointfit.posterior.screening import require_self_contained
 from jointfit.sampling.convergence import Diagnostics
-from jointfit.sampling.outcome import Effects
+from jointfit.sampling.sample import Effects
 from jointfit.spec.expression import UserFunctions, is_text
 from jointfit.spec.model import ModelSpec
+from jointfit.structure.constants import Constants
+from jointfit.structure.model import FrozenModel
 
 FORMAT_VERSION = 2
 _DRAW = ("chain", "draw")
@@ -32,7 +34,7 @@ _DRAW = ("chain", "draw")
 
 def _estimates_tree(estimates: Estimates) -> xr.DataTree:
     """The draws, with one variable for each submodel."""
-    parameters, (chains, draws, _) = estimates.design.parameters, estimates.values.shape
+    parameters, (chains, draws, _) = estimates.frozen.parameters, estimates.values.shape
     index = {"chain": np.arange(chains), "draw": np.arange(draws)}
     status = {"converged": int(not estimates.problems), "problems": "; ".join(estimates.problems)}
     values = xr.Dataset(coords=index, attrs=status)
@@ -49,12 +51,16 @@ def _estimates_tree(estimates: Estimates) -> xr.DataTree:
     )
 
 
-def to_tree(posterior: Posterior) -> xr.DataTree:
+def to_tree(posterior: Posterior, log_likelihood: np.ndarray | None = None) -> xr.DataTree:
     tree, effects = _estimates_tree(posterior), posterior.effects
     stats = {name: (_DRAW, stat) for name, stat in posterior.stats.items()}
     tree["sample_stats"] = xr.Dataset(
         stats, {name: tree["posterior"][name].values for name in _DRAW}
     )
+    if log_likelihood is not None:
+        by_chain = log_likelihood.reshape(*posterior.values.shape[:2], -1)
+        index = {**tree["sample_stats"].coords, "id": posterior.study.ids}
+        tree["log_likelihood"] = xr.Dataset({"subject": ((*_DRAW, "id"), by_chain)}, index)
     tree["random_effects"] = xr.Dataset(
         {
             "mean": (("effect", "id"), effects.mean),
@@ -62,7 +68,7 @@ def to_tree(posterior: Posterior) -> xr.DataTree:
             "draws": (("sample", "effect", "id"), effects.whole),
         },
         {
-            "effect": [f"{marker}:{term}" for marker, term in posterior.design.effects],
+            "effect": np.array(posterior.frozen.effects.names, str),
             "id": posterior.study.ids,
             "sample": effects.position,
         },
@@ -77,11 +83,11 @@ def _write(
     more: dict[str, Any],
     path: str | PathLike[str],
 ) -> None:
-    design = estimates.design
+    frozen = estimates.frozen
     parts = {
-        "model": design.spec.to_dict(),
-        "functions": list(design.spec.functions),
-        "constants": design.constants,
+        "model": frozen.spec.to_dict(),
+        "functions": list(frozen.spec.functions),
+        "constants": frozen.constants.to_dict(),
         "sampling": estimates.record,
     }
     tree.attrs |= {"jointfit_format": FORMAT_VERSION, "jointfit_kind": kind}
@@ -109,14 +115,14 @@ def save(posterior: Posterior, path: str | PathLike[str]) -> None:
 
 
 def export(estimates: Estimates, path: str | PathLike[str]) -> None:
-    design = estimates.design
+    frozen = estimates.frozen
     # The last follow-up is one subject's own time.
-    end = float(rounded(design.end, design.end - design.origin, np.ceil))
+    end = float(rounded(frozen.end, frozen.end - frozen.origin, np.ceil))
     _write(
         _estimates_tree(estimates),
         "model",
         estimates,
-        {"constants": design.constants | {"end": end}},
+        {"constants": frozen.constants.to_dict() | {"end": end}},
         path,
     )
 
@@ -159,28 +165,30 @@ def _read_estimates(tree: Any, functions: UserFunctions, spec_type: type[ModelSp
         )
     if tree.attrs["jointfit_format"] == 1:
         from_format_1(model, constants, {name: functions[name] for name in names})
-    design = Design(
-        spec_type.from_dict(model, {name: functions[name] for name in names}), constants
+    frozen = FrozenModel(
+        spec_type.from_dict(model, {name: functions[name] for name in names}),
+        Constants.from_dict(constants),
     )
     columns = {
         (variable.dims[-1].removesuffix("[term]"), term): variable.values[..., k]
         for variable in tree["posterior"].data_vars.values()
         for k, term in enumerate(variable[variable.dims[-1]].values)
     }
-    values = np.stack([columns[p.submodel, p.term] for p in design.parameters], -1)
+    values = np.stack([columns[p.submodel, p.term] for p in frozen.parameters], -1)
     diagnostics = tree["diagnostics/value"].sel(
-        parameter=[f"{p.submodel}: {p.term}" for p in design.parameters]
+        parameter=[f"{p.submodel}: {p.term}" for p in frozen.parameters]
     )
-    return Estimates(design, values, Diagnostics(*diagnostics.values), record)
+    return Estimates(frozen, values, Diagnostics(*diagnostics.values), record)
 
 
 def _with_subjects(estimates: Estimates, tree: Any) -> Posterior:
     effects = tree["random_effects"]
-    study = _read_study(tree, estimates.design.spec, json.loads(tree.attrs["levels"]))
+    study = _read_study(tree, estimates.frozen.spec, json.loads(tree.attrs["levels"]))
     audit = Audit(json.loads(tree.attrs["audit"]))
     if tree.attrs["jointfit_format"] == 1:
-        estimates.design.constants["profile"] = profile_of(estimates.design.spec, study)
-        audit = completed(estimates.design.spec, study, audit.sections)
+        frozen = estimates.frozen.with_constants(profile=profile_of(estimates.frozen.spec, study))
+        estimates = replace(estimates, frozen=frozen)
+        audit = completed(estimates.frozen.spec, study, audit.sections)
     return Posterior(
         **vars(estimates),
         study=study,

@@ -6,100 +6,96 @@ import numpy as np
 import pandas as pd
 
 from jointfit.catalog.priors import HORSESHOE
-from jointfit.design.design import Design
-from jointfit.design.form import cut
 from jointfit.errors import InputError
 from jointfit.posterior.estimates import Estimates
+from jointfit.posterior.intervals import interval, ratios
 from jointfit.posterior.posterior import Posterior
 from jointfit.spec.model import SHARED
+from jointfit.structure.form import cut
+from jointfit.structure.model import FrozenModel
 
 
-def interval(draws: np.ndarray, level: float) -> dict[str, np.ndarray]:
-    """The equal-tailed interval over the first axis."""
-    if not 0 < level < 1:
-        raise InputError(f"An interval's level lies between 0 and 1, as in 0.95; got {level}.")
-    lower, upper = (np.nanquantile if np.isnan(draws).any() else np.quantile)(
-        draws, [(1 - level) / 2, (1 + level) / 2], axis=0
-    )
-    return {"lower": lower, "upper": upper}
-
-
-def in_reading_order(design: Design) -> list[int]:
-    submodels = [*design.spec.markers, SHARED, *design.spec.events]
+def in_reading_order(frozen: FrozenModel) -> list[int]:
+    submodels = [*frozen.spec.markers, SHARED, *frozen.spec.events]
     return sorted(
-        range(design.form.size), key=lambda k: submodels.index(design.parameters[k].submodel)
+        range(frozen.form.size), key=lambda k: submodels.index(frozen.parameters[k].submodel)
     )
 
 
-def labels(design: Design, positions: Sequence[int]) -> dict[str, list[str]]:
-    chosen = [design.parameters[k] for k in positions]
+def labels(frozen: FrozenModel, positions: Sequence[int]) -> dict[str, list[str]]:
+    chosen = [frozen.parameters[k] for k in positions]
     return {"submodel": [p.submodel for p in chosen], "term": [p.term for p in chosen]}
 
 
 def summary(posterior: Estimates, level: float, everything: bool) -> pd.DataFrame:
-    design = posterior.design
-    rows = [k for k in in_reading_order(design) if everything or design.parameters[k].shown]
+    frozen = posterior.frozen
+    rows = [k for k in in_reading_order(frozen) if everything or frozen.parameters[k].shown]
     draws = posterior.pooled[:, rows]
     diagnostics = {name: values[rows] for name, values in posterior.diagnostics._asdict().items()}
     moments = {"mean": draws.mean(0), "sd": draws.std(0, ddof=1)}
-    return pd.DataFrame(labels(design, rows) | moments | interval(draws, level) | diagnostics)
+    return pd.DataFrame(labels(frozen, rows) | moments | interval(draws, level) | diagnostics)
 
 
 def hazard_ratios(posterior: Estimates, level: float) -> pd.DataFrame:
-    design = posterior.design
+    frozen = posterior.frozen
     rows = [
         k
-        for hazard in design.form.hazards
-        for k in hazard.coefficients[: len(hazard.coefficients) - len(hazard.smooths)]
+        for hazard in frozen.form.hazards
+        for k in frozen.form.predictor(hazard.name).fixed[: -len(hazard.smooths) or None]
     ]
-    draws = posterior.pooled[:, rows]
-    columns = {"hazard_ratio": np.median(draws, 0)} | interval(draws, level)
-    with np.errstate(over="ignore"):
-        ratios = {name: np.exp(logs) for name, logs in columns.items()}
+    found = ratios(posterior.pooled[:, rows], level, "hazard_ratio")
+    error = found.pop("mcse")
     # A covariate may act through the markers too, which its own coefficient leaves out.
-    joint = {p.submodel for p in design.parameters if p.kind == "association"}
-    chosen = [design.parameters[k] for k in rows]
+    joint = {p.submodel for p in frozen.parameters if p.kind == "association"}
+    chosen = [frozen.parameters[k] for k in rows]
     effects = [
         "association" if p.kind == "association" else "direct" if p.submodel in joint else "total"
         for p in chosen
     ]
-    return pd.DataFrame(labels(design, rows) | ratios | {"effect": effects})
+    return pd.DataFrame(labels(frozen, rows) | found | {"effect": effects, "mcse": error})
 
 
 def baseline_hazard(
     posterior: Estimates, times: Sequence[float] | None, level: float, centred: bool
 ) -> pd.DataFrame:
-    design = posterior.design
+    frozen = posterior.frozen
+    frozen.spec.require("events", "A baseline hazard")
     t = (
-        np.linspace(design.origin, design.end, 101)[1:]
+        np.linspace(frozen.origin, frozen.end, 101)[1:]
         if times is None
         else np.array(times, float, ndmin=1)
     )
-    if not ((t > design.origin) & (t <= design.end)).all():
+    if not ((t > frozen.origin) & (t <= frozen.end)).all():
         raise InputError(
-            f"The baseline hazard is estimated after {design.origin:g} and up to {design.end:g}."
+            f"The baseline hazard is estimated after {frozen.origin:g} and up to {frozen.end:g}."
         )
     tables = []
-    for hazard, form in zip(design.hazards, design.form.hazards, strict=True):
-        basis = hazard.baseline.basis(hazard.constants["baseline"], t[:, None])
-        centres = design.parameters[form.levels.start].centres if centred else {}
-        shift = sum(centres.get(k, 0) * posterior.pooled[:, k] for k in form.coefficients)
+    for hazard, form in zip(frozen.hazards, frozen.form.hazards, strict=True):
+        basis = hazard.baseline.basis(hazard.constants.baseline, t[:, None])
+        centres = frozen.parameters[form.levels.start].centres if centred else {}
+        shift = sum(
+            centres.get(k, 0) * posterior.pooled[:, k]
+            for k in frozen.form.predictor(form.name).fixed
+        )
         by_stratum = np.split(cut(posterior.pooled.T, form.levels), form.strata)
-        for stratum, levels in zip(hazard.constants["strata"] or [""], by_stratum, strict=True):
-            curves = np.exp(levels[0] + shift + hazard.baseline.curve(levels[1:], basis)).T
-            head = {
-                "event": hazard.name,
-                "stratum": stratum,
-                "time": t,
-                "hazard": np.median(curves, 0),
-            }
-            tables.append(pd.DataFrame(head | interval(curves, level)))
+        for stratum, levels in zip(hazard.constants.strata or [""], by_stratum, strict=True):
+            logs = (levels[0] + shift + hazard.baseline.curve(levels[1:], basis)).T
+            head = {"event": hazard.name, "stratum": stratum, "time": t}
+            tables.append(pd.DataFrame(head | ratios(logs, level, "hazard")))
     table = pd.concat(tables, ignore_index=True)
     return table if (table["stratum"] != "").any() else table.drop(columns="stratum")
 
 
+def all_draws(posterior: Estimates) -> pd.DataFrame:
+    rows, (chains, draws, _) = in_reading_order(posterior.frozen), posterior.values.shape
+    index = {"chain": np.repeat(range(chains), draws), "draw": np.tile(range(draws), chains)}
+    names = posterior.names
+    return pd.DataFrame(index | {names[k]: posterior.pooled[:, k] for k in rows})
+
+
 def random_effects(posterior: Posterior) -> pd.DataFrame:
-    ids, (markers, terms) = posterior.study.ids, zip(*posterior.design.effects, strict=True)
+    ids, effects = posterior.study.ids, posterior.frozen.effects
+    markers, terms = [effect.submodel for effect in effects], [effect.term for effect in effects]
     return pd.DataFrame(
         {
             "id": np.repeat(ids, len(terms)),
@@ -111,14 +107,14 @@ def random_effects(posterior: Posterior) -> pd.DataFrame:
     )
 
 
-def priors(design: Design) -> pd.DataFrame:
-    rows = [k for k in in_reading_order(design) if design.parameters[k].prior]
+def priors(frozen: FrozenModel) -> pd.DataFrame:
+    rows = [k for k in in_reading_order(frozen) if frozen.parameters[k].prior]
     notes = []
-    for p in (design.parameters[k] for k in rows):
+    for p in (frozen.parameters[k] for k in rows):
         offsets = [
-            f"{centre:+.4g} * {design.parameters[k].term}"
+            f"{centre:+.4g} * {frozen.parameters[k].term}"
             for k, centre in p.centres.items()
-            if centre and design.parameters[k].kind != "wiggle"
+            if centre and frozen.parameters[k].kind != "penalised"
         ]
         if p.prior and p.prior.name == HORSESHOE:
             notes.append(f"{p.term} / {p.scale:.4g}")
@@ -127,6 +123,6 @@ def priors(design: Design) -> pd.DataFrame:
         else:
             notes.append(" ".join([p.term, *offsets]) if p.prior_is_default else p.term)
     return pd.DataFrame(
-        labels(design, rows)
-        | {"prior": [str(design.parameters[k].prior) for k in rows], "applies_to": notes}
+        labels(frozen, rows)
+        | {"prior": [str(frozen.parameters[k].prior) for k in rows], "applies_to": notes}
     )

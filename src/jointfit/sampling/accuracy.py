@@ -2,20 +2,28 @@
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jointfit.arrays.compiling import compiled
+from jointfit.arrays.features import SubjectFeatures
+from jointfit.arrays.layout import Layout
+from jointfit.arrays.spans import AtRisk, at_risk
 from jointfit.catalog.backend import Array
-from jointfit.density.events import event_log_likelihood
-from jointfit.density.population import Population, constrain, with_root
-from jointfit.design.blocks import EventData, Layout
-from jointfit.design.coordinates import coordinates
-from jointfit.design.form import Form
-from jointfit.design.quadrature import MAX_NODES, Rule, is_affordable
+from jointfit.likelihood.entry import Entry, entry_arrays
+from jointfit.likelihood.events import event_log_likelihood
+from jointfit.likelihood.population import Population, population_terms
+from jointfit.likelihood.trajectory import subjects_given
+from jointfit.quadrature.effects import entry_rule
+from jointfit.quadrature.time import MAX_NODES, Rule
+from jointfit.sampling.target import Program, log_divisor
+from jointfit.structure.form import Form
 
 TOLERANCE = 0.05
 _MOST_ENTRY_POINTS = 2200
+_FINEST_ENTRY_LEVEL = 5
 _NUDGE = 0.01  # of a posterior SD
+_ON_HOST_UP_TO = 60_000  # nodes in all; NumPy is then done before XLA has compiled
 
 
 class Error(NamedTuple):
@@ -26,77 +34,110 @@ class Error(NamedTuple):
         return self.log_likelihood < tolerance and self.gradient < tolerance
 
 
-@compiled
-def change_by_subject(
-    form: Form, population: Population, b: Array, coarse: EventData, fine: EventData
-) -> Array:
-    def change(block: tuple[Array, EventData, EventData]) -> Array:
-        before, after = (
-            event_log_likelihood(form, population, block[0], data) for data in block[1:]
-        )
-        return after - before
-
-    return form.placement.map(change, (b, coarse, fine))
-
-
-class Points(NamedTuple):
-    """Paired draws at which to compare rules."""
+class Paired(NamedTuple):
+    """Draws at which to compare rules."""
 
     theta: np.ndarray
     b: np.ndarray  # [draw, block, effect, subject]
-    spread: np.ndarray  # a root of theta's covariance
+    cholesky: np.ndarray  # of theta's covariance
+
+
+Risks = tuple[AtRisk, ...]
+
+
+def _change(
+    form: Form, values: Array, b: Array, features: SubjectFeatures, coarse: Risks, fine: Risks
+) -> Array:
+    subjects = subjects_given(form, values, b, features)
+    before, after = (event_log_likelihood(form, subjects, own) for own in (coarse, fine))
+    return after - before
+
+
+@compiled
+def _changes(program: Program, values: Array, *blocks: Array) -> Array:
+    return program.placement.map(lambda own: _change(program.form, values, *own), blocks)
+
+
+@compiled
+def _divisor(program: Program, given: Population, entry: Entry) -> Array:
+    return log_divisor(program, given, entry)
 
 
 class Auditor:
     """Derivatives are central differences, since one of the samplers takes none."""
 
     def __init__(self, layout: Layout) -> None:
-        self.layout, self.form = layout, layout.form
-        self.coordinates = coordinates(layout.design)
-        self.delayed = bool((layout.study.records.entry > layout.design.origin).any())
+        self.layout, self.placement = layout, layout.blocks.placement
+        self.program = Program(layout.frozen.form, self.placement)
 
-    def compare(self, coarse: EventData, rule: Rule, points: Points) -> tuple[Error, np.ndarray]:
+    def compare(self, rule: Rule, finer: Rule, points: Paired) -> tuple[Error, np.ndarray]:
         """Also returns the change in the total log-likelihood at each draw."""
-        (theta, b, spread), fine = points, self.form.placement.put(self.layout.events(rule))
-        ends = [0, len(theta) - 1]
-        steps = _NUDGE * np.concatenate([spread.T, -spread.T])
+        (theta, b, cholesky), layout, form = points, self.layout, self.program.form
+        ends, steps = [0, len(theta) - 1], _NUDGE * np.concatenate([cholesky.T, -cholesky.T])
         thetas = np.vstack([theta, *(theta[k] + steps for k in ends)])
-        values, root, log_pivots, _ = constrain(self.form, self.coordinates, thetas)
-        populations = with_root(self.form, values, root, log_pivots.sum(-1))
+        effects = [*b, *(b[k] for k in ends for _ in steps)]
+        given = population_terms(form, layout.frozen.coordinates, thetas)[0]
+        totals, in_b = np.zeros(len(thetas)), [0.0]
+        with np.errstate(all="ignore"):
+            if rule.panels != finer.panels:
+                change = self._change_between(rule, finer)
+                totals += [
+                    change(values, own).sum()
+                    for values, own in zip(given.values, effects, strict=True)
+                ]
+                for k in ends:
+                    direction = _NUDGE * (b[len(b) // 2] - b[k]) / np.sqrt(2)
+                    up, down = (change(given.values[k], b[k] + s * direction) for s in (1, -1))
+                    in_b.append(np.abs(up - down).max())
+            for own, sign in ((rule, 1), (finer, -1)) if layout.is_delayed else ():
+                entry = self.placement.put(entry_arrays(layout, own))
+                totals += [
+                    sign * float(_divisor(self.program, Population(*one), entry))
+                    for one in zip(*given, strict=True)
+                ]
+            up, down = totals[len(theta) :].reshape(2, 2, -1).swapaxes(0, 1)
+            slope = np.max([np.abs(up - down).max(), *in_b]) / (2 * _NUDGE)
+            error = np.array([np.std(totals[: len(theta)], ddof=1), slope])
+        return Error(*np.where(np.isfinite(error), error, np.inf).tolist()), totals[: len(theta)]
 
-        def change(k: int, b: np.ndarray) -> np.ndarray:
-            population = Population(*(part[k] for part in populations))
-            return np.asarray(change_by_subject(self.form, population, b, coarse, fine))
-
-        with np.errstate(invalid="ignore", over="ignore"):
-            totals, slopes = np.array([change(k, b[k]).sum() for k in range(len(theta))]), []
-            for order, k in enumerate(ends):
-                first = len(theta) + order * len(steps)
-                shifted = [change(first + j, b[k]).sum() for j in range(len(steps))]
-                up, down = np.reshape(shifted, (2, -1))
-                direction = _NUDGE * (b[len(b) // 2] - b[k]) / np.sqrt(2)
-                in_b = change(k, b[k] + direction) - change(k, b[k] - direction)
-                slopes += [np.abs(up - down).max(), np.abs(in_b).max()]
-            error = np.array([np.std(totals, ddof=1), np.max(slopes) / (2 * _NUDGE)])
-        return Error(*np.where(np.isfinite(error), error, np.inf).tolist()), totals
+    def _change_between(self, rule: Rule, finer: Rule) -> Array:
+        """A function of the values and the effects. The events' own times need no rule."""
+        layout, form = self.layout, self.program.form
+        coarse, fine = (
+            tuple(r._replace(events=None) for r in at_risk(layout, own)) for own in (rule, finer)
+        )
+        arrays, small = (
+            (layout.subjects, coarse, fine),
+            sum(r.span.weights.size for r in fine) < _ON_HOST_UP_TO,
+        )
+        if small and layout.blocks.count == 1 and not (form.steps or form.functions):
+            own = jax.tree.map(lambda x: x[0], arrays)
+            return lambda values, b: _change(form, values, b[0], *own)
+        arrays = self.placement.put(arrays)
+        return lambda values, b: np.asarray(_changes(self.program, values, b, *arrays))
 
     def assess(
-        self, rule: Rule, events: EventData, points: Points, tolerance: float = TOLERANCE
+        self, rule: Rule, points: Paired, tolerance: float = TOLERANCE
     ) -> tuple[Error, Rule]:
         """A rule's error, and the rule to try next: itself, if it is good or can be no finer."""
-        error, better = self.compare(events, rule.finer(), points)[0], rule
+        if not self.program.form.hazards:
+            return Error(0.0, 0.0), rule
+        error, better = self.compare(rule, rule.finer(), points)[0], rule
         if not error.within(tolerance) and rule.finer().nodes <= MAX_NODES:
             better = rule.next()
-        if self.delayed:
-            at_entry = self.compare(events, rule.finer_at_entry(), points)[0]
-            affordable = is_affordable(self.form.effects, rule.entry_level + 2, _MOST_ENTRY_POINTS)
+        if self.layout.is_delayed and (q := self.program.form.effects):
+            at_entry, level = self.compare(rule, rule.finer_at_entry(), points)[0], rule.entry_level
+            affordable = (
+                level <= _FINEST_ENTRY_LEVEL
+                and len(entry_rule(q, level + 2).points) <= _MOST_ENTRY_POINTS
+            )
             if not at_entry.within(tolerance) and affordable:
                 better = better.finer_at_entry()
             error = Error(*map(max, error, at_entry))
         return error, better
 
-    def refine(self, rule: Rule, events: EventData, points: Points) -> Rule:
-        """The first good rule from this one on, with a margin for the kept draws' own check."""
-        while (better := self.assess(rule, events, points, 0.6 * TOLERANCE)[1]) != rule:
-            rule, events = better, self.form.placement.put(self.layout.events(better))
+    def good_rule(self, rule: Rule, points: Paired) -> Rule:
+        """The first from this one on, with a margin for the kept draws' own check."""
+        while (better := self.assess(rule, points, 0.6 * TOLERANCE)[1]) != rule:
+            rule = better
         return rule

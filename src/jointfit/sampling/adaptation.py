@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jointfit.sampling.kernel import Metric
+from jointfit.sampling.kernels.kernel import Metric
 
 
 class StepSize:
@@ -35,7 +35,9 @@ def _covariance(rows: np.ndarray, prior_draws: float) -> np.ndarray:
     )
 
 
-def renewed_metric(metric: Metric, x: np.ndarray, of_x: np.ndarray | None) -> tuple[Metric, float]:
+def renewed_metric(
+    metric: Metric, x: np.ndarray, grad_x: np.ndarray | None
+) -> tuple[Metric, float]:
     """A new metric from whitened draws of all chains, and the widest SD that remains under it.
 
     With gradients it is the geometric mean of the draws' covariance and the gradients' inverse
@@ -44,11 +46,11 @@ def renewed_metric(metric: Metric, x: np.ndarray, of_x: np.ndarray | None) -> tu
     """
     size = x.shape[1]
     draws = covariance = _covariance(x, 5 + size / 4)
-    if of_x is not None:
-        half = _power(_covariance(of_x, 5 + size / 4), 0.5)
+    if grad_x is not None:
+        half = _power(_covariance(grad_x, 5 + size / 4), 0.5)
         inverse = np.linalg.inv(half)
         covariance = inverse @ _power(half @ draws @ half, 0.5) @ inverse
-    root = np.linalg.cholesky(covariance)
-    remaining = np.linalg.solve(root, np.linalg.solve(root, draws).T)
+    cholesky = np.linalg.cholesky(covariance)
+    remaining = np.linalg.solve(cholesky, np.linalg.solve(cholesky, draws).T)
     reach = float(np.clip(np.sqrt(np.linalg.eigvalsh(remaining)[-1]), 1, 4))
-    return Metric(metric.centre + metric.root @ x.mean(0), metric.root @ root), reach
+    return Metric(metric.centre + metric.cholesky @ x.mean(0), metric.cholesky @ cholesky), reach

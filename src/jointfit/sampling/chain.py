@@ -6,7 +6,7 @@ import numpy as np
 
 from jointfit.catalog.backend import Array
 from jointfit.sampling.adaptation import StepSize
-from jointfit.sampling.kernel import Draws, Kernel, State, Tuning
+from jointfit.sampling.kernels.kernel import Info, Kernel, State, Tuning
 
 Tick = Callable[[int], bool]
 """Counts draws, and says whether to go on."""
@@ -15,18 +15,18 @@ Tick = Callable[[int], bool]
 class Kept:
     """Every draw of theta; of the random effects, running moments and a few whole draws.
 
-    Draws times subjects is what would exhaust memory, so whole draws are thinned as they come.
+    Info times subjects is what would exhaust memory, so whole draws are thinned as they come.
     On an accelerator, the effects stay there.
     """
 
     def __init__(self, most_whole: int) -> None:
         self.most_whole, self.stride, self.count = most_whole, 1, 0
-        self.parts: list[Draws] = []
+        self.parts: list[Info] = []
         self.whole: dict[int, Array] = {}
         self.sums: Array = np.zeros(())
         self.squares: Array = np.zeros(())
 
-    def add(self, draws: Draws, effects: Array) -> None:
+    def add(self, draws: Info, effects: Array) -> None:
         self.parts.append(draws)
         self.sums, self.squares = effects.sum(0) + self.sums, (effects**2).sum(0) + self.squares
         for k in range(self.count, self.count + len(effects)):
@@ -38,8 +38,8 @@ class Kept:
         self.count += len(effects)
 
     @property
-    def draws(self) -> Draws:
-        self.parts = [Draws(*map(np.concatenate, zip(*self.parts, strict=True)))]
+    def draws(self) -> Info:
+        self.parts = [Info(*map(np.concatenate, zip(*self.parts, strict=True)))]
         return self.parts[0]
 
 

@@ -10,17 +10,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from jointfit.data.study import Study
-from jointfit.density.transport import Centring
-from jointfit.design.design import Design
-from jointfit.design.quadrature import Rule
+from jointfit.arrays.layout import Layout
 from jointfit.errors import InputError
 from jointfit.files import replacing
+from jointfit.latent.transport import Site
+from jointfit.quadrature.time import Rule
 from jointfit.sampling.chain import Chain
-from jointfit.sampling.kernel import Draws, Metric, State, Tuning
+from jointfit.sampling.kernels.kernel import Info, Metric, State, Tuning
 from jointfit.sampling.settings import Settings
 
-_FORMAT = 2
+_FORMAT = 3
 _COUNTERS = ("seed", "stages", "stage", "goal", "until", "caution", "adaptations", "seconds")
 
 
@@ -31,7 +30,7 @@ class Course:
     tuning: Tuning
     chains: list[Chain]
     stages: list[int]  # the lengths of the current warm-up's stages
-    centring: Centring | None
+    site: Site
     stage: int = 0  # the next one
     goal: int = 0  # kept draws for each chain; 0 until sampling begins
     until: int = 0  # the end of the current round
@@ -40,7 +39,7 @@ class Course:
     seconds: dict[str, float] = field(default_factory=dict)
 
 
-def identity(design: Design, study: Study, settings: Settings, layout: object) -> dict[str, str]:
+def identity(layout: Layout, settings: Settings) -> dict[str, str]:
     """Digests of all that decides the draws, except the seed and the user's functions."""
 
     def digest(*parts: Any) -> str:
@@ -54,19 +53,20 @@ def identity(design: Design, study: Study, settings: Settings, layout: object) -
             )
         return hashed.hexdigest()
 
+    frozen, study, blocks = layout.frozen, layout.study, layout.blocks
     chosen = {
         key: value
         for key, value in asdict(settings).items()
         if key not in ("seed", "progress", "threads")
     }
     return {
-        "another model": digest(design.spec.to_dict()),
+        "another model": digest(frozen.spec.to_dict()),
         "other data": digest(
             *jax.tree.leaves([study.ids, study.markers, study.covariates, study.records])
         ),
         "other settings": digest(chosen),
         "other constants, devices or version of jointfit": digest(
-            design.constants, str(layout), _FORMAT
+            frozen.constants.to_dict(), blocks.real.shape, blocks.placement.batched, _FORMAT
         ),
     }
 
@@ -74,11 +74,10 @@ def identity(design: Design, study: Study, settings: Settings, layout: object) -
 def save(course: Course, expected: dict[str, str], path: Path) -> None:
     arrays = {
         "centre": course.tuning.metric.centre,
-        "root": course.tuning.metric.root,
+        "cholesky": course.tuning.metric.cholesky,
         "step": course.tuning.step,
     }
-    if course.centring is not None:
-        arrays |= {f"centring/{name}": part for name, part in course.centring._asdict().items()}
+    arrays |= {f"site/{name}": part for name, part in course.site._asdict().items()}
     chains = []
     for c, chain in enumerate(course.chains):
         kept = chain.kept
@@ -119,15 +118,14 @@ def load(path: Path, expected: dict[str, str], seed: int | None) -> Course:
                     f"{remedy}"
                 )
             tuning = Tuning(
-                Metric(arrays["centre"], arrays["root"]), arrays["step"], notes["reach"]
+                Metric(arrays["centre"], arrays["cholesky"]), arrays["step"], notes["reach"]
             )
             chains = [_chain(arrays, c, *own) for c, own in enumerate(notes["chains"])]
-            centring = [arrays[name] for name in arrays if name.startswith("centring/")]
             return Course(
                 rule=Rule(**notes["rule"]),
                 tuning=tuning,
                 chains=chains,
-                centring=Centring(*centring) if centring else None,
+                site=Site(*(arrays[f"site/{name}"] for name in Site._fields)),
                 **{name: notes[name] for name in _COUNTERS},
             )
     except InputError:
@@ -147,5 +145,5 @@ def _chain(
     kept.sums, kept.squares = arrays[f"{c}/sums"], arrays[f"{c}/squares"]
     kept.whole = {k: arrays[f"{c}/whole/{k}"] for k in whole}
     if count:
-        kept.parts = [Draws(*(arrays[f"{c}/draws/{name}"] for name in Draws._fields))]
+        kept.parts = [Info(*(arrays[f"{c}/draws/{name}"] for name in Info._fields))]
     return chain

@@ -1,42 +1,31 @@
-"""What a run hands over."""
+"""The chains' draws, put together."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from jointfit.design.blocks import Layout
+from jointfit.arrays.layout import Layout
 from jointfit.sampling.chain import Chain
-from jointfit.sampling.convergence import Diagnostics
-from jointfit.sampling.kernel import Draws
+from jointfit.sampling.kernels.kernel import Info
+from jointfit.sampling.sample import Effects
 
 _WHOLE_DRAWS = (48, 400)  # the fewest and the most that the chains have room for
 _WHOLE_NUMBERS = 4_000_000
 
 
-class Effects(NamedTuple):
-    mean: np.ndarray  # [effect, subject]
-    sd: np.ndarray
-    whole: np.ndarray  # [kept draw, effect, subject]
-    position: np.ndarray  # of each whole draw, among the chains laid end to end
-
-
-class Sample(NamedTuple):
-    values: np.ndarray  # [chain, draw, parameter], in the user's units
-    stats: dict[str, np.ndarray]  # [chain, draw]
-    effects: Effects
-    diagnostics: Diagnostics
-    record: dict[str, Any]  # how it was made, ready for JSON
-
-
 def room_for_whole_draws(layout: Layout) -> int:
-    return int(np.clip(_WHOLE_NUMBERS // (layout.real.size * layout.form.effects), *_WHOLE_DRAWS))
+    return int(
+        np.clip(
+            _WHOLE_NUMBERS // (layout.blocks.real.size * layout.frozen.form.effects or 1),
+            *_WHOLE_DRAWS,
+        )
+    )
 
 
-def common_draws(chains: Sequence[Chain]) -> Draws:
+def common_draws(chains: Sequence[Chain]) -> Info:
     """[chain, draw, ...], as far as every chain has come."""
     length = min(chain.kept.count for chain in chains)
-    return Draws(
+    return Info(
         *(
             np.stack([part[:length] for part in parts])
             for parts in zip(*(c.kept.draws for c in chains), strict=True)
@@ -67,11 +56,11 @@ def effects_of(chains: Sequence[Chain], layout: Layout) -> Effects:
     )
     position, whole = whole_draws(chains)
     parts = mean, np.sqrt(np.maximum(variance, 0)), whole.swapaxes(0, 1)
-    mean, sd, whole = (layout.unpack(part)[..., np.argsort(layout.order)] for part in parts)
+    mean, sd, whole = (layout.blocks.unpack(part)[..., np.argsort(layout.order)] for part in parts)
     return Effects(mean, sd, whole, position)
 
 
-def statistics(draws: Draws, has_energy: bool) -> dict[str, np.ndarray]:
+def statistics(draws: Info, has_energy: bool) -> dict[str, np.ndarray]:
     return {
         "lp": draws.log_density,
         "diverging": draws.diverging,

@@ -11,19 +11,12 @@ import numpy as np
 import psutil
 from threadpoolctl import threadpool_limits
 
-from jointfit.design.blocks import BLOCK_SIZE, Layout
-from jointfit.design.quadrature import Rule
+from jointfit.arrays.devices import available_threads
+from jointfit.arrays.layout import Layout
+from jointfit.arrays.spans import at_risk
 from jointfit.errors import InputError
+from jointfit.quadrature.time import Rule
 from jointfit.sampling.settings import Settings
-
-
-def available_threads() -> int:
-    """The cores that this process may run on, or JOINTFIT_THREADS if that is fewer."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limit = os.environ.get("JOINTFIT_THREADS", "")
-    if limit and not (limit.isdecimal() and int(limit) > 0):
-        raise InputError(f"JOINTFIT_THREADS must be a whole number from 1; it is '{limit}'.")
-    return min(cores or 1, int(limit or 10**6))
 
 
 @contextmanager
@@ -63,21 +56,22 @@ def free_memory(on_accelerator: bool) -> float:
 
 def require_memory(layout: Layout, rule: Rule, settings: Settings, whole_draws: int) -> None:
     """Estimate from one block's arrays what the rest of the fit will add."""
-    form, n = layout.form, len(layout.study)
-    some = Layout(layout.design, layout.study.of(np.arange(n)[:: -(-n // (BLOCK_SIZE // 4))]))
-    events = sum(x.nbytes for x in jax.tree.leaves(some.events(rule))) * n / len(some.study)
+    frozen, n, placement = layout.frozen, len(layout.study), layout.blocks.placement
+    form, some = frozen.form, Layout.of(frozen, layout.study.of(np.arange(n)[:: -(-n // 256)]))
+    events = sum(x.nbytes for x in jax.tree.leaves(at_risk(some, rule))) * n / len(some.study)
     visits = sum(
-        len(layout.study.markers[m.name].visits.time) * (len(m.fixed) + len(m.effects) + 3)
-        for m in form.markers
+        len(layout.study.markers[p.submodel].visits.time) * (len(p.parts) + 3)
+        for marker in frozen.markers
+        for p in marker.predictors.values()
     )
     draws = settings.chains * (settings.draws or settings.max_draws)
     # The rule and a doubled one, each on the host and on the device; the states; what is kept.
-    needed = 5 * events / form.placement.shards + 8 * (
+    needed = 5 * events / placement.shards + 8 * (
         3 * visits
-        + n * form.effects * (12 * settings.chains + 3 * whole_draws)
+        + n * form.effects * (12 * settings.chains + 4 * form.scalars + 3 * whole_draws)
         + 10 * draws * form.size
     )
-    if needed > (free := free_memory(form.placement.batched)):
+    if needed > (free := free_memory(placement.batched)):
         raise InputError(
             f"This fit needs about {needed / 1e9:.1f} GB more memory, and {free / 1e9:.1f} GB is "
             "free. Use fewer draws, chains or nodes, or a larger machine."

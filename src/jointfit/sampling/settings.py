@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from numbers import Integral
 
-from jointfit.design.quadrature import KINDS, MAX_NODES
 from jointfit.errors import InputError, require_choice
+from jointfit.quadrature.time import KINDS, MAX_NODES
 from jointfit.spec.keywords import checked_keywords
 
 SAMPLERS = ("hmc", "nuts", "metropolis")

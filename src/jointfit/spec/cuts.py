@@ -18,7 +18,7 @@ class Cuts(NamedTuple):
     right: bool
 
     @staticmethod
-    def count(node: Node) -> int | None:
+    def equal_intervals(node: Node) -> int | None:
         """How many equal intervals, if the data are to place them."""
         breaks = _options(node)["breaks"]
         if breaks.calls("c"):

@@ -12,6 +12,7 @@ from jointfit.errors import InputError, require_choice
 from jointfit.spec.expression import check_expression, columns_in, reads_marker
 from jointfit.spec.formula import Formula, Term, parse_formula
 from jointfit.spec.keywords import checked_keywords, choose, is_number
+from jointfit.spec.predictor import MAIN, PredictorSpec
 from jointfit.spec.submodel import check_by_term, check_factors
 from jointfit.spec.syntax import Node, literal
 
@@ -40,6 +41,9 @@ class Surv(NamedTuple):
 @dataclass(frozen=True)
 class Event:
     """A hazard model, such as `Event("Surv(years, died) ~ age + value(bili)")`.
+
+    log h(t) = log h₀(t) + the formula's terms. An event at T contributes h(T) exp(−H(T)) to the
+    likelihood, and a censoring exp(−H(T)).
 
     Attributes:
         formula: `Surv(...)` on the left; covariates and associations on the right.
@@ -143,6 +147,10 @@ class Event:
             for term in self._parsed.terms
             if term not in apart
         )
+
+    @property
+    def predictors(self) -> dict[str, PredictorSpec]:
+        return {MAIN: PredictorSpec(self.terms)}
 
     @property
     def clusters(self) -> list[str]:

@@ -1,6 +1,7 @@
 """Checking and evaluating the expressions inside a formula's terms."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import nullcontext
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -95,7 +96,7 @@ def is_learned(node: Node, functions: Collection[str]) -> bool:
     """Whether the training data fix this call's constants."""
     if node.kind != "call" or node.value in functions:
         return False
-    return node.calls(SCALE) or (node.calls(CUT) and Cuts.count(node) is not None)
+    return node.calls(SCALE) or (node.calls(CUT) and Cuts.equal_intervals(node) is not None)
 
 
 def compared_texts(root: Node) -> Iterator[tuple[Node, str, str]]:
@@ -229,7 +230,8 @@ def evaluate(node: Node, known: Callable[[Node], Array | None], functions: UserF
 
 def on_columns(node: Node, columns: Callable[[str], Array], functions: UserFunctions) -> np.ndarray:
     """The value of an expression of data alone. The caller deals with any NaN in it."""
-    with np.errstate(all="ignore"), float64():
+    own = any(part.calls(*functions) for part in node.walk()) if functions else False
+    with np.errstate(all="ignore"), float64() if own else nullcontext():
         return np.asarray(
             evaluate(node, lambda n: columns(n.value) if n.kind == "name" else None, functions)
         )

@@ -58,3 +58,9 @@ def given_keywords(owner: Any) -> dict[str, Any]:
     """The keywords that rebuild `owner`, as plain data."""
     values = {f.name: getattr(owner, f.name) for f in dataclasses.fields(owner) if f.init}
     return {key: dict(v) if isinstance(v, Mapping) else v for key, v in values.items()}
+
+
+def chosen_keywords(owner: Any) -> dict[str, Any]:
+    """Those that differ from their defaults."""
+    defaults = {f.name: f.default for f in dataclasses.fields(owner)}
+    return {key: v for key, v in given_keywords(owner).items() if v not in (defaults[key], {})}

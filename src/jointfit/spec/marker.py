@@ -9,6 +9,7 @@ from jointfit.errors import InputError
 from jointfit.spec.expression import check_expression, columns_in
 from jointfit.spec.formula import Bar, Formula, Term, parse_formula
 from jointfit.spec.keywords import checked_keywords, choose, is_number
+from jointfit.spec.predictor import MAIN, PredictorSpec
 from jointfit.spec.submodel import check_by_term, check_factors
 from jointfit.spec.syntax import Node, parse
 
@@ -17,6 +18,8 @@ from jointfit.spec.syntax import Node, parse
 @dataclass(frozen=True)
 class Marker:
     """A mixed model for one marker, such as `Marker("log(y) ~ time + (time | id)")`.
+
+    The trajectory is m(t) = x(t)'β + z(t)'b, and a measurement is y ~ family(m(t)).
 
     Attributes:
         formula: An lme4-style formula with one grouping, the subject's id.
@@ -76,7 +79,7 @@ class Marker:
             )
         if self.sigma is not None and "sigma" not in [extra.term for extra in family.extras]:
             raise InputError(f"A formula for sigma is not supported with the {self.family} family.")
-        _ = self.scale_terms
+        _ = self.predictors
 
     @cached_property
     def _parsed(self) -> Formula:
@@ -115,16 +118,18 @@ class Marker:
         return tuple(term[0].args[0] for term in self._parsed.terms if _is_offset(term))
 
     @cached_property
-    def scale_terms(self) -> tuple[Term, ...]:
-        if self.sigma is None:
-            return ()
-        formula = parse_formula(self.sigma)
-        if formula.response is not None or formula.random or () not in formula.terms:
-            raise InputError(
-                'Write sigma as fixed effects with an intercept, such as "~ arm"; got '
-                f'"{self.sigma}".'
-            )
-        return formula.terms
+    def predictors(self) -> dict[str, PredictorSpec]:
+        """The location, and each of the family's own parameters that has a formula."""
+        found = {MAIN: PredictorSpec(self.fixed, self.random)}
+        if self.sigma is not None:
+            formula = parse_formula(self.sigma)
+            if formula.response is not None or formula.random or () not in formula.terms:
+                raise InputError(
+                    'Write sigma as fixed effects with an intercept, such as "~ arm"; got '
+                    f'"{self.sigma}".'
+                )
+            found["log_sigma"] = PredictorSpec(formula.terms)
+        return found
 
     @cached_property
     def known(self) -> dict[str, Node]:
@@ -142,14 +147,13 @@ class Marker:
 
     @property
     def trajectory_factors(self) -> list[Node]:
-        terms = self.fixed + tuple(term for bar in self.random for term in bar.terms)
-        return list(dict.fromkeys(factor for term in terms for factor in term))
+        """What is needed between visits too."""
+        names = self.predictors if FAMILIES[self.family].own_mean else [MAIN]
+        return list(dict.fromkeys(f for name in names for f in self.predictors[name].factors))
 
     @property
     def term_factors(self) -> list[Node]:
-        """Those of the trajectory, and of the formula for sigma."""
-        scale = (factor for term in self.scale_terms for factor in term)
-        return list(dict.fromkeys([*self.trajectory_factors, *scale]))
+        return list(dict.fromkeys(f for own in self.predictors.values() for f in own.factors))
 
     @property
     def visit_factors(self) -> list[Node]:

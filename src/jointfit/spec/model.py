@@ -17,7 +17,14 @@ from jointfit.spec.expression import (
     columns_in,
     steps_in,
 )
-from jointfit.spec.keywords import checked_keywords, choose, freeze, given_keywords, is_number
+from jointfit.spec.keywords import (
+    checked_keywords,
+    choose,
+    chosen_keywords,
+    freeze,
+    given_keywords,
+    is_number,
+)
 from jointfit.spec.marker import Marker
 from jointfit.spec.syntax import Node
 from jointfit.spec.tables import (
@@ -34,13 +41,13 @@ MAX_MARKERS = 30
 
 
 @checked_keywords
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class ModelSpec:
     """The description of a joint model. `JointModel` documents the fields."""
 
-    markers: Mapping[str, Marker]
-    events: Mapping[str, Event]
-    time: str
+    markers: Mapping[str, Marker] = field(default_factory=dict)
+    events: Mapping[str, Event] = field(default_factory=dict)
+    time: str = ""
     _: KW_ONLY
     functions: UserFunctions = field(default_factory=dict)
     correlated: bool = True
@@ -101,8 +108,11 @@ class ModelSpec:
             raise InputError("A visits table cannot be both 'wide' and 'long'. Set one of them.")
 
     def _check_names(self) -> None:
-        if not self.markers or not self.events:
-            raise InputError("A joint model needs at least one marker and one event.")
+        if not self.markers and not self.events:
+            raise InputError("A model needs 'markers', 'events' or both.")
+        if self.markers and not self.time:
+            raise InputError("The model needs 'time'.")
+        object.__setattr__(self, "time", self.time or "time")
         if len(self.markers) > MAX_MARKERS:
             raise InputError(f"A model may have at most {MAX_MARKERS} markers.")
         names = [*self.markers, *self.events, SHARED]
@@ -129,7 +139,7 @@ class ModelSpec:
         ids = (self.id.casefold(), self.roster_id.casefold())
         if others := [c for event in events for c in event.clusters if c.casefold() not in ids]:
             raise InputError(f"cluster({others[0]}) is not supported. Use strata({others[0]}).")
-        if all(event.role == "censoring" for event in events):
+        if events and all(event.role == "censoring" for event in events):
             raise InputError("Every hazard has role='censoring'. A model needs an event too.")
         if len(events) > 1 and any(event.surv.upper is not None for event in events):
             raise InputError(
@@ -155,7 +165,10 @@ class ModelSpec:
     @property
     def id(self) -> str:
         """The id column of the visits."""
-        return next(iter(self.markers.values())).group
+        named = [m.group for m in self.markers.values()] + [self.subject_id or ""]
+        return next(
+            filter(None, named + [c for e in self.events.values() for c in e.clusters]), "id"
+        )
 
     @property
     def roster_id(self) -> str:
@@ -164,8 +177,17 @@ class ModelSpec:
 
     @property
     def surv(self) -> Surv:
-        """The times, which all hazards share."""
-        return next(iter(self.events.values())).surv
+        """The times, which all hazards share. With no hazard, follow-up ends at the last visit."""
+        last_visit = Surv(None, Node("name", self.time, text=self.time), None, None)
+        return next((event.surv for event in self.events.values()), last_visit)
+
+    @property
+    def has_effects(self) -> bool:
+        return bool(self.markers)
+
+    def require(self, part: str, purpose: str) -> None:
+        if not getattr(self, part):
+            raise InputError(f"{purpose} is not supported for a model with no {part}.")
 
     @property
     def expressions(self) -> list[Node]:
@@ -174,6 +196,10 @@ class ModelSpec:
         return markers + [
             node for e in self.events.values() for node in (*e.surv.parts, *e.factors)
         ]
+
+    @property
+    def submodels(self) -> dict[str, Marker | Event]:
+        return {**self.markers, **self.events}
 
     @property
     def filters(self) -> dict[str, Node]:
@@ -250,6 +276,47 @@ class ModelSpec:
     def from_toml(cls, path: str | PathLike[str], functions: UserFunctions | None = None) -> Self:
         """Read a model file. Nothing in it is run as code."""
         return cls.from_dict(read_toml(path), functions)
+
+    def update(self, **changes: Any) -> Self:
+        """A changed copy.
+
+        Markers and events are merged by name. Give one a new `Marker` or `Event`, a formula, a
+        table of the keys to change, or `None` to remove it.
+
+        Example:
+            `model.update(events={"death": {"baseline": "weibull"}}, late_visits="drop")`
+        """
+        for key, kind in (("markers", Marker), ("events", Event)):
+            parts, given = dict(getattr(self, key)), changes.get(key, {})
+            if not isinstance(given, Mapping):
+                raise InputError(f"Give the {key} to change by name, as in {{'name': None}}.")
+            for name, new in given.items():
+                if new is None:
+                    require_choice(f"name among the {key}", name, parts)
+                    del parts[name]
+                    continue
+                keys = {"formula": new} if isinstance(new, str) else new
+                old = given_keywords(parts[name]) if name in parts else {}
+                parts[name] = kind(**old | dict(keys)) if isinstance(keys, Mapping) else new
+            changes[key] = parts
+        if not changes["markers"] and self.markers:
+            changes.setdefault("subject_id", self.roster_id)
+        return type(self)(**given_keywords(self) | changes)
+
+    def __repr__(self) -> str:
+        def rest(part: Any, shown: tuple[str, ...]) -> list[str]:
+            return [
+                f"{key}={value!r}"
+                for key, value in chosen_keywords(part).items()
+                if key not in shown
+            ]
+
+        lines = [f"{type(self).__name__}({', '.join(rest(self, ('markers', 'events')))})"]
+        for name, part in self.submodels.items():
+            kind = part.family if isinstance(part, Marker) else part.baseline
+            details = ", ".join([kind, *rest(part, ("formula", "family", "baseline"))])
+            lines.append(f"  {type(part).__name__.lower()} {name}: {part.formula}  [{details}]")
+        return "\n".join(lines)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self).from_dict, (self.to_dict(), dict(self.functions))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
@@ -21,12 +21,23 @@ class Doubt(NamedTuple):
     remedy: str
 
 
+class Fitted(Protocol):
+    """What a model that will predict remembers of its study."""
+
+    @property
+    def origin(self) -> float: ...
+    @property
+    def end(self) -> float: ...
+    @property
+    def profile(self) -> Mapping[str, Any]: ...
+
+
 @dataclass(frozen=True)
 class Reading:
     spec: ModelSpec
     study: Study
     sources: Sources | None = None
-    fitted: Mapping[str, Any] | None = None  # the constants of the model that will predict
+    fitted: Fitted | None = None
     landmark: float = 0.0  # the one that was asked for
 
     @cached_property

@@ -14,7 +14,7 @@ from jointfit.spec.expression import compared_texts, is_text, labels
 
 def unlike_study(reading: Reading) -> Iterator[Doubt]:
     assert reading.fitted is not None
-    profile = reading.fitted["profile"]
+    profile = reading.fitted.profile
     named = [(c, text) for root in reading.spec.expressions for _, c, text in compared_texts(root)]
     for column in reading.columns:
         if column.key in profile["ranges"] and not is_text(column.values):
@@ -51,16 +51,14 @@ def unlike_schedule(reading: Reading) -> Iterator[Doubt]:
     """Visits after the landmark count too: in a smaller unit, most of them would be."""
     assert reading.fitted is not None
     spec, study, fitted = reading.spec, reading.study, reading.fitted
-    length = fitted["end"] - fitted["origin"]
-    latest = np.maximum(fitted["end"] + length / 2, reading.landmark)
+    length = fitted.end - fitted.origin
+    latest = np.maximum(fitted.end + length / 2, reading.landmark)
     for name, (table, owner) in (reading.sources.visits if reading.sources else {}).items():
         time, odd = table.values(spec.time), np.zeros(len(study), bool)
         visits = Rows(owner, time, {}).where(np.lexsort((time, owner)))
         odd[visits.subject[visits.time > latest]] = True
         gap, subject = visit_gaps(visits)
-        long = np.bincount(
-            subject, gap > fitted["profile"]["long_gaps"].get(name, np.inf), len(study)
-        )
+        long = np.bincount(subject, gap > fitted.profile["long_gaps"].get(name, np.inf), len(study))
         odd |= (long >= 2) & (long == np.bincount(subject, minlength=len(study)))
         if odd.any():
             times = np.unique(visits.time[visits.subject == odd.argmax()])
@@ -69,6 +67,6 @@ def unlike_schedule(reading: Reading) -> Iterator[Doubt]:
                 f"The visits of {reading.subjects(np.flatnonzero(odd))} are further apart or later "
                 f"than the study's: the first has '{spec.time}' at "
                 f"{', '.join(f'{t:.4g}' for t in times[-4:])}, and the study ended at "
-                f"{fitted['end']:.3g}.",
+                f"{fitted.end:.3g}.",
                 "Give them in the study's unit, from its origin.",
             )

@@ -28,15 +28,15 @@ def _names_censoring(text: str) -> bool:
 def reversed_status(reading: Reading) -> Iterator[Doubt]:
     spec, study, records = reading.spec, reading.study, reading.study.records
     for k, (name, event) in enumerate(spec.events.items()):
-        status, struck = event.surv.status, records.cause == k
+        status, has_event = event.surv.status, records.cause == k
         if status is None or event.role == "censoring" or len(columns_in(status)) != 1:
             continue
         (column,) = columns_in(status)
         values, time = study.outcomes[column], event.surv.exit.text
-        said = set(labels(values[struck]))
+        said = set(labels(values[has_event]))
         none = np.isin(np.char.lower(labels(values).astype(str)), ("0", "n", "no", "false"))
         if is_text(values) and all(map(_names_censoring, said)):
-            mended = f"{column} == '{pd.Series(values[~struck]).mode().get(0, 'dead')}'"
+            mended = f"{column} == '{pd.Series(values[~has_event]).mode().get(0, 'dead')}'"
         elif _names_censoring(column) and none.any() and (records.cause[none] == NO_EVENT).all():
             # Some data sets call the event indicator so. Then the zeros pile up at the close.
             last = records.upper == records.upper.max()
@@ -48,7 +48,7 @@ def reversed_status(reading: Reading) -> Iterator[Doubt]:
             continue
         yield Doubt(
             column,
-            f"{status.text} is the event '{name}' for {struck.sum()} of {len(study)} subjects, "
+            f"{status.text} is the event '{name}' for {has_event.sum()} of {len(study)} subjects, "
             "but its name says that they were censored.",
             f"Write Surv({time}, {mended}).",
         )
@@ -81,23 +81,24 @@ def misspelt_status(reading: Reading) -> Iterator[Doubt]:
 
 def copy_of_outcome(reading: Reading) -> Iterator[Doubt]:
     study, (entry, _, end, cause) = reading.study, reading.study.records
-    struck = cause != NO_EVENT
+    has_event = cause != NO_EVENT
     terms = {c for e in reading.spec.events.values() for f in e.factors for c in columns_in(f)}
     terms |= {
         c for m in reading.spec.markers.values() for f in m.term_factors for c in columns_in(f)
     }
     for name, values in {n: v for scope in study.scopes for n, v in scope.fixed.items()}.items():
-        if name not in terms or struck.sum() < 10 or pd.isna(values).any():
+        if name not in terms or has_event.sum() < 10 or pd.isna(values).any():
             continue
         codes, copied = pd.factorize(values)[0], ""
         if codes.max() < 5 and len(study) >= 100:
-            for case in (struck, *(cause == k for k in np.unique(cause[struck]))):
+            for case in (has_event, *(cause == k for k in np.unique(cause[has_event]))):
                 shares = np.bincount(codes, case) / np.bincount(codes)
                 if min(case.sum(), (~case).sum()) >= 10 and np.isin(shares, (0, 1)).all():
                     copied = "tells exactly who had the event"
-        elif not is_text(values) and len(np.unique(values[struck])) >= 10:
+        elif not is_text(values) and len(np.unique(values[has_event])) >= 10:
             of_entry, *of_end = (
-                abs(rank_correlation(values[struck], t[struck])) for t in (entry, end, end - entry)
+                abs(rank_correlation(values[has_event], t[has_event]))
+                for t in (entry, end, end - entry)
             )
             if max(of_end) > max(0.995, of_entry):
                 copied = "rises or falls exactly with the time of the event"

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from jointfit.catalog.families import FAMILIES
-from jointfit.data.cells import read_ids
+from jointfit.data.cleaning.cells import read_ids
 from jointfit.data.guards.doubt import Doubt, Reading
 from jointfit.data.sources import Sources
 from jointfit.data.study import RESPONSE

@@ -27,10 +27,12 @@ WITH_OUTCOMES: tuple[Guard, ...] = (
     outcomes.copy_of_outcome,
     times.time_units,
     times.no_entry,
-    values.outlier,
 )
 OF_NEW_SUBJECTS: tuple[Guard, ...] = (new_subjects.unlike_study, new_subjects.unlike_schedule)
-NAMES = [g.__name__ for g in (*OF_TABLES, *OF_ANY_STUDY, *WITH_OUTCOMES, *OF_NEW_SUBJECTS)]
+NAMES = [
+    g.__name__
+    for g in (*OF_TABLES, *OF_ANY_STUDY, *WITH_OUTCOMES, *OF_NEW_SUBJECTS, values.outlier)
+]
 _MOST_SHOWN = 5
 
 
@@ -41,7 +43,8 @@ def _passed(
     entries = {tuple(part.strip().casefold() for part in e.split(":", 1)) for e in confirmed}
     for entry in entries:
         require_choice("guard in 'confirmed'", entry[0], NAMES)
-    needed, open_doubts = [], {}
+    needed = []
+    open_doubts: dict[str, str] = {}
     for guard in guards:
         for about, evidence, remedy in guard(*given):
             name = guard.__name__
@@ -71,6 +74,7 @@ def guard_tables(spec: ModelSpec, sources: Sources, more: Sequence[str] | None =
 
 def guard_study(reading: Reading, more: Sequence[str] | None = None) -> list[str]:
     guards = OF_ANY_STUDY + WITH_OUTCOMES * bool(reading.study.outcomes)
+    guards += (values.outlier,) * (reading.fitted is None or bool(reading.study.outcomes))
     guards += OF_NEW_SUBJECTS * (reading.fitted is not None)
     confirmed = (*reading.spec.confirmed, *checked_confirmed(more or ()))
     return _passed(guards, confirmed, _where(more), reading)

@@ -1,1 +1,0 @@
-"""What is computed from a model or a fit: checks, simulation, comparison and sensitivity."""

@@ -1,1 +1,0 @@
-"""Answers for new subjects and for populations."""

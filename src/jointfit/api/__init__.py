@@ -1,0 +1,1 @@
+"""What users call. Each method checks its arguments and hands them on."""

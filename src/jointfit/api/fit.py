@@ -1,0 +1,321 @@
+"""The result of fitting."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from jointfit.api.predictor import Predictor, Times
+from jointfit.api.results import AssociationCurve, PredictiveCheck, Residuals, Sensitivity
+from jointfit.assess.loo import Loo
+from jointfit.data.assemble import assemble
+from jointfit.data.audit import Audit
+from jointfit.data.history import known_at
+from jointfit.data.plan import Schedule, read_plan
+from jointfit.data.sources import Visits
+from jointfit.data.study import Study
+from jointfit.data.table import TableLike
+from jointfit.errors import ConvergenceWarning, InputError, require_choice
+from jointfit.posterior import tables
+from jointfit.posterior.posterior import Posterior
+from jointfit.posterior.subject_columns import subject_groups, subject_values
+from jointfit.predict.scenarios import Scenarios
+from jointfit.simulate.results import Simulation, stream
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+
+class Fit(Predictor):
+    """A posterior with its model and data. It is made by `JointModel.fit` or `load`."""
+
+    def __init__(self, posterior: Posterior) -> None:
+        super().__init__(posterior)
+        self._posterior = posterior
+
+    @property
+    def audit(self) -> Audit:
+        """What was read, used and left out."""
+        return self._posterior.audit
+
+    def _shown(self) -> Posterior:
+        self._warn()
+        return self._posterior
+
+    def _population(
+        self, over: TableLike | None, scenarios: Scenarios, confirmed: Sequence[str]
+    ) -> Study:
+        if over is not None:
+            return super()._population(over, scenarios, confirmed)
+        # How a covariate went on after entry depends on the outcome.
+        return known_at(self._posterior.study, self._posterior.study.records.entry)
+
+    def random_effects(self) -> pd.DataFrame:
+        """The posterior mean and SD of each subject's random effects."""
+        return tables.random_effects(self._shown())
+
+    def check(self) -> pd.DataFrame:
+        """Numerical checks (pass or fail) and findings about the model (ok or warning)."""
+        from jointfit.assess.checks.run import check_fit
+
+        return check_fit(self._posterior)
+
+    def predictive_check(
+        self,
+        by: str | None = None,
+        *,
+        subjects: TableLike | None = None,
+        replicates: int = 200,
+        level: float = 0.95,
+        seed: int = 0,
+    ) -> PredictiveCheck:
+        """Statistics of the data beside those of studies replicated from the posterior.
+
+        Args:
+            by: A subject's column, or an expression, whose groups are also checked apart.
+            subjects: The subjects table, if `by` reads a column that the model does not.
+        """
+        from jointfit.assess.predictive import predictive_table
+
+        groups, rng = subject_groups(self._shown(), by, subjects), stream(seed)
+        return PredictiveCheck(
+            predictive_table(self._posterior, groups, replicates, level, rng),
+            self.model.time,
+            self.converged,
+        )
+
+    def residuals(self, seed: int = 0) -> Residuals:
+        """Martingale and Cox-Snell residuals of the hazards, and residuals of the markers."""
+        from jointfit.assess.residuals import event_residuals, marker_residuals
+
+        markers = marker_residuals(self._shown(), stream(seed))
+        return Residuals(
+            *event_residuals(self._posterior), markers, self.model.time, self.converged
+        )
+
+    def association_curve(
+        self,
+        association: str | None = None,
+        event: str | None = None,
+        *,
+        reference: float | None = None,
+        values: Sequence[float] | None = None,
+        at: Mapping[str, Any] | None = None,
+        level: float = 0.95,
+    ) -> AssociationCurve:
+        """The hazard ratio against a marker's value, through every term that reads it.
+
+        Args:
+            association: A marker's name or a term such as `slope(bili)`, if there are several.
+            event: The hazard, if there are several.
+            reference: The value whose hazard ratio is 1. The default is the median trajectory's.
+            values: Where to evaluate it. The default covers the trajectories' range.
+            at: The value of whatever the association interacts with.
+        """
+        from jointfit.predict.curve import association_curve
+
+        curve = association_curve(
+            self._shown(), association, event, reference, values, at or {}, level
+        )
+        return AssociationCurve(**vars(curve), converged=self.converged)
+
+    def simulate(
+        self,
+        subjects: TableLike | int,
+        *,
+        visits: Schedule | None = None,
+        follow_up: float | str | None = None,
+        dropout: float = 0.0,
+        seed: int | None = None,
+    ) -> Simulation:
+        """A new study under one posterior draw. The arguments are `JointModel.simulate`'s."""
+        from jointfit.learning.learn import with_constants
+        from jointfit.simulate.simulation import simulate
+
+        plan, rng = read_plan(self.model, subjects, visits, follow_up), stream(seed)
+        frozen = with_constants(self.model, plan.study, self.constants)
+        return simulate(frozen, plan, rng.choice(self._shown().pooled), dropout, rng)
+
+    def sensitivity(
+        self,
+        delta: Sequence[float],
+        *,
+        lost: str,
+        end: float | str,
+        by: str | None = None,
+        event: str | None = None,
+        groups: str | None = None,
+        subjects: TableLike | None = None,
+        times: Sequence[float] | None = None,
+        imputations: int = 20,
+        level: float = 0.95,
+        seed: int = 0,
+        progress: bool = True,
+    ) -> Sensitivity:
+        """The results if lost subjects' hazard were exp(delta) times the model's after they left.
+
+        Args:
+            delta: The log hazard ratios to try.
+            lost: An expression that marks the lost subjects, such as `status == 'lost'`.
+            end: The time up to which their events are imputed, or a column that holds it.
+            by: An expression that multiplies delta for each subject, such as `treated`.
+            event: The hazard that delta changes, if there are several.
+            groups: A column whose groups get their own survival curves.
+            subjects: The subjects table, if an expression reads a column that the model does not.
+            times: Where to report survival.
+            imputations: How many completed studies to refit at each delta.
+        """
+        from jointfit.assess.sensitivity import scenario, sensitivity
+        from jointfit.predict.curve import choose_event
+
+        posterior = self._shown()
+        k = choose_event(posterior, event)
+        marked, until, weight = (
+            subject_values(posterior, str(text), subjects) for text in (lost, end, by or 1)
+        )
+        case = scenario(posterior, marked, until, weight, k)
+        grid = (
+            np.linspace(posterior.frozen.origin, until.max(), 41)
+            if times is None
+            else np.array(times, float, ndmin=1)
+        )
+        members = subject_groups(posterior, groups, subjects)
+        deltas = np.array(delta, float, ndmin=1).tolist()
+        outcome = sensitivity(
+            posterior, case, deltas, imputations, members, grid, level, seed, progress
+        )
+        result = Sensitivity(*outcome, list(self.model.events)[k], self.model.time)
+        if result.problems:
+            warnings.warn(
+                f"A fit did not converge: {result.problems[0]}.", ConvergenceWarning, stacklevel=2
+            )
+        return result
+
+    def log_likelihood(self, draws: int = 1000) -> pd.DataFrame:
+        """By draw (rows) and subject (columns), with the random effects integrated out."""
+        from jointfit.assess.comparison import log_likelihoods
+
+        ids = pd.Index(self._posterior.study.ids, name="id")
+        return pd.DataFrame(log_likelihoods(self._shown(), draws), columns=ids)
+
+    def loo(self, draws: int = 1000) -> Loo:
+        """Leave-one-subject-out cross-validation by PSIS, and WAIC.
+
+        elpd = Σᵢ log p(yᵢ, Tᵢ | the other subjects), with their random effects integrated out.
+        """
+        from jointfit.assess.comparison import loo
+
+        return loo(self._shown(), draws)
+
+    def to_arviz(self, log_likelihood: bool = False) -> "xr.DataTree":
+        """The draws for ArviZ, with one variable for each submodel.
+
+        Example:
+            `az.loo(fit.to_arviz(log_likelihood=True))`
+        """
+        from jointfit.posterior import storage
+
+        count = max(len(self._posterior.pooled), 100)
+        each = self.log_likelihood(count).to_numpy() if log_likelihood else None
+        return storage.to_tree(self._shown(), each)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the fit as NetCDF. The file includes the data that the model uses."""
+        from jointfit.posterior import storage
+
+        storage.save(self._posterior, path)
+
+    def validate(
+        self,
+        visits: Visits | None = None,
+        subjects: TableLike | None = None,
+        *,
+        landmark: Times,
+        horizon: Times,
+        folds: int = 5,
+        executor: Executor | None = None,
+        censoring: str = "marker",
+        level: float = 0.95,
+        seed: int = 0,
+        confirmed: Sequence[str] = (),
+        progress: bool = True,
+    ) -> pd.DataFrame:
+        """AUC, Brier score and calibration, beside Kaplan-Meier and a landmark Cox model.
+
+        Args:
+            visits: New subjects' visits. Without them, the fit's own are cross-validated.
+            subjects: The new subjects, with their outcomes.
+            landmark: The time of prediction, or several.
+            horizon: The time by which an event counts, for each landmark.
+            folds: How many folds, each of which is a refit.
+            executor: Any `concurrent.futures` executor to run the folds on.
+            censoring: Whether its weights follow the markers' last values (`marker`) or not
+                (`independent`).
+        """
+        from jointfit.assess.validation.run import validate
+        from jointfit.predict.setup import as_times, require_followed
+
+        self.model.require("events", "Validation")
+        require_choice("kind of censoring", censoring, ("marker", "independent"))
+        starts, ends = as_times(landmark, "landmark"), as_times(horizon, "horizon")
+        if len({len(starts), len(ends)} - {1}) > 1 or (visits is None and subjects is not None):
+            raise InputError(
+                "Give one horizon for each landmark, and new subjects only with their visits."
+            )
+        require_followed(self._posterior.frozen, ends)
+        windows = np.stack(np.broadcast_arrays(starts, ends), 1)
+        fitted = self._posterior.frozen.constants
+        new = (
+            None if visits is None else assemble(self.model, visits, subjects, fitted, confirmed)[0]
+        )
+        return validate(
+            self._shown(),
+            new,
+            windows,
+            folds,
+            executor,
+            censoring == "marker",
+            level,
+            seed,
+            progress,
+        )
+
+    def report(
+        self,
+        path: str | PathLike[str],
+        *,
+        title: str | None = None,
+        by: str | None = None,
+        subjects: TableLike | None = None,
+        patients: bool = False,
+    ) -> bool:
+        """Write one offline HTML page, and return whether the numerical checks all passed.
+
+        Args:
+            by: A column whose groups the predictive checks show apart.
+            subjects: The subjects table, if `by` reads a column that the model does not.
+            patients: Whether to include some subjects' ids and measurements.
+        """
+        from jointfit.api.reporting import write_report
+
+        groups = subject_groups(self._shown(), by, subjects)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConvergenceWarning)  # the page opens with the verdict
+            return write_report(self, self._posterior, path, title, groups, patients)
+
+
+def compare(*fits: Fit | Mapping[str, Fit], draws: int = 1000, **named: Fit) -> pd.DataFrame:
+    """Rank fits of the same data by LOO. Give them in order, by keyword, or as one mapping."""
+    from jointfit.assess import comparison
+
+    everything: dict[str, Fit] = {}
+    for k, fit in enumerate(fits):
+        everything |= fit if isinstance(fit, Mapping) else {f"fit {k + 1}": fit}
+    everything |= named
+    if not all(isinstance(fit, Fit) for fit in everything.values()):
+        raise InputError("compare() takes fits, as in compare(linear=a, squared=b).")
+    return comparison.compare({name: fit._shown() for name, fit in everything.items()}, draws)

@@ -1,0 +1,202 @@
+"""The model that users write, and the way back from a file.
+
+Methods import what they need, so that a command waits only for its own libraries.
+"""
+
+import sys
+import warnings
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+
+import pandas as pd
+
+from jointfit.api.fit import Fit
+from jointfit.api.predictor import Predictor
+from jointfit.data.assemble import assemble
+from jointfit.data.audit import Audit
+from jointfit.data.plan import Schedule, read_plan
+from jointfit.data.sources import Visits
+from jointfit.data.table import TableLike
+from jointfit.errors import ConvergenceWarning
+from jointfit.files import require_writable
+from jointfit.posterior import tables
+from jointfit.posterior.posterior import Posterior
+from jointfit.sampling.sample import Interrupted
+from jointfit.sampling.settings import Settings
+from jointfit.simulate.results import Parameters, Simulation, stream
+from jointfit.spec.expression import UserFunctions
+from jointfit.spec.model import ModelSpec
+
+
+class JointModel(ModelSpec):
+    """An immutable description of markers and the hazards that they drive.
+
+    Each subject has random effects b ~ N(0, D), and
+
+        m(t) = x(t)'β + z(t)'b,    y ~ family(m(t)),    log h(t) = log h₀(t) + w(t)'γ + α f(m, t).
+
+    With no events it is a mixed model, and with no markers a survival model.
+
+    Example:
+        ```python
+        model = jf.JointModel(
+            markers={"bili": jf.Marker("log(bilirubin) ~ year + (year | id)")},
+            events={"death": jf.Event("Surv(years, status == 'dead') ~ age + value(bili)")},
+            time="year",
+        )
+        fit = model.fit(*jf.datasets.pbc(), seed=1)
+        ```
+
+    Attributes:
+        markers: A `Marker` for each name.
+        events: An `Event` for each name. Several are competing hazards.
+        time: The visits' time column. In an event's terms, this name is the study's clock.
+        functions: JAX functions that the formulas may call, by name.
+        correlated: Whether random effects are correlated across markers.
+        origin: When the hazard starts. The default is 0, or the earliest entry.
+        subject_id: The subjects' id column, if its name differs from the visits'.
+        long: For a long visits table, the columns that hold a test's name and its value.
+        late_visits: What to do with visits after follow-up ends: `error`, `keep` or `drop`.
+        incomplete: What to do with subjects who lack a covariate: `error` or `drop`.
+        dates: If times are dates: the `origin` column, a `unit`, and optionally the `order` of day
+            and month and the `columns` that hold dates.
+        missing: For each column, the codes that mean missing, such as `{"bili": [-99, "n/a"]}`.
+        wide: For a table with a column for each visit, their pattern, such as `{"y": "y_week*"}`.
+        rows: A filter for `visits`, `subjects` or a marker, as in `{"visits": "day > 0"}`.
+        confirmed: The guards to let pass, such as `["outlier: age"]`. A guard's message names it.
+    """
+
+    def audit(self, visits: Visits | None = None, subjects: TableLike | None = None) -> Audit:
+        """Read the data as `fit` would, and say what is used and left out."""
+        return assemble(self, visits, subjects)[1]
+
+    def priors(
+        self, visits: Visits | None = None, subjects: TableLike | None = None
+    ) -> pd.DataFrame:
+        """The priors that `fit` would use on these data, in the user's units."""
+        from jointfit.learning.learn import learn
+
+        return tables.priors(learn(self, assemble(self, visits, subjects)[0])[0])
+
+    def constants(
+        self, visits: Visits | None = None, subjects: TableLike | None = None
+    ) -> dict[str, Any]:
+        """The levels, knots, centres and scales that `fit` would fix on these data."""
+        from jointfit.learning.learn import learn
+
+        return learn(self, assemble(self, visits, subjects)[0])[0].constants.to_dict()
+
+    def check(
+        self, visits: Visits | None = None, subjects: TableLike | None = None, **settings: Any
+    ) -> pd.DataFrame:
+        """The checks of gradients and quadrature, without fitting. It takes `fit`'s settings."""
+        from jointfit.assess.checks.run import check_model
+        from jointfit.learning.learn import learn
+        from jointfit.posterior.drawing import require_suitable_sampler
+
+        chosen, study = Settings(**settings), assemble(self, visits, subjects)[0]
+        require_suitable_sampler(self, chosen)
+        return check_model(*learn(self, study), study, chosen)
+
+    def log_likelihood(
+        self,
+        visits: Visits | None = None,
+        subjects: TableLike | None = None,
+        *,
+        parameters: Parameters,
+        constants: Mapping[str, Any] | None = None,
+    ) -> pd.DataFrame:
+        """Each subject's, at given parameters: log ∫ p(y, T | b) N(b; 0, D) db."""
+        from jointfit.assess.marginal import marginal_at
+        from jointfit.learning.learn import learn
+        from jointfit.simulate.parameter_values import from_names
+
+        study = assemble(self, visits, subjects)[0]
+        frozen = learn(self, study, constants)[0]
+        return marginal_at(frozen, study, from_names(frozen, parameters))
+
+    def simulate(
+        self,
+        subjects: TableLike | int,
+        parameters: Parameters | Literal["prior"],
+        *,
+        visits: Schedule | None = None,
+        follow_up: float | str | None = None,
+        dropout: float = 0.0,
+        constants: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+    ) -> Simulation:
+        """A study, as tables that `fit` accepts.
+
+        Args:
+            subjects: Their covariates (and entry times), or how many there are.
+            parameters: Values by submodel and term, as the summary names them; or `"prior"`.
+            visits: Times since entry, or a table of ids, times and any changing covariates.
+            follow_up: Its length from entry, or a column with the time at which it ends.
+            dropout: The rate of loss to follow-up, at random.
+            constants: Those of a fit, for default priors and for knots that data place.
+        """
+        from jointfit.simulate.parameter_values import chosen_values
+        from jointfit.simulate.simulation import simulate
+
+        plan, rng = read_plan(self, subjects, visits, follow_up), stream(seed)
+        frozen, values = chosen_values(self, plan.study, parameters, constants, rng)
+        return simulate(frozen, plan, values, dropout, rng)
+
+    def fit(
+        self,
+        visits: Visits | None = None,
+        subjects: TableLike | None = None,
+        *,
+        constants: Mapping[str, Any] | None = None,
+        checkpoint: str | PathLike[str] | None = None,
+        **settings: Any,
+    ) -> Fit:
+        """Draw from the posterior. Ctrl-C during sampling returns what has been drawn.
+
+        Args:
+            visits: A data frame or a file with a row for each visit, or one for each marker.
+            subjects: One with a row for each subject, unless `visits` has the event's columns. A
+                model with no markers takes this table alone.
+            constants: Another fit's, to hold its knots and default priors fixed.
+            checkpoint: A file to save progress in, and to resume from if it exists.
+            threads: The most threads to compute with.
+            seed: The same seed gives the same draws. The default is a new one, which is recorded.
+            chains: How many chains to run (4).
+            draws: How many draws to keep of each. By default, as many as convergence takes.
+            max_draws: The cap on that (10,000).
+            sampler: `hmc`, `nuts` or `metropolis`.
+            quadrature: `gauss` or `simpson`.
+            nodes: A fixed number of quadrature nodes. By default the rule refines itself.
+            progress: Whether to show the audit and a progress bar on standard error.
+        """
+        from jointfit.learning.learn import learn
+        from jointfit.posterior.drawing import draw_posterior, require_suitable_sampler
+        from jointfit.sampling.resources import bounded_threads
+
+        chosen, saved = Settings(**settings), None if checkpoint is None else Path(checkpoint)
+        require_suitable_sampler(self, chosen)
+        if saved is not None:
+            require_writable(saved)
+        with bounded_threads(chosen.threads):
+            study, audit = assemble(self, visits, subjects)
+            if chosen.progress:
+                print(audit, file=sys.stderr)
+            frozen, pilot = learn(self, study, constants)
+        try:
+            fit = Fit(draw_posterior(frozen, study, audit, pilot, chosen, saved))
+        except Interrupted as stop:
+            fit = Fit(stop.partial)
+        if not fit.converged:
+            warnings.warn(fit.verdict, ConvergenceWarning, stacklevel=2)
+        return fit
+
+
+def load(path: str | PathLike[str], functions: UserFunctions | None = None) -> Fit | Predictor:
+    """Read a saved fit or an exported model. Any functions of the user's are needed again."""
+    from jointfit.posterior import storage
+
+    found = storage.load(path, functions, JointModel)
+    return Fit(found) if isinstance(found, Posterior) else Predictor(found)

@@ -1,0 +1,165 @@
+"""The pictures behind `fit.plot`. Each returns a matplotlib figure."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from jointfit.data.cleaning.cells import read_ids
+from jointfit.data.history import LAST, read_history
+from jointfit.data.sources import Visits
+from jointfit.data.table import TableLike
+from jointfit.display import estimates as draw
+from jointfit.display.figures import mark
+from jointfit.errors import InputError, listing
+from jointfit.posterior import tables
+from jointfit.posterior.estimates import Estimates
+from jointfit.posterior.posterior import Posterior
+from jointfit.predict.observed import fitted_trajectories, measurements
+from jointfit.predict.setup import as_times
+
+
+@dataclass(frozen=True, repr=False)
+class Plots:
+    _found: Estimates
+    _predict: Callable[..., pd.DataFrame]
+    _forecast: Callable[..., pd.DataFrame]
+
+    @property
+    def _clock(self) -> str:
+        return self._found.frozen.spec.time
+
+    def _marked(self, figure: Figure) -> Figure:
+        return mark(figure, not self._found.problems)
+
+    def forest(self, level: float = 0.95) -> Figure:
+        """The hazard ratios."""
+        self._found.frozen.spec.require("events", "A plot of hazard ratios")
+        return self._marked(draw.forest(tables.hazard_ratios(self._found, level)))
+
+    def baseline(self, level: float = 0.95, *, centred: bool = False) -> Figure:
+        """Each hazard when every term is 0, or if `centred`, at its mean."""
+        table = tables.baseline_hazard(self._found, None, level, centred)
+        return self._marked(draw.baseline(table, self._clock))
+
+    def traces(self) -> Figure:
+        """Each parameter's draws, by chain."""
+        found = self._found
+        shown = [
+            k for k in tables.in_reading_order(found.frozen) if found.frozen.parameters[k].shown
+        ]
+        return self._marked(draw.traces(found.values[..., shown], [found.names[k] for k in shown]))
+
+    def population(self, table: pd.DataFrame) -> Figure:
+        """A table from `population_survival` or `population_trajectory`."""
+        return self._marked(
+            draw.population(
+                table, ["marker"] if "marker" in table else ["quantity", "event"], self._clock
+            )
+        )
+
+    def calibration(self, table: pd.DataFrame) -> Figure:
+        """Observed against predicted risks, from the table that `validate` returned."""
+        return self._marked(draw.calibration(table))
+
+    def trajectories(self, ids: Sequence[object] | None = None, level: float = 0.95) -> Figure:
+        """Some subjects' measurements and fitted trajectories. The default is six of them."""
+        posterior = self._found
+        posterior.frozen.spec.require("markers", "A plot of trajectories")
+        if not isinstance(posterior, Posterior):
+            raise InputError("This model holds no subjects. Use plot.patient with their data.")
+        study = posterior.study
+        chosen = (
+            np.unique(np.linspace(0, len(study) - 1, 6).astype(int))
+            if ids is None
+            else _positions(study.ids, ids)
+        )
+        fitted = fitted_trajectories(posterior.of(chosen), level)
+        return self._marked(
+            draw.trajectories(measurements(posterior.frozen, study.of(chosen)), fitted, self._clock)
+        )
+
+    def patient(
+        self,
+        visits: Visits | None,
+        subjects: TableLike | None = None,
+        *,
+        landmark: float | Sequence[float],
+        horizon: float,
+        level: float = 0.95,
+        with_effects: bool = False,
+        as_measured: bool = True,
+        extrapolate: bool = False,
+        confirmed: Sequence[str] = (),
+    ) -> Figure:
+        """One subject's history and forecast beside their risk, with a row for each landmark.
+
+        Args:
+            with_effects: Whether the risk's band, like the markers', includes the spread of the
+                subject's random effects.
+            as_measured: Whether markers are in their columns' units, or on their formulas' scale.
+        """
+        frozen, spec = self._found.frozen, self._found.frozen.spec
+        history = read_history(spec, visits, subjects, LAST, frozen.constants, confirmed).study
+        if len(history) != 1:
+            raise InputError(f"Give the rows of one subject; these have {len(history)}.")
+        first = min(
+            [frozen.origin, *(m.visits.time.min(initial=np.inf) for m in history.markers.values())]
+        )
+        risks, forecasts = [], []
+        for s in as_times(landmark, "landmark").tolist():
+            options: dict[str, Any] = {
+                "landmark": s,
+                "level": level,
+                "extrapolate": extrapolate,
+                "confirmed": confirmed,
+            }
+            if spec.events:
+                ends = np.linspace(s, horizon, 17)
+                risks.append(
+                    self._predict(
+                        visits, subjects, horizon=ends, with_effects=with_effects, **options
+                    )
+                )
+                if risks[-1]["risk"].isna().any():
+                    raise InputError(f"This subject {risks[-1]['note'].iloc[0]}, {s:g}.")
+            if spec.markers:
+                times = np.linspace(first + (horizon - first) / 200, horizon, 40)
+                own = self._forecast(visits, subjects, times=times, **options)
+                shown = {
+                    "estimate": "measured",
+                    "lower": "measured_lower",
+                    "upper": "measured_upper",
+                }
+                shown = shown if as_measured else {"estimate": "mean", "column": "scale"}
+                forecasts.append(own.assign(**{new: own[old] for new, old in shown.items()}))
+        empty, own_level = (
+            [pd.DataFrame(columns=["landmark", "marker", "event"])],
+            f"{100 * level:g}% bands.",
+        )
+        note = f"{own_level} " + (
+            "All include the spread of the subject's random effects."
+            if with_effects or not spec.events
+            else "A marker's includes the spread of the subject's random effects;\n"
+            "the risk's is that of the parameters alone."
+        )
+        seen = measurements(frozen, history, as_measured)
+        return self._marked(
+            draw.patient(
+                seen, pd.concat(forecasts or empty), pd.concat(risks or empty), self._clock, note
+            )
+        )
+
+
+def _positions(known: np.ndarray, ids: Sequence[object]) -> np.ndarray:
+    wanted = pd.unique(read_ids(pd.Series([ids] if np.isscalar(ids) else list(ids), dtype=object)))
+    positions = pd.Index(known, dtype=object).get_indexer(wanted)
+    if (positions < 0).any() or not 1 <= len(wanted) <= 60:
+        raise InputError(
+            "Give from 1 to 60 of the fitted subjects' ids. Unknown: "
+            f"{listing(wanted[positions < 0]) or 'none'}."
+        )
+    return np.asarray(positions)

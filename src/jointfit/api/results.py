@@ -1,0 +1,119 @@
+"""Results that have several tables, or a picture."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from jointfit.display.text import as_text
+from jointfit.errors import InputError, listing, unknown
+from jointfit.posterior.curve import Curve
+from jointfit.spec.submodel import same_term
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def _drawn(picture: str, converged: bool, *arguments: object) -> "Figure":
+    from jointfit.display import diagnostics, figures  # matplotlib is slow to import
+
+    return figures.mark(getattr(diagnostics, picture)(*arguments), converged)
+
+
+@dataclass(frozen=True, repr=False)
+class PredictiveCheck:
+    """Statistics of the data beside those of its replicates."""
+
+    table: pd.DataFrame
+    _clock: str
+    converged: bool
+
+    def plot(self) -> "Figure":
+        return _drawn("predictive", self.converged, self.table, self._clock)
+
+    def __repr__(self) -> str:
+        return as_text(self.table[self.table["time"].isna()].drop(columns="time"))
+
+
+@dataclass(frozen=True, repr=False)
+class Residuals:
+    """A row for each subject and hazard in `events`, and for each measurement in `markers`.
+
+    `periods` has the observed and the expected events in stretches of time.
+    """
+
+    events: pd.DataFrame
+    periods: pd.DataFrame
+    markers: pd.DataFrame
+    _clock: str
+    converged: bool
+
+    def plot(self) -> "Figure":
+        return _drawn(
+            "residuals", self.converged, self.events, self.periods, self.markers, self._clock
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class AssociationCurve(Curve):
+    """The hazard ratio in `table`, from `reference`. 95% of the events lie in `supported`."""
+
+    converged: bool
+
+    def plot(self) -> "Figure":
+        return _drawn("association", self.converged, self)
+
+    def __repr__(self) -> str:
+        low, high = self.supported
+        head = (
+            f"Hazard ratio of {self.event} against {self.reading}, from {self.reference:.4g}. "
+            f"Supported from {low:.4g} to {high:.4g}."
+        )
+        turn = [f"Turning point:\n{as_text(self.turning_point)}"] * len(self.turning_point)
+        return "\n".join([head, *turn])
+
+
+@dataclass(frozen=True, repr=False)
+class Sensitivity:
+    """The coefficients and the marginal survival at each delta."""
+
+    coefficients: pd.DataFrame
+    survival: pd.DataFrame
+    problems: list[str]  # of any refit that did not converge
+    _event: str
+    _clock: str
+
+    def _rows(self, term: str, submodel: str | None) -> pd.DataFrame:
+        own = self.coefficients[self.coefficients["submodel"] == (submodel or self._event)]
+        if own.empty:
+            raise InputError(
+                f"There is no submodel '{submodel}', only "
+                f"{listing(self.coefficients['submodel'].unique())}."
+            )
+        rows = own[[same_term(term, other) for other in own["term"]]]
+        if rows.empty:
+            raise unknown("term", term, own["term"].unique())
+        return rows
+
+    def tipping_point(
+        self, term: str, null: float = 0.0, submodel: str | None = None
+    ) -> pd.DataFrame:
+        """Each delta at which the term's interval starts or stops excluding `null`.
+
+        The table is empty if the conclusion holds over all the deltas that were tried.
+        """
+        from jointfit.assess.sensitivity import tipping_points
+
+        return tipping_points(self._rows(term, submodel), null)
+
+    def plot(self, term: str, null: float = 0.0, submodel: str | None = None) -> "Figure":
+        rows, tipping = self._rows(term, submodel), self.tipping_point(term, null, submodel)
+        return _drawn(
+            "sensitivity", not self.problems, rows, null, tipping, self.survival, self._clock
+        )
+
+    def __repr__(self) -> str:
+        warning = [f"NOT CONVERGED: {listing(self.problems, 3)}."] * bool(self.problems)
+        return "\n".join(
+            [as_text(self.coefficients[self.coefficients["submodel"] == self._event]), *warning]
+        )

@@ -1,0 +1,101 @@
+"""Where the blocks of subjects live, and how a function is run over them."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jointfit.errors import InputError
+
+T = TypeVar("T")
+_BY_BLOCK = PartitionSpec("blocks")
+_WORTH_SHARDING = 50_000  # subjects, for several accelerators in one process
+
+
+@dataclass(frozen=True)
+class Placement:
+    # An accelerator wants all blocks and all chains at once; a CPU wants what fits its cache.
+    batched: bool = False
+    mesh: Mesh | None = None
+
+    @classmethod
+    def available(cls, subjects: int) -> "Placement":
+        batched = jax.default_backend() != "cpu"
+        sharded = jax.process_count() > 1 or (
+            batched and jax.device_count() > 1 and subjects >= _WORTH_SHARDING
+        )
+        return cls(batched, Mesh(np.array(jax.devices()), ("blocks",)) if sharded else None)
+
+    @property
+    def shards(self) -> int:
+        return 1 if self.mesh is None else self.mesh.size
+
+    def own_blocks(self, count: int) -> list[int]:
+        """Those that this process holds."""
+        if self.mesh is None:
+            return list(range(count))
+        owners = np.repeat(
+            [device.process_index for device in self.mesh.devices], count // self.shards
+        )
+        return list(np.flatnonzero(owners == jax.process_index()))
+
+    def put(self, blocks: T) -> T:
+        if self.mesh is None:
+            return jax.device_put(blocks)  # type: ignore[no-any-return]
+        sharding = NamedSharding(self.mesh, _BY_BLOCK)
+
+        def share(x: Any) -> Any:
+            return (
+                x
+                if isinstance(x, jax.Array)
+                else jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
+            )
+
+        return jax.tree.map(share, blocks)  # type: ignore[no-any-return]
+
+    def map(self, function: Callable[[Any], Any], blocks: Any) -> Any:
+        """`function` of each block, stacked."""
+
+        def local(blocks: Any) -> Any:
+            if len(jax.tree.leaves(blocks)[0]) == 1:
+                return jax.tree.map(
+                    lambda x: x[None], function(jax.tree.map(lambda x: x[0], blocks))
+                )
+            return jax.vmap(function)(blocks) if self.batched else jax.lax.map(function, blocks)
+
+        if self.mesh is None:
+            return local(blocks)
+        return jax.shard_map(
+            local, mesh=self.mesh, in_specs=_BY_BLOCK, out_specs=_BY_BLOCK, check_vma=False
+        )(blocks)
+
+    def everywhere(self, results: T) -> T:
+        """Give every process the whole of some results, so that all take the same decisions."""
+        if self.mesh is None:
+            return results
+        return jax.lax.with_sharding_constraint(results, NamedSharding(self.mesh, PartitionSpec()))  # type: ignore[no-any-return]
+
+
+def available_threads() -> int:
+    """The cores that this process may run on, or JOINTFIT_THREADS if that is fewer."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limit = os.environ.get("JOINTFIT_THREADS", "")
+    if limit and not (limit.isdecimal() and int(limit) > 0):
+        raise InputError(f"JOINTFIT_THREADS must be a whole number from 1; it is '{limit}'.")
+    return min(cores or 1, int(limit or 10**6))
+
+
+def in_threads(work: Callable[[Any], T], jobs: Sequence[Any]) -> Iterator[T]:
+    """The results in order, with few of them waiting to be read."""
+    threads = min(available_threads(), len(jobs))
+    if threads < 2:
+        yield from map(work, jobs)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        for first in range(0, len(jobs), 8 * threads):
+            yield from pool.map(work, jobs[first : first + 8 * threads])

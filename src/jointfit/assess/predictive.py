@@ -1,0 +1,122 @@
+"""Posterior predictive checks: statistics of the data beside those of its replicates."""
+
+import warnings
+from collections.abc import Iterator
+from typing import TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from jointfit.data.nonparametric import kaplan_meier
+from jointfit.data.study import NO_EVENT, RESPONSE, Records, Rows
+from jointfit.errors import InputError
+from jointfit.posterior.intervals import interval
+from jointfit.posterior.posterior import Posterior
+from jointfit.simulate.measuring import Measuring
+from jointfit.simulate.replicates import observed_records, replicate_visits, replicates
+
+# The statistic, its submodel, the group, the time (or NaN), and the value.
+Statistic: TypeAlias = tuple[str, str, str, float, float]
+_WINDOWS = 6
+
+
+def _of_records(
+    names: list[str], records: Records, groups: dict[str, np.ndarray], grid: np.ndarray
+) -> Iterator[Statistic]:
+    for group, members in groups.items() if names else ():
+        entry, exit_time, _, cause = (values[members] for values in records)
+        for k, name in enumerate(names):
+            yield "events", name, group, np.nan, (cause == k).sum()
+            curve = kaplan_meier(entry, exit_time, cause == k, grid)[0]
+            yield from (
+                ("Kaplan-Meier", name, group, t, s) for t, s in zip(grid, curve, strict=True)
+            )
+        yield "censored", "follow-up", group, np.nan, (cause == NO_EVENT).sum()
+        yield "mean follow-up", "follow-up", group, np.nan, np.mean(exit_time - entry)
+        for t in grid:
+            yield "at risk", "follow-up", group, t, ((entry < t) & (exit_time >= t)).sum()
+            yield (
+                "censored by then",
+                "follow-up",
+                group,
+                t,
+                ((cause == NO_EVENT) & (exit_time <= t)).sum(),
+            )
+
+
+def _of_marker(
+    name: str, rows: Rows, groups: dict[str, np.ndarray], edges: np.ndarray, centres: np.ndarray
+) -> Iterator[Statistic]:
+    for group, members in groups.items():
+        own = rows.where(members[rows.subject])
+        y, counts = own.columns[RESPONSE], np.bincount(own.subject, minlength=len(members))[members]
+        yield "visits per subject", name, group, np.nan, counts.mean()
+        yield "SD of visits per subject", name, group, np.nan, counts.std()
+        pairs = np.flatnonzero(np.diff(own.subject) == 0)
+        yield (
+            "correlation of successive values",
+            name,
+            group,
+            np.nan,
+            np.corrcoef(y[pairs], y[pairs + 1])[0, 1],
+        )
+        window = np.searchsorted(edges, own.time)
+        for k, centre in enumerate(centres):
+            yield "mean", name, group, centre, np.mean(y[window == k])
+            yield "SD", name, group, centre, np.std(y[window == k], ddof=1)
+
+
+def predictive_table(
+    posterior: Posterior,
+    groups: dict[str, np.ndarray],
+    count: int | None,
+    level: float,
+    rng: np.random.Generator,
+) -> pd.DataFrame:
+    count = 200 if count is None else count
+    if not isinstance(count, int) or not 20 <= count <= 10_000:
+        raise InputError("'replicates' must be a whole number from 20 to 10,000.")
+    frozen, study, observed = posterior.frozen, posterior.study, observed_records(posterior, rng)
+    grid = np.linspace(frozen.origin, np.quantile(observed.exit, 0.975), 26)[1:]
+    seen, windows, measuring = [], [], Measuring(frozen, study)
+    for marker in frozen.markers:
+        rows = study.markers[marker.name].visits
+        rows = rows._replace(columns={RESPONSE: marker.observed(rows, study.ids).y})
+        seen.append(rows.where(rows.time <= observed.exit[rows.subject] * (1 + 1e-9)))
+        edges = np.unique(
+            np.quantile(seen[-1].time, np.arange(1, _WINDOWS) / _WINDOWS, method="lower")
+        )
+        edges = edges[edges < seen[-1].time.max()]
+        window = np.searchsorted(edges, seen[-1].time)
+        windows.append((edges, np.bincount(window, seen[-1].time) / np.bincount(window)))
+
+    def statistics(records: Records, visits: list[Rows]) -> list[Statistic]:
+        found = list(_of_records(list(frozen.spec.events), records, groups, grid))
+        for name, rows, window in zip(frozen.spec.markers, visits, windows, strict=True):
+            found += _of_marker(name, rows, groups, *window)
+        return found
+
+    with warnings.catch_warnings():
+        warnings.simplefilter(
+            "ignore", RuntimeWarning
+        )  # an empty window has no mean, and shows as NaN
+        table = pd.DataFrame(
+            statistics(observed, seen),
+            columns=["statistic", "submodel", "group", "time", "observed"],
+        )
+        copies = np.empty((count, len(table)))
+        for row, replicate in zip(copies, replicates(posterior, count, rng), strict=True):
+            visits = [
+                replicate_visits(posterior, measuring, k, observed, replicate, rng)
+                for k in range(len(seen))
+            ]
+            row[:] = [statistic[-1] for statistic in statistics(replicate.records, visits)]
+        value = table["observed"].to_numpy(float)
+        above = np.where(
+            np.isnan(copies - value), np.nan, (copies > value) + 0.5 * (copies == value)
+        )
+        table = table.assign(
+            replicated=np.nanmean(copies, 0), **interval(copies, level), p=np.nanmean(above, 0)
+        )
+    order = table.groupby(["submodel", "statistic"], sort=False).ngroup().argsort(kind="stable")
+    return table.iloc[order].reset_index(drop=True)

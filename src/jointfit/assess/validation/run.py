@@ -1,0 +1,206 @@
+"""Validation on new data, or by cross-validation over subjects with real refits."""
+
+import warnings
+from concurrent.futures import Executor
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jointfit.assess.validation.landmarks import (
+    at_landmark,
+    cox_risks,
+    history_at,
+    marginal_risks,
+)
+from jointfit.assess.validation.scores import censoring_weights, scores
+from jointfit.data.assemble import categorical_columns
+from jointfit.data.audit import Audit
+from jointfit.data.profile import observed_levels
+from jointfit.data.study import Study
+from jointfit.errors import ConvergenceWarning, InputError, listing
+from jointfit.latent.draws import Draws
+from jointfit.learning.learn import learn
+from jointfit.posterior.drawing import draw_posterior
+from jointfit.posterior.estimates import Estimates
+from jointfit.posterior.posterior import Posterior
+from jointfit.predict.patients import risk_draws
+from jointfit.predict.setup import frozen_for
+from jointfit.sampling.progress import Progress
+from jointfit.sampling.resources import require_no_fork
+from jointfit.sampling.settings import Settings
+from jointfit.simulate.results import stream
+from jointfit.spec.expression import columns_in
+from jointfit.spec.model import ModelSpec
+from jointfit.structure.model import FrozenModel
+
+COLUMNS = ["metric", "event", "landmark", "horizon", "estimate", "lower", "upper"]
+
+
+class Fold(NamedTuple):
+    """One job. It can be pickled, so it may run on another machine."""
+
+    spec: ModelSpec
+    training: Study
+    held_out: Study
+    windows: np.ndarray  # [window, (landmark, horizon)]
+    settings: Settings
+
+
+def _predictions(
+    estimates: Estimates, training: Study, held_out: Study, windows: np.ndarray
+) -> list[np.ndarray]:
+    """For each window, [joint, marginal and Cox model, cause, subject]; NaN if not at risk."""
+    frozen = frozen_for(estimates.frozen, held_out)
+    draws, causes, results = Draws(frozen, estimates.pooled).matched(256), len(frozen.events), []
+    for landmark, horizon in windows:
+        members, history = history_at(held_out, landmark)
+        risks = np.full((3, causes, len(held_out)), np.nan)
+        if len(members):
+            for own, risk, _ in risk_draws(draws, history, np.full((1, len(members)), horizon)):
+                risks[0][:, members[own]] = risk.mean(0)
+            old, new = (
+                at_landmark(frozen, study, landmark, horizon) for study in (training, held_out)
+            )
+            risks[1][:, members] = marginal_risks(old, causes)[:, None]
+            risks[2][:, members] = cox_risks(old, new.predictors(old), causes)
+        results.append(risks)
+    return results
+
+
+def run_fold(fold: Fold) -> tuple[list[np.ndarray], list[str]]:
+    frozen, pilot = learn(fold.spec, fold.training)
+    refit = draw_posterior(frozen, fold.training, Audit({}), pilot, fold.settings)
+    return _predictions(refit, fold.training, fold.held_out, fold.windows), refit.problems
+
+
+def cross_validated(
+    posterior: Posterior,
+    windows: np.ndarray,
+    count: int,
+    executor: Executor | None,
+    rng: np.random.Generator,
+    shown: bool,
+) -> list[np.ndarray]:
+    require_no_fork(executor)
+    study = posterior.study
+    fewest = min(
+        int((study.records.cause == k).sum()) for k in range(len(posterior.frozen.hazards))
+    )
+    if not isinstance(count, int) or not 2 <= count <= len(study) or fewest < 2:
+        raise InputError(
+            "Cross-validation needs from 2 folds to one for each subject, and two events of each "
+            "kind."
+        )
+    fold_of = np.empty(len(study), int)
+    fold_of[np.lexsort((rng.permutation(len(study)), study.records.cause))] = (
+        np.arange(len(study)) % count
+    )
+    for column in categorical_columns(posterior.frozen.spec, study):
+        for k in range(count):
+            if rare := observed_levels(study, column) - observed_levels(
+                study.of(np.flatnonzero(fold_of != k)), column
+            ):
+                raise InputError(
+                    f"Too few subjects have {listing(sorted(rare))} in '{column}': they all fall "
+                    "in one fold, and the others cannot predict them. Merge that level with "
+                    "another, or try more folds."
+                )
+    base = replace(Settings(**posterior.record["settings"]), progress=False)
+    folds = [
+        Fold(
+            posterior.frozen.spec,
+            study.of(np.flatnonzero(fold_of != k)),
+            study.of(np.flatnonzero(fold_of == k)),
+            windows,
+            replace(base, seed=int(rng.integers(2**31))),
+        )
+        for k in range(count)
+    ]
+    merged = [np.empty((3, len(posterior.frozen.events), len(study))) for _ in windows]
+    progress = Progress(shown)
+    progress.begin("Cross-validating", count, unit="folds")
+    for k, (found, problems) in enumerate((executor.map if executor else map)(run_fold, folds)):
+        for whole, part in zip(merged, found, strict=True):
+            whole[..., fold_of == k] = part
+        if problems:
+            warnings.warn(
+                f"Fold {k + 1} did not converge: {'; '.join(problems)}.",
+                ConvergenceWarning,
+                stacklevel=3,
+            )
+        progress.tick(1)
+    progress.close()
+    return merged
+
+
+def require_scorable(frozen: FrozenModel, study: Study, windows: np.ndarray) -> None:
+    if frozen.spec.surv.upper is not None:
+        raise InputError("Validation is not supported together with interval censoring.")
+    for landmark, horizon in windows:
+        if not frozen.origin <= landmark < horizon:
+            raise InputError(
+                f"A landmark is from {frozen.origin:g} on, and its horizon is a later time on the "
+                "study's clock."
+            )
+        entry, exit_time, _, _ = study.records
+        if not ((entry <= landmark) & (exit_time >= horizon)).any():
+            raise InputError(
+                f"Nobody is followed from {landmark:g} to {horizon:g}. Choose an earlier horizon."
+            )
+        _require_known_covariates(frozen.spec, study, landmark)
+        if not at_landmark(frozen, study, landmark, horizon).cause.any():
+            raise InputError(
+                f"Nobody has an event between {landmark:g} and {horizon:g}. Choose a longer window."
+            )
+
+
+def _require_known_covariates(spec: ModelSpec, study: Study, landmark: float) -> None:
+    """A first value from after the landmark would tell the prediction about the future."""
+    members, history = history_at(study, landmark)
+    for marker, (_, covariates) in history.markers.items():
+        read = {c for factor in spec.markers[marker].trajectory_factors for c in columns_in(factor)}
+        for name, path in covariates.paths.items():
+            if name in read and len(late := members[path.subject[path.time > landmark]]):
+                raise InputError(
+                    f"'{name}' changes between visits, and at the landmark {landmark:g} it is not "
+                    f"yet known for subjects {listing(study.ids[late])}. Choose a later landmark, "
+                    "or give its first value in a row at their entry."
+                )
+
+
+def validate(
+    posterior: Posterior,
+    new: Study | None,
+    windows: np.ndarray,
+    folds: int,
+    executor: Executor | None,
+    by_marker: bool,
+    level: float,
+    seed: int,
+    shown: bool,
+) -> pd.DataFrame:
+    study, rng = posterior.study if new is None else new, stream(seed)
+    frozen = frozen_for(posterior.frozen, study)
+    require_scorable(frozen, study, windows)
+    if new is None:
+        predictions = cross_validated(posterior, windows, folds, executor, rng, shown)
+    else:
+        predictions = _predictions(posterior, posterior.study, new, windows)
+    events, rows = frozen.events, []
+    names = (
+        ("Kaplan-Meier", "landmark Cox")
+        if len(events) == 1
+        else ("Aalen-Johansen", "cause-specific Cox")
+    )
+    for (landmark, horizon), risks in zip(windows, predictions, strict=True):
+        at = at_landmark(frozen, study, landmark, horizon)
+        weights = censoring_weights(at, horizon, by_marker)
+        for k, event in enumerate(events):
+            joint, *rivals = risks[:, k, at.members]
+            found = scores(
+                joint, dict(zip(names, rivals, strict=True)), at.cause == k + 1, weights, level, rng
+            )
+            rows += [(metric, event, landmark, horizon, *numbers) for metric, *numbers in found]
+    return pd.DataFrame(rows, columns=COLUMNS)

@@ -1,0 +1,111 @@
+"""AUC, Brier score and calibration, weighted for censoring."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from scipy.special import expit, logit
+
+from jointfit.assess.validation.landmarks import Cox, Landmark
+from jointfit.data.nonparametric import kaplan_meier
+
+GROUPS = 5
+_RESAMPLES = 500
+
+
+def censoring_weights(at: Landmark, horizon: float, by_marker: bool) -> np.ndarray:
+    """1 over the chance of staying uncensored until one's outcome is known, and 0 if it is not.
+
+    A subject censored exactly at the horizon is known to have survived it.
+    """
+    lost = (at.cause == 0) & (at.time < horizon)
+    # At a tie the event came first, so its subject was no longer at risk of being censored.
+    until = np.where(lost, at.time, np.nextafter(at.time, -np.inf))
+    if by_marker and lost.sum() >= 10 * at.last.shape[1] > 0:
+        model = Cox.fit(until, lost, at.last_values(at))
+        passed = np.append(0, np.cumsum(model.jumps))[
+            np.searchsorted(model.times, until, side="right")
+        ]
+        staying = np.exp(-passed * model.relative(at.last_values(at)))
+    else:
+        staying = kaplan_meier(np.full(len(until), -np.inf), until, lost, until)[0]
+    return np.asarray(np.where(lost, 0.0, 1 / np.maximum(staying, 1e-12)))
+
+
+def _auc(risk: np.ndarray, case: np.ndarray) -> Callable[[np.ndarray], float]:
+    rank = np.unique(risk, return_inverse=True)[1]
+
+    def score(weights: np.ndarray) -> float:
+        cases, controls = np.bincount(rank, weights * case), np.bincount(rank, weights * ~case)
+        return float(cases @ (np.cumsum(controls) - controls / 2) / (cases.sum() * controls.sum()))
+
+    return score
+
+
+def _slope(risk: np.ndarray, case: np.ndarray, weights: np.ndarray) -> float:
+    """Of a weighted logistic regression of the outcome on the risk's logit."""
+    x, beta = np.stack([np.ones(len(risk)), logit(np.clip(risk, 1e-6, 1 - 1e-6))]), np.zeros(2)
+    for _ in range(30):
+        p = expit(beta @ x)
+        step = np.linalg.lstsq(
+            (x * weights * p * (1 - p)) @ x.T, x @ (weights * (case - p)), rcond=None
+        )[0]
+        beta += step
+        if np.abs(step).max() < 1e-6:
+            return float(beta[1])
+    return np.nan
+
+
+def scores(
+    risk: np.ndarray,
+    rivals: Mapping[str, np.ndarray],
+    case: np.ndarray,
+    weights: np.ndarray,
+    level: float,
+    rng: np.random.Generator,
+) -> list[tuple[str, float, float, float]]:
+    """Each metric with its percentile interval, over resamples of the subjects.
+
+    The first rival is one risk for everyone. Its AUC is one half, whatever the folds make of it.
+    """
+    models = {"": risk, **rivals}
+    aucs = {name: _auc(r if k != 1 else 0 * r, case) for k, (name, r) in enumerate(models.items())}
+    group = np.searchsorted(np.quantile(risk, np.arange(1, GROUPS) / GROUPS), risk)
+
+    def metrics(counts: np.ndarray) -> dict[str, float]:
+        w, found = counts * weights, {}
+        briers = {name: w @ (case - r) ** 2 / w.sum() for name, r in models.items()}
+        for metric, by_model in (
+            ("auc", {name: score(w) for name, score in aucs.items()}),
+            ("brier", briers),
+        ):
+            found[metric] = by_model[""]
+            for name in rivals:
+                found[f"{metric}, {name}"] = by_model[name]
+                found[f"{metric} minus {name}"] = by_model[""] - by_model[name]
+        found["observed / expected"] = (w @ case / w.sum()) / (counts @ risk / counts.sum())
+        found["calibration slope"] = _slope(risk, case, w)
+        for number, k in enumerate(np.unique(group), 1):
+            own = group == k
+            found[f"predicted, group {number}"] = counts[own] @ risk[own] / counts[own].sum()
+            found[f"observed, group {number}"] = w[own] @ case[own] / w[own].sum()
+        return found
+
+    n = len(risk)
+    with np.errstate(all="ignore"):  # a resample may hold no case
+        estimates = metrics(np.ones(n))
+        resampled = np.array(
+            [
+                list(metrics(np.bincount(rng.integers(n, size=n), minlength=n)).values())
+                for _ in range(_RESAMPLES)
+            ]
+        )
+    rows = []
+    for (name, estimate), column in zip(estimates.items(), resampled.T, strict=True):
+        finite = column[np.isfinite(column)]
+        bounds = (
+            np.quantile(finite, [(1 - level) / 2, (1 + level) / 2])
+            if len(finite) > _RESAMPLES / 2
+            else [np.nan] * 2
+        )
+        rows.append((name, float(estimate), float(bounds[0]), float(bounds[1])))
+    return rows

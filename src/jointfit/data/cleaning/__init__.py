@@ -1,0 +1,1 @@
+"""From cells to values: numbers, text, ids, codes, dates and wide columns."""

@@ -1,1 +1,0 @@
-"""The log posterior, as pure functions of arrays."""

@@ -1,0 +1,1 @@
+"""A subject's random effects given their data: approximated, transported and integrated."""

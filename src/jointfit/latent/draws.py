@@ -1,0 +1,169 @@
+"""A quantity at every posterior draw, for the price of a cheap rule.
+
+A rule's error changes slowly with the parameters. So a few draws show how a cheap rule's answers
+map to a fine rule's, and that map is applied at all of them. An interval is then the posterior's
+own, and not that of some of its draws.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from jointfit.errors import InputError
+from jointfit.likelihood.population import Population, constrain, population, unconstrain
+from jointfit.quadrature.refine import refine
+from jointfit.structure.model import FrozenModel
+
+Level = TypeVar("Level")
+FEW = 16
+_UNEXPLAINED = 0.02  # of a posterior SD
+_MOST_LEVELS = 4  # that may be taken at every draw
+
+
+def evenly(count: int, of: int) -> np.ndarray:
+    return np.linspace(0, of - 1, min(count, of)).astype(int)
+
+
+class Draws:
+    """Draws of the parameters. Position -1 is their mean."""
+
+    def __init__(self, frozen: FrozenModel, values: np.ndarray, few: int = FEW) -> None:
+        if not isinstance(few, int) or few < FEW:
+            raise InputError(f"'draws' must be a whole number of at least {FEW}.")
+        self.frozen, self.values, self.typical = frozen, values, values.mean(0)
+        self.few = np.append(-1, evenly(few - 1, len(values)))
+        self._given = population(frozen.form, np.vstack([values, self.typical]))
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def given(self, positions: np.ndarray | int) -> Population:
+        return Population(*(part[positions] for part in self._given))
+
+    @cached_property
+    def _theta(self) -> np.ndarray:
+        frozen = self.frozen
+        return unconstrain(frozen.form, frozen.coordinates, np.vstack([self.values, self.typical]))
+
+    @cached_property
+    def regression(self) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+        """Some draws; a basis at every draw; and the map from values at the first to coefficients.
+        In a large study, any quantity is nearly linear in the parameters."""
+        theta = np.vstack([self.values, self.typical])  # in which log hazards are linear
+        positive = [p.positive for p in self.frozen.parameters]
+        theta[:, positive] = np.log(theta[:, positive])
+        theta -= theta.mean(0)
+        count = 2 * theta.shape[1] + 24
+        if 6 * count > len(self) or not theta.std(0).all():
+            return None
+        x = np.linalg.qr(theta)[0] * len(theta) ** 0.5
+        # The last column is the total log-likelihood's own curvature.
+        basis = np.column_stack([np.ones(len(x)), x, (x**2).sum(1)])
+        some = np.setdiff1d(evenly(count, len(self) - 1) + 1, self.few)
+        return some, basis, np.linalg.pinv(basis[some])
+
+    def matched(self, count: int) -> "Draws":
+        """Evenly spaced draws, moved slightly to have the mean and covariance of all."""
+        if count >= len(self):
+            return self
+        frozen, theta = self.frozen, self._theta[:-1]
+        chosen = theta[evenly(count, len(theta))]
+        chosen = chosen - chosen.mean(0)
+        if count > 3 * theta.shape[1]:
+            jitter = 1e-14 * np.eye(theta.shape[1])
+            few, every = (np.linalg.cholesky(np.cov(x.T, ddof=0) + jitter) for x in (chosen, theta))
+            chosen = (every @ np.linalg.solve(few, chosen.T)).T
+        return Draws(
+            frozen, constrain(frozen.form, frozen.coordinates, chosen + theta.mean(0)).values
+        )
+
+
+class Found(NamedTuple):
+    draws: np.ndarray  # [draw, quantity, member]
+    error: np.ndarray  # [quantity, member]: the last change, on the natural scale
+
+
+def _mapped(cheap: np.ndarray, few: np.ndarray, fine: np.ndarray) -> np.ndarray:
+    """`cheap` through the line that takes `few` to `fine`."""
+    x, gap = few - few.mean(0), fine - few
+    slope = (x * gap).mean(0) / ((x**2).mean(0) + 1e-12)
+    return np.asarray(cheap * (1 + slope) + (gap.mean(0) - slope * few.mean(0)))
+
+
+def _unexplained(few: np.ndarray, fine: np.ndarray) -> np.ndarray:
+    return np.asarray(((_mapped(few, few, fine) - fine).std(0) / (fine.std(0) + 1e-3)).max(0))
+
+
+def at_every_draw(
+    draws: Draws,
+    evaluate: Callable[[Level, np.ndarray, np.ndarray], np.ndarray],
+    levels: Sequence[Level],
+    count: int,
+    tolerance: float,
+    natural: Callable[[np.ndarray], np.ndarray] = np.positive,
+    finest: Sequence[Level] = (),
+) -> Found:
+    """`evaluate(level, positions, members)` is [draw, quantity, member], on a scale without bounds.
+    `natural` takes that to the scale of the tolerance. `finest` may replace the levels for it."""
+    few = draws.few
+    cheap = refine(
+        lambda level, members: evaluate(level, few, members),
+        levels[: _MOST_LEVELS + 1],
+        _unexplained,
+        _UNEXPLAINED,
+        count,
+    )
+    exact = refine(
+        lambda level, members: evaluate(level, few[:1], members),
+        finest or levels[len(levels) > 2 :],
+        lambda coarse, fine: np.abs(natural(fine) - natural(coarse)).max((0, 1)),
+        tolerance,
+        count,
+    )
+    with np.errstate(invalid="ignore"):
+        fine = cheap.fine + exact.fine - cheap.fine[:1]
+        error = (natural(exact.fine) - natural(exact.coarse))[0]
+        if len(few) > len(draws):
+            return Found(fine[1:], error)
+        found = np.empty((len(draws), *fine.shape[1:]))
+        for position in np.unique(cheap.position):
+            members, level = np.flatnonzero(cheap.position == position), levels[position]
+            # Cheaper still: a regression on the parameters, alone or of the cheapest rule's error.
+            for base in [None, levels[0]][: 1 + bool(position)] if draws.regression else ():
+                members = _by_regression(draws, evaluate, level, base, members, fine, found)
+            if len(members):
+                at_all = evaluate(level, np.arange(len(draws)), members)
+                found[..., members] = _mapped(
+                    at_all, cheap.coarse[..., members], fine[..., members]
+                )
+    return Found(found, error)
+
+
+def _by_regression(
+    draws: Draws,
+    evaluate: Callable[[Level, np.ndarray, np.ndarray], np.ndarray],
+    level: Level,
+    base: Level | None,
+    members: np.ndarray,
+    fine: np.ndarray,
+    found: np.ndarray,
+) -> np.ndarray:
+    """Fills in `found` where it is accurate, and returns the other members."""
+    if draws.regression is None or not len(members):
+        return members
+    (some, basis, fit), few = draws.regression, draws.few
+
+    def at_base(positions: np.ndarray, own: np.ndarray) -> np.ndarray | float:
+        return 0.0 if base is None else evaluate(base, positions, own)
+
+    coefficients = np.tensordot(fit, evaluate(level, some, members) - at_base(some, members), 1)
+    at_few = np.tensordot(basis[few], coefficients, 1) + at_base(few, members)
+    if (good := _unexplained(at_few, fine[..., members]) < _UNEXPLAINED).any():
+        own = members[good]
+        at_all = np.tensordot(basis[:-1], coefficients[..., good], 1) + at_base(
+            np.arange(len(draws)), own
+        )
+        found[..., own] = _mapped(at_all, at_few[..., good], fine[..., own])
+    return np.asarray(members[~good])

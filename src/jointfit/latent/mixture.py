@@ -1,0 +1,161 @@
+"""A mixture of normals in z, for subjects whose posterior has heavy tails or several modes."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from jointfit.catalog.backend import Array, namespace, special
+from jointfit.latent.normal import Expansion, Normal, approximate, sandwich, times, transposed
+from jointfit.likelihood.triangles import inverse_cholesky
+from jointfit.quadrature.effects import sobol
+
+_STARTS = 6
+_DEFENSIVE = 2  # the last components, which are wide and never fitted
+_FIT_POINTS = 512
+_GOOD_ENOUGH = 0.6  # effective points, as a share
+
+
+class Mixture(NamedTuple):
+    weights: Array  # [component, subject]
+    means: Array  # [component, effect, subject]
+    factors: Array  # [component, effect, effect, subject]: z = mean + factor @ normal
+    inverses: Array
+    log_volumes: Array
+
+    @classmethod
+    def of(cls, weights: np.ndarray, means: np.ndarray, factors: np.ndarray) -> "Mixture":
+        last = np.moveaxis(factors, -1, 1)
+        inverses = np.moveaxis(np.linalg.inv(last), 1, -1)
+        return cls(weights / weights.sum(0), means, factors, inverses, np.linalg.slogdet(last)[1])
+
+    def members(self, subjects: np.ndarray) -> "Mixture":
+        return Mixture(*(part[..., subjects] for part in self))
+
+    def log_terms(self, z: Array) -> Array:
+        """Of each component at z [..., effect, subject], without (2 pi)^(q/2)."""
+        xp = namespace(z)
+        terms = [
+            (xp.einsum("ijn,...jn->...in", inverse, z - mean) ** 2).sum(-2)
+            for mean, inverse in zip(self.means, self.inverses, strict=True)
+        ]
+        return xp.log(self.weights + 1e-300) - self.log_volumes - 0.5 * xp.stack(terms, -2)
+
+    def log_density(self, z: Array) -> Array:
+        return special(z).logsumexp(self.log_terms(z), -2)
+
+    def rule(self, count: int, variants: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Points [point, effect, subject] and log weights. Each component gets a run of Sobol
+        points, and subjects with different `variants` get independent errors."""
+        q, (kinds, own) = self.means.shape[1], np.unique(variants, return_inverse=True)
+        normal = np.stack([sobol(q, count, int(kind)).points for kind in kinds], -1)[..., own]
+        ends = 2 * np.round(np.cumsum(self.weights, 0) * count / 2)
+        runs, rank, z = (
+            np.diff(ends, axis=0, prepend=0),
+            np.arange(count)[:, None, None],
+            0 * normal,
+        )
+        for k in np.flatnonzero(runs.any(1)):
+            low, high = int((ends[k] - runs[k]).min()), int(ends[k].max())
+            placed = self.means[k] + np.einsum("ijn,pjn->pin", self.factors[k], normal[low:high])
+            z[low:high] += placed * (
+                (rank[low:high] < ends[k]) & (rank[low:high] >= ends[k] - runs[k])
+            )
+        return z, -np.log(count) - self._replace(weights=runs / count).log_density(z)
+
+
+def normalised(log_weights: np.ndarray) -> np.ndarray:
+    """Weights over the second last axis. They are equal where all have underflowed."""
+    floored = np.fmax(log_weights, -1e300)
+    weights = np.exp(floored - floored.max(-2, keepdims=True))
+    return np.asarray(weights / weights.sum(-2, keepdims=True))
+
+
+def _in_z(total: Normal, other: Normal) -> tuple[np.ndarray, np.ndarray]:
+    """Another normal's mean and factor."""
+    (mean, factor), (own_mean, own_factor) = total.moments(), other.moments()
+    inverse = transposed(times(total.precision, factor))
+    return times(inverse, own_mean - mean), times(inverse, own_factor)
+
+
+def defensive(exact: Normal, site: Normal) -> Mixture:
+    """The approximation, and some points where the site may have cut its tails too short. Its
+    first axes are those that the site shapes most, where Sobol points are best."""
+    total = exact.plus(site)
+    shares, axes = np.linalg.eigh(sandwich(transposed(total.moments()[1]), exact.precision).T)
+    axes, wider = axes.transpose(1, 2, 0), (0.15 + 0.85 * shares.T) ** -0.5
+    weights = np.array([[7.0], [1.0]]).repeat(axes.shape[-1], 1)
+    return Mixture.of(weights, np.zeros((2, *site.linear.shape)), np.stack([axes, axes * wider]))
+
+
+def explored(
+    exact: Normal,
+    site: Normal,
+    expand: Callable[[Normal], Expansion],
+    log_density: Callable[[np.ndarray, np.ndarray], np.ndarray],
+) -> tuple[Mixture, np.ndarray]:
+    """Seek other modes, and fit the mixture where one normal will not do. Also says for whom.
+
+    `log_density(z, members)` is at points [point, effect, member].
+    """
+    total, plain, (q, n) = exact.plus(site), defensive(exact, site), site.linear.shape
+    (mean, factor), found = exact.moments(), [(plain.means[0], plain.factors[0])]
+    for start in 1.3 * sobol(q, max(8, 2 ** q.bit_length() * 2)).points[:_STARTS]:
+        linear = (
+            times(total.precision, mean + times(factor, start[:, None] + 0 * mean)) - exact.linear
+        )
+        found.append(
+            _in_z(total, exact.plus(approximate(exact, site._replace(linear=linear), expand, 12)))
+        )
+    found += [(plain.means[1], 1.3 * plain.factors[1]), _in_z(total, exact)]
+    means, factors = map(np.stack, zip(*found, strict=True))
+    apart = [
+        np.linalg.norm(means[:k] - means[k], axis=1).min(0) > 1.5 for k in range(1, 1 + _STARTS)
+    ]
+    weights = np.vstack([np.full(n, 13.0), 6.0 * np.array(apart), np.full(n, 2.0), np.ones(n)])
+    mixture, members = Mixture.of(weights, means, factors), np.arange(n)
+    irregular = np.zeros(n, bool)
+    for attempt in range(3):
+        own = mixture.members(members)
+        z, log_weights = own.rule(_FIT_POINTS, 0 * members + attempt)
+        share = normalised(log_weights + log_density(z, members))
+        far = (share * (np.linalg.norm(z, axis=1) > 4 + q**0.5)).sum(0)
+        poor = 1 / (share**2).sum(0) < _GOOD_ENOUGH * _FIT_POINTS
+        irregular[members] |= (far > 0.005) | (poor & (own.weights[0] > 0.8))
+        if not poor.any():
+            break
+        members = members[poor]
+        for whole, part in zip(
+            mixture, _refitted(own.members(poor), z[..., poor], share[:, poor]), strict=True
+        ):
+            whole[..., members] = part
+    return mixture, irregular
+
+
+def _refitted(mixture: Mixture, z: np.ndarray, share: np.ndarray) -> Mixture:
+    """By weighted EM. A component that is not in use starts again, at one of the points."""
+    weights, means, factors = (part.copy() for part in mixture[:3])
+    free, everyone = len(weights) - _DEFENSIVE, np.arange(z.shape[-1])
+    for k in range(free):
+        idle, chosen = weights[k] < 0.01, (np.cumsum(share, 0) < (k + 0.5) / free).sum(0)
+        means[k] = np.where(idle, z[chosen, :, everyone].T, means[k])
+        factors[k] = np.where(idle, factors[0], factors[k])
+        weights[k] = np.maximum(weights[k], 0.05)
+    effective = 1 / (share**2).sum(0)
+    for _ in range(3):
+        own = normalised(Mixture.of(weights[:free], means[:free], factors[:free]).log_terms(z))
+        for k in range(free):
+            # Few effective points say little, so then the old component mostly stays.
+            w, doubt = share * own[:, k], (2 + z.shape[1]) / effective
+            mass = w.sum(0)
+            means[k] = (np.einsum("pn,pin->in", w, z) + doubt * means[k]) / (mass + doubt)
+            gap = z - means[k]
+            scatter = np.einsum("pin,pjn->ijn", w[:, None] * gap, gap)
+            covariance = (scatter + doubt * times(factors[k], transposed(factors[k]))) / (
+                mass + doubt
+            )
+            factors[k] = times(covariance, transposed(inverse_cholesky(covariance)))
+            weights[k] = mass + 1e-3
+    weights[:free] = weights[:free] ** 0.8 / (weights[:free] ** 0.8).sum(0) * 14
+    weights[free:], factors[:free] = 1.0, 1.1 * factors[:free]
+    return Mixture.of(weights, means, factors)

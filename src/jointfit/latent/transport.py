@@ -1,0 +1,99 @@
+"""The change of variables b = mu + L^-T z, for every subject at once.
+
+L L' and mu are the precision and the mean of an approximation to b's posterior, so z is nearly
+standard normal whatever the parameters are. The density stays exact however poor that is.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jointfit.catalog.backend import Array, stored, total, weighted_rows
+from jointfit.likelihood.population import Population
+from jointfit.likelihood.target import Block, normal_part, other_part
+from jointfit.likelihood.trajectory import Subjects, subjects_given
+from jointfit.likelihood.triangles import inverse_cholesky, times, transposed_times
+from jointfit.structure.form import Form
+
+
+class Site(NamedTuple):
+    """A quadratic in b that stands in for the part of a subject's likelihood that is not one."""
+
+    precision: Array  # [effect, effect, subject]
+    linear: Array  # [effect, subject], at the anchor
+    cross: Array  # [parameter, effect, subject]: how the linear term moves with the parameters
+    anchor: Array
+
+
+class Density(NamedTuple):
+    own: Array  # each subject's log density of their data and z
+    constant: Array  # what the conjugate markers add, for each subject or for the block
+    subjects: Subjects
+
+
+def transported(form: Form, population: Population, block: Block, site: Site, z: Array) -> Density:
+    precision, linear, constant = normal_part(form, population, block)
+    b, own = z, -population.log_determinant
+    if form.effects:
+        moved = site.linear + weighted_rows(population.values - site.anchor, site.cross)
+        b, log_integral = transport(precision + site.precision, linear + moved, z)
+        own += log_integral - total(0.5 * z * z + b * moved) + _half_square(site.precision, b)
+    subjects = subjects_given(form, population.values, b, block.features)
+    return Density(own + other_part(form, subjects, block), constant, subjects)
+
+
+@jax.custom_vjp
+def _half_square(matrix: Array, b: Array) -> Array:
+    return 0.5 * total(b * times(matrix, b))
+
+
+_half_square.defvjp(
+    lambda matrix, b: (_half_square(matrix, b), times(matrix, b)),
+    lambda slope, grad: (None, grad * slope),
+)
+
+
+@jax.custom_vjp
+def transport(precision: Array, linear: Array, z: Array) -> tuple[Array, Array]:
+    """b, and the log of the integral of exp(linear'b - b' precision b / 2) over b.
+
+    The integral leaves out its factor (2 pi)^(q/2).
+    """
+    return _forward(precision, linear, z)[0]
+
+
+def _forward(
+    precision: Array, linear: Array, z: Array
+) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
+    inverse = inverse_cholesky(stored(precision))
+    u = times(inverse, stored(linear))
+    determinant = math.prod(inverse[k, k] for k in range(len(z)))
+    log_integral = 0.5 * total(u * u) + jnp.log(determinant)
+    return (transposed_times(inverse, u + z), log_integral), (inverse, u, z)
+
+
+def _backward(
+    saved: tuple[Array, ...], cotangents: tuple[Array, Array]
+) -> tuple[Array, Array, Array]:
+    """Uses dL = L Phi(L^-1 dP L^-T), where Phi keeps the lower triangle and halves the diagonal.
+    The precision is symmetric, so only the symmetric part of its gradient has to be right."""
+    (inverse, u, z), (grad_b, grad_log), q = saved, cotangents, len(saved[2])
+    grad_z = times(inverse, stored(grad_b))
+    mean, moved = transposed_times(inverse, u), transposed_times(inverse, grad_z)
+    phi, scaled = (np.tri(q) - np.eye(q) / 2).astype(z.dtype), inverse * grad_z[:, None]
+    if q > 3:
+        running = (phi @ stored(scaled).reshape(q, -1)).reshape(inverse.shape)
+    else:
+        running = total(phi[:, j, None, None] * scaled[j] for j in range(q))
+    right = stored(z[:, None] * running + 0.5 * grad_log * inverse)
+    products = [
+        mean[:, None] * (moved + 0.5 * grad_log * mean),
+        *(inverse[j][:, None] * right[j] for j in range(q)),
+    ]
+    return stored(-total(products)), moved + grad_log * mean, grad_z
+
+
+transport.defvjp(_forward, _backward)

@@ -1,0 +1,1 @@
+"""Fixing a model's constants from the training data."""

@@ -1,0 +1,157 @@
+"""Fix every constant of a model (levels, knots, centres, scales) from the training data."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jointfit.data.profile import profile_of
+from jointfit.data.study import Study
+from jointfit.errors import InputError
+from jointfit.learning.coding import hazard_constants, marker_constants, response_levels
+from jointfit.learning.hazard_scaling import scale_hazards
+from jointfit.learning.pilot import Pilot, fit_pilot
+from jointfit.spec.model import ModelSpec
+from jointfit.structure.constants import Constants, MarkerConstants
+from jointfit.structure.model import FrozenModel
+from jointfit.structure.predictors import FrozenMarker
+from jointfit.terms.scaling import learn_scaling, override
+
+_ENOUGH_SUBJECTS = 4000  # to learn scales and starting values from
+_ENOUGH_VISITS = 60_000
+
+
+def learn(
+    spec: ModelSpec, study: Study, constants: Mapping[str, Any] | None = None
+) -> tuple[FrozenModel, Pilot]:
+    """`constants`, if given, are another fit's, and are used in place of the data's own."""
+    if constants is not None:
+        frozen = with_constants(spec, study, constants)
+        return frozen, pilot_for(frozen, study)
+    draft = _draft(spec, study, {name: response_levels(spec, name, study) for name in spec.markers})
+    if len(some := _some(study)) < len(study):
+        with suppress(InputError):  # a rare level may look constant among these
+            return _scaled(draft, some)
+    return _scaled(draft, study)
+
+
+def _some(study: Study) -> Study:
+    visits = sum(len(marker.visits.time) for marker in study.markers.values())
+    count = min(_ENOUGH_SUBJECTS, max(100, len(study) * _ENOUGH_VISITS // max(visits, 1)))
+    if count >= len(study):
+        return study
+    return study.of(np.sort(np.random.default_rng(0).choice(len(study), count, replace=False)))
+
+
+def pilot_for(frozen: FrozenModel, study: Study) -> Pilot:
+    return fit_pilot(frozen, _some(study))
+
+
+def _scaled(draft: FrozenModel, study: Study) -> tuple[FrozenModel, Pilot]:
+    draft = draft.with_constants(markers={m.name: _scale_marker(m, study) for m in draft.markers})
+    pilot = fit_pilot(draft, study)
+    events = dict(zip(draft.spec.events, scale_hazards(draft, study, pilot), strict=True))
+    frozen = FrozenModel(draft.spec, replace(draft.constants, events=events))
+    _ = frozen.form  # which refuses a prior that fits no term
+    return frozen, pilot
+
+
+def with_constants(spec: ModelSpec, study: Study, constants: Mapping[str, Any]) -> FrozenModel:
+    """Another fit's levels, knots and priors, for these data."""
+    try:
+        own = Constants.from_dict(constants)
+        if own.model != _description(spec):
+            raise InputError(
+                "The constants are of a model with other formulas, baselines, knots, scaling or "
+                "origin."
+            )
+        if spec.events and study.records.entry.min() < own.origin:
+            raise InputError(f"Some subjects enter before the constants' origin, {own.origin:g}.")
+        frozen = FrozenModel(spec, own).with_constants(
+            changing=changing_columns(spec, study),
+            end=float(study.records.upper.max()),
+            profile=own.profile or profile_of(spec, study),
+        )
+        _ = frozen.form
+    except (KeyError, TypeError, AttributeError):
+        raise InputError("'constants' must come from fit.constants or model.constants().") from None
+    return frozen
+
+
+def unscaled(spec: ModelSpec, study: Study, levels: Mapping[str, list[str]]) -> FrozenModel:
+    """For a study with no outcomes yet. Its default priors mean nothing."""
+    for name, event in spec.events.items():
+        listed = event.baseline == "piecewise" and isinstance(event.knots, Sequence)
+        if event.smooths or (event.baseline in ("piecewise", "pspline") and not listed):
+            raise InputError(
+                f"The spline or the knots of '{name}' are placed by data. Give "
+                "constants=fit.constants, or simulate from a Weibull, an exponential, or a "
+                "piecewise baseline with its knots listed."
+            )
+    frozen = replace(_draft(spec, study, levels), draft=False)
+    for marker in frozen.markers:
+        if marker.family.ordered and len(marker.constants.levels) < 2:
+            raise InputError(
+                f"The ordinal marker '{marker.name}' needs its cutpoints, named as in "
+                "cutpoint[1|2]."
+            )
+    return frozen
+
+
+def _description(spec: ModelSpec) -> str:
+    """Everything in a model that its constants depend on."""
+    markers = [
+        [name, m.formula, m.family, m.sigma, dict(m.scaling)] for name, m in spec.markers.items()
+    ]
+    events = [
+        [name, e.formula, e.baseline, e.knots, dict(e.scaling)] for name, e in spec.events.items()
+    ]
+    return json.dumps([markers, events, spec.origin], default=float)
+
+
+def _draft(spec: ModelSpec, study: Study, levels: Mapping[str, list[str]]) -> FrozenModel:
+    """With levels, knots and baselines, but no scales."""
+    origin = float(study.records.entry.min() if spec.origin is None else spec.origin)
+    constants = Constants(
+        model=_description(spec),
+        origin=origin,
+        end=float(study.records.upper.max()),
+        changing=changing_columns(spec, study),
+        profile=profile_of(spec, study),
+        markers={name: marker_constants(spec, name, study, levels[name]) for name in spec.markers},
+        events={name: hazard_constants(spec, name, study, origin) for name in spec.events},
+    )
+    return FrozenModel(spec, constants, draft=True)
+
+
+def changing_columns(spec: ModelSpec, study: Study) -> dict[str, list[str]]:
+    by_marker = {name: sorted(marker.covariates.paths) for name, marker in study.markers.items()}
+    return by_marker | {name: sorted(study.covariates.paths) for name in spec.events}
+
+
+def _scale_marker(marker: FrozenMarker, study: Study) -> MarkerConstants:
+    visits, where = study.markers[marker.name].visits, f"the marker '{marker.name}'"
+    if not len(visits.time):
+        raise InputError(f"The marker '{marker.name}' has no measurement.")
+    rough = marker.rough(marker.observed(visits, study.ids))
+    scaling: dict[str, list[float]] = {}
+    random_scaling: dict[str, list[float]] = {}
+    for p in marker.predictors.values():
+        scaling |= learn_scaling(
+            p.fixed, p.matrix(p.fixed, visits, study.ids), () in p.spec.fixed, where
+        )
+        z, among = p.matrix(p.random, visits, study.ids), f"the random effects of {where}"
+        learn_scaling(p.random, z, any(not column.pieces for column in p.random), among)
+        for block in p.blocks:
+            random_scaling |= learn_scaling(block, z[: len(block)], not block[0].pieces, among)
+            z = z[len(block) :]
+    size = max(marker.family.link.least_scale, float(rough.std()))
+    scaling["(response)"] = [0.0 if marker.family.ordered else float(rough.mean()), size]
+    override(scaling, marker.spec.scaling, marker.name)
+    response = scaling.pop("(response)")[:2]
+    return replace(
+        marker.constants, scaling=scaling, random_scaling=random_scaling, response=response
+    )

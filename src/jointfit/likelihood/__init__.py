@@ -1,0 +1,1 @@
+"""The trajectory, the hazard and the likelihood, given the random effects."""

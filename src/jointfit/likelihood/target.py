@@ -1,0 +1,65 @@
+"""A block of subjects' joint density, in two parts: one that is exactly normal in the random
+effects, and the rest."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jointfit.arrays.features import SubjectFeatures
+from jointfit.arrays.layout import Layout
+from jointfit.arrays.spans import AtRisk, at_risk
+from jointfit.arrays.visits import Sums, Visits, sums, visits
+from jointfit.catalog.backend import Array, namespace
+from jointfit.likelihood.events import event_log_likelihood
+from jointfit.likelihood.markers import conjugate_terms, marker_log_likelihood
+from jointfit.likelihood.population import Population
+from jointfit.likelihood.trajectory import Subjects
+from jointfit.quadrature.time import Rule
+from jointfit.structure.form import Form
+
+
+class Block(NamedTuple):
+    real: Array  # [subject]: false for padding
+    features: SubjectFeatures
+    sums: dict[str, Sums]  # of the conjugate markers
+    visits: dict[str, Visits]  # of the others
+    risks: tuple[AtRisk, ...]
+
+
+def block_arrays(layout: Layout, rule: Rule, values: np.ndarray, each: bool = False) -> Block:
+    """`values` are any that are near the truth. With `each`, a subject's constant is their own."""
+    form, markers = layout.frozen.form, layout.frozen.markers
+    return Block(
+        layout.blocks.real,
+        layout.subjects,
+        {
+            m.name: sums(layout, m, values[form.predictor(m.name).fixed], each)
+            for m in markers
+            if m.conjugate
+        },
+        {m.name: visits(layout, m) for m in markers if not m.conjugate},
+        at_risk(layout, rule),
+    )
+
+
+def normal_part(form: Form, population: Population, block: Block) -> tuple[Array, Array, Array]:
+    """The precision, the linear term and the constant of the effects' own density times the
+    conjugate markers'. The constant leaves out the former's."""
+    xp, q, n = namespace(population.values), form.effects, block.real.shape[-1]
+    precision = xp.broadcast_to(population.precision[..., None], (q, q, n))
+    linear, constant = xp.zeros((q, n), precision.dtype), xp.zeros(1, precision.dtype)
+    for name, own in block.sums.items():
+        effects = form.predictor(name).effects
+        around = (effects.start, q - effects.stop)
+        terms = conjugate_terms(form, form.marker(name), population.values, own)
+        precision = precision + xp.pad(terms[0], (around, around, (0, 0)))
+        linear, constant = linear + xp.pad(terms[1], (around, (0, 0))), constant + terms[2]
+    return precision, linear, constant
+
+
+def other_part(form: Form, subjects: Subjects, block: Block) -> Array:
+    """Each subject's log-likelihood of their events and of the markers that are not conjugate."""
+    total = event_log_likelihood(form, subjects, block.risks)
+    for name, own in block.visits.items():
+        total = total + marker_log_likelihood(form.marker(name), subjects, own)
+    return total

@@ -1,0 +1,95 @@
+"""Linear predictors, and the trajectory m(t) with whatever is read from it.
+
+These functions take NumPy or JAX arrays.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jointfit.arrays.blocks import per_row
+from jointfit.arrays.features import Parts, SubjectFeatures
+from jointfit.catalog.associations import FUNCTIONALS, RANDOM
+from jointfit.catalog.backend import Array, stored, total, weighted_rows
+from jointfit.catalog.families import FAMILIES
+from jointfit.spec.expression import Association
+from jointfit.spec.predictor import MAIN
+from jointfit.structure.form import Form, Key, MarkerForm, PredictorForm, cut
+
+
+class Subjects(NamedTuple):
+    """Some subjects under given parameters and random effects."""
+
+    values: Array
+    effects: Array  # [effect, subject]
+    coefficients: dict[Key, list[Array]]  # of each part of each predictor, as [subject or 1]
+    features: SubjectFeatures
+
+    def in_rows(self, owner: Array | None) -> "Subjects":
+        own = self.effects, self.coefficients, self.features.strata
+        effects, coefficients, strata = jax.tree.map(lambda x: per_row(x, owner), own)
+        return Subjects(
+            self.values,
+            effects,
+            coefficients if owner is None else stored(coefficients),
+            self.features._replace(strata=strata),
+        )
+
+
+def _coefficients(predictor: PredictorForm, values: Array, b: Array, own: Array) -> list[Array]:
+    beta, count = cut(values, predictor.fixed), len(predictor.fixed)
+    row = np.cumsum(predictor.has_own) - 1
+    found = []
+    for part in range(len(predictor.readings)):
+        columns = [k for k, p in enumerate(predictor.part_of) if p == part]
+        together = [k for k in columns if k < count and predictor.has_own[k]]
+        terms = []
+        if len(together) > 4:  # one product is quicker to compile than many terms
+            terms.append(weighted_rows(beta[np.array(together)], own[row[together]]))
+            columns = [k for k in columns if k not in together]
+        for k in columns:
+            weight = beta[k : k + 1] if k < count else b[predictor.effects[k - count]]
+            terms.append(weight * own[row[k]] if predictor.has_own[k] else weight)
+        found.append(total(terms))
+    return found
+
+
+def subjects_given(form: Form, values: Array, b: Array, features: SubjectFeatures) -> Subjects:
+    coefficients = {
+        p.key: _coefficients(p, values, b, features.own[p.key]) for p in form.predictors
+    }
+    return Subjects(values, b, stored(coefficients), features)
+
+
+def linear(subjects: Subjects, submodel: str, parts: Parts) -> dict[str, Array]:
+    """The values of some of a submodel's predictors."""
+    return {
+        name: sum(
+            part * c for part, c in zip(own, subjects.coefficients[submodel, name], strict=True)
+        )
+        for name, own in parts.items()
+    }
+
+
+def family_parameters(
+    marker: MarkerForm, values: Array, predictors: dict[str, Array]
+) -> tuple[Array, Sequence[Array]]:
+    """m(t), and those of the family's own parameters that these predictors give."""
+    links = {extra.predictor: extra.link for extra in FAMILIES[marker.family].extras}
+    extras = [
+        values[k] if isinstance(k, int) else links[k].inverse(predictors.get(k, 0.0))
+        for k in marker.extras
+    ]
+    return predictors[MAIN], extras
+
+
+def trajectory(form: Form, subjects: Subjects, association: Association, parts: Parts) -> Array:
+    """m(t), its derivative, its integral or its mean: whichever the `parts` were made for."""
+    if association.kind == RANDOM:
+        return subjects.effects[dict(form.shared_effects)[association]][None]
+    marker = form.marker(association.marker)
+    m, extras = family_parameters(marker, subjects.values, linear(subjects, marker.name, parts))
+    on_response_scale = FUNCTIONALS[association.kind].on_response_scale
+    return FAMILIES[marker.family].mean(m, extras) if on_response_scale else m

@@ -1,0 +1,224 @@
+"""The hazard ratio against a marker's value, through all the terms that read it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+
+from jointfit.arrays.compiling import compiled
+from jointfit.arrays.features import Features, SubjectFeatures, TimeFeatures
+from jointfit.catalog.backend import Array
+from jointfit.errors import InputError, listing, require_choice, unknown
+from jointfit.likelihood.batch import Batch
+from jointfit.likelihood.hazard import log_hazards
+from jointfit.likelihood.trajectory import subjects_given
+from jointfit.posterior.curve import Curve
+from jointfit.posterior.intervals import interval, ratios
+from jointfit.posterior.posterior import Posterior
+from jointfit.predict.scenarios import with_values
+from jointfit.spec.expression import (
+    Association,
+    associations_in,
+    columns_in,
+)
+from jointfit.spec.keywords import is_number
+from jointfit.spec.submodel import same_term
+from jointfit.spec.syntax import Node
+from jointfit.structure.form import Form
+
+SUPPORT = (0.025, 0.975)
+
+
+def readings_of(posterior: Posterior, k: int) -> list[Node]:
+    factors = posterior.frozen.hazards[k].spec.factors
+    return list(
+        {Association.of(node): node for f in factors for node in associations_in(f)}.values()
+    )
+
+
+def readings_over_follow_up(
+    posterior: Posterior, k: int
+) -> dict[Node, tuple[np.ndarray, np.ndarray]]:
+    """Posterior means of each reading: at the hazard's events, and over the time at risk."""
+    entry, _, upper, cause = posterior.study.records
+    nodes, followed = tuple(readings_of(posterior, k)), upper > entry
+    if not nodes:
+        return {}
+    batch = Batch(
+        posterior.frozen, posterior.study, *posterior.paired(50 if len(entry) < 5000 else 10)
+    )
+    shares = np.array([1 / 6, 1 / 2, 5 / 6, 1])[:, None]
+    times = np.where(followed, entry + shares * (upper - entry), posterior.frozen.end)
+    means = batch.read([Association.of(node) for node in nodes], times).mean(0).swapaxes(0, 1)
+    return {
+        node: (means[-1, j, cause == k], means[:-1, j, followed].ravel())
+        for j, node in enumerate(nodes)
+    }
+
+
+def choose_event(posterior: Posterior, event: str | None) -> int:
+    posterior.frozen.spec.require("events", "This")
+    names = list(posterior.frozen.spec.events)
+    if event is None:
+        real = [k for k, hazard in enumerate(posterior.frozen.form.hazards) if not hazard.censoring]
+        if len(real) > 1:
+            raise InputError(f"Say which event: {listing(names)}.")
+        return real[0]
+    require_choice("event", event, names)
+    return names.index(event)
+
+
+def association_curve(
+    posterior: Posterior,
+    reading: str | None,
+    event: str | None,
+    reference: float | None,
+    values: Array | None,
+    at: Mapping[str, Any],
+    level: float,
+) -> Curve:
+    k = choose_event(posterior, event)
+    nodes = readings_of(posterior, k)
+    named = [
+        n
+        for n in nodes
+        if reading is None or any(same_term(n.text, r) for r in (reading, f"value({reading})"))
+    ]
+    if len(named) != 1:
+        if reading is not None:
+            raise unknown("association", reading, [node.text for node in nodes])
+        raise InputError(
+            "Say which association to draw. The hazard has: "
+            f"{listing(n.text for n in nodes) or 'none'}."
+        )
+    ranges = readings_over_follow_up(posterior, k)
+    at_events, at_risk = ranges[named[0]]
+    low, high = np.quantile(at_events, SUPPORT)
+    if reference is None:
+        reference = float(np.median(at_risk))
+    wide = np.quantile(np.append(at_risk, at_events), [0.005, 0.995])
+    grid = (
+        np.linspace(min(wide[0], low), max(wide[1], high), 101)
+        if values is None
+        else np.array(values, float, ndmin=1)
+    )
+    if not is_number(reference) or not np.isfinite(grid).all():
+        raise InputError("The reference and the values must be finite numbers.")
+
+    inside = np.linspace(low, high, 401)
+    held = {Association.of(node): np.median(own[1]) for node, own in ranges.items()}
+    logs = _log_hazards(posterior, k, named[0], np.r_[reference, grid, inside], held, at)
+    draws, within = np.split(logs[:, 1:] - logs[:, :1], [len(grid)], 1)
+    found = ratios(draws, level, "hazard_ratio")
+    error = found.pop("mcse")
+    table = pd.DataFrame(
+        {"value": grid, **found, "supported": (grid >= low) & (grid <= high), "mcse": error}
+    )
+    turn = (
+        _turning_point(inside, within, level) if high > low else pd.DataFrame(columns=_TURN_COLUMNS)
+    )
+    return Curve(
+        posterior.frozen.hazards[k].name,
+        named[0].text,
+        reference,
+        (float(low), float(high)),
+        table,
+        turn,
+    )
+
+
+@compiled
+def _at_readings(
+    form: Form, values: Array, features: SubjectFeatures, at: TimeFeatures, readings: Any
+) -> Array:
+    def one(own: Array) -> Array:
+        subjects = subjects_given(form, own, jnp.zeros((form.effects, 1)), features)
+        (log_hazard,) = log_hazards(form, subjects, at, forced=readings).values()
+        return log_hazard[:, 0]
+
+    return jax.vmap(one)(values)
+
+
+def _log_hazards(
+    posterior: Posterior,
+    k: int,
+    moving: Node,
+    x: np.ndarray,
+    held: dict[Association, float],
+    at: Mapping[str, Any],
+) -> np.ndarray:
+    """[draw, value], for any one subject: whatever does not interact with the reading cancels."""
+    frozen, hazard, own = posterior.frozen, posterior.frozen.hazards[k], Association.of(moving)
+    terms = ([piece.factor for piece in column.pieces] for column in hazard.columns)
+    factors = [
+        f
+        for term in terms
+        if any(own in map(Association.of, associations_in(f)) for f in term)
+        for f in term
+    ]
+    others = {
+        n.text: Association.of(n)
+        for f in factors
+        for n in associations_in(f)
+        if Association.of(n) != own
+    }
+    given: dict[str, Any] = {}
+    names = [*others, *(name for factor in factors for name in columns_in(factor))]
+    for key, value in at.items():
+        if not (same := [name for name in names if same_term(name.casefold(), key.casefold())]):
+            raise InputError(
+                f"The effect of {moving.text} does not depend on {key}. Remove it from 'at'."
+            )
+        given |= dict.fromkeys(same, value)
+    if missing := [name for name in names if name not in given]:
+        raise InputError(
+            f"The effect of {moving.text} depends on '{missing[0]}'. Give its value, as in "
+            f"at={{'{missing[0]}': ...}}."
+        )
+    held = held | {reading: given.pop(text) for text, reading in others.items()}
+    t, subject = np.full((1, 1), float(given.pop(frozen.spec.time, frozen.end))), np.arange(1)
+    features = Features(frozen, with_values(frozen, posterior.study.of(subject), given))
+    readings = {reading: value + 0 * x[:, None] for reading, value in held.items()} | {
+        own: x[:, None]
+    }
+    at_time = features.at(subject, t, [hazard.name])
+    return np.asarray(
+        _at_readings(frozen.form, posterior.pooled, features.of(subject), at_time, readings)
+    )
+
+
+_TURN_COLUMNS = ["kind", "value", "lower", "upper", "probability_of_kind", "probability_in_range"]
+
+
+def _turning_point(x: np.ndarray, curves: np.ndarray, level: float) -> pd.DataFrame:
+    """A parabola's vertex, wherever it lies; for other curves, an extreme inside the range."""
+    u = np.linspace(-1, 1, len(x))
+    if not np.isfinite(curves).all():
+        return pd.DataFrame(columns=_TURN_COLUMNS)
+    bend, slope, level_at_centre = np.polyfit(u, curves.T, 2)
+    size = np.abs(curves).max()
+    is_parabola = (
+        np.abs(np.outer(bend, u**2) + np.outer(slope, u) + level_at_centre[:, None] - curves).max()
+        < 1e-9 * size
+    )
+    if is_parabola and np.abs(bend).max() > 1e-9 * size:
+        points = x.mean() - slope / (2 * bend) * (x[-1] - x[0]) / 2
+        kind = "minimum" if np.median(bend) > 0 else "maximum"
+        of_kind = (bend > 0) == (kind == "minimum")
+        chances = [of_kind.mean(), np.mean((points > x[0]) & (points < x[-1]) & of_kind)]
+    else:
+        found = {}
+        for name, signed in (("minimum", curves), ("maximum", -curves)):
+            interior = signed.min(1) < np.minimum(signed[:, 0], signed[:, -1]) - 1e-9 * size
+            found[name] = x[signed.argmin(1)[interior]]
+        kind = max(found, key=lambda name: len(found[name]))
+        points, chances = found[kind], [len(found[kind]) / len(curves)] * 2
+        if chances[0] < 0.05:
+            return pd.DataFrame(columns=_TURN_COLUMNS)
+    return pd.DataFrame(
+        [[kind, np.median(points), *interval(points, level).values(), *chances]],
+        columns=_TURN_COLUMNS,
+    )

@@ -1,0 +1,55 @@
+"""Measurements and fitted trajectories as tables, for drawing. They are in measured units."""
+
+import numpy as np
+import pandas as pd
+
+from jointfit.catalog.families import LOG
+from jointfit.data.study import NO_EVENT, Study, just_after
+from jointfit.likelihood.batch import Batch
+from jointfit.posterior.intervals import interval
+from jointfit.posterior.posterior import Posterior
+from jointfit.spec.expression import Association
+from jointfit.spec.inverse import measured
+from jointfit.structure.model import FrozenModel
+
+
+def measurements(frozen: FrozenModel, study: Study, as_measured: bool = True) -> pd.DataFrame:
+    """On the scale of the trajectory's mean: per trial, and per unit of a count's exposure."""
+    tables = [pd.DataFrame(columns=["id", "marker", "time", "observed"])] * (not frozen.markers)
+    for marker in frozen.markers:
+        rows = study.markers[marker.name].visits
+        y, offset, known = marker.observed(rows, study.ids)
+        y = y / np.maximum(known.get("trials", 1), 1)
+        y = (
+            y * np.exp(-offset)
+            if marker.family.link is LOG
+            else y - offset * (not marker.family.link.name)
+        )
+        if as_measured:
+            y = measured(frozen.spec, marker.spec.response, y)[1]
+        head = {"id": study.ids[rows.subject], "marker": marker.name, "time": rows.time}
+        tables.append(pd.DataFrame(head | {"observed": y}))
+    return pd.concat(tables, ignore_index=True)
+
+
+def fitted_trajectories(posterior: Posterior, level: float) -> pd.DataFrame:
+    frozen, study = posterior.frozen, posterior.study
+    entry, _, upper, cause = study.records
+    times = entry + np.linspace(0.005, 1, 40)[:, None] * (upper - entry)
+    outcome = [
+        "censored" * bool(frozen.hazards) if k == NO_EVENT else frozen.hazards[k].name
+        for k in cause
+    ]
+    readings = [Association("expected", name) for name in frozen.spec.markers]
+    means = Batch(frozen, study, *posterior.paired(400)).read(readings, just_after(times))
+    head = {
+        "id": np.tile(study.ids, len(times)),
+        "outcome": np.tile(outcome, len(times)),
+        "time": times.ravel(),
+    }
+    tables = []
+    for marker, mean in zip(frozen.markers, means.swapaxes(0, 1), strict=True):
+        column, flat = measured(frozen.spec, marker.spec.response, mean.reshape(len(mean), -1))
+        own = {"marker": marker.name, "column": column, "median": np.median(flat, 0)}
+        tables.append(pd.DataFrame(head | own | interval(flat, level)))
+    return pd.concat(tables, ignore_index=True)

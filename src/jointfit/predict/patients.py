@@ -1,0 +1,185 @@
+"""Tables of risks and of marker forecasts, for subjects with a history."""
+
+import warnings
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from jointfit.arrays.features import TimeFeatures
+from jointfit.arrays.layout import Layout
+from jointfit.catalog.backend import Array, namespace
+from jointfit.data.history import History
+from jointfit.data.study import Study, just_after
+from jointfit.errors import ConvergenceWarning, InputError, listing
+from jointfit.latent.draws import Draws
+from jointfit.latent.posterior import Quantity, SubjectPosteriors, first_block
+from jointfit.likelihood.incidence import Future, future_of, incidences
+from jointfit.likelihood.trajectory import Subjects, trajectory
+from jointfit.posterior.intervals import described, mcse, weighted_interval
+from jointfit.predict.conditional import TOLERANCE, each_subject
+from jointfit.quadrature.time import Rule
+from jointfit.spec.expression import Association
+from jointfit.spec.inverse import measured
+from jointfit.structure.form import Form
+
+_ROUGH = 0.005
+_TINY = 1e-7  # a risk below this is not worth telling from 0
+
+
+def log_odds(p: np.ndarray) -> np.ndarray:
+    p = np.clip(p, 0, 1)
+    return np.asarray(np.log((p + _TINY) / (1 - p + _TINY)))
+
+
+def probability(x: np.ndarray) -> np.ndarray:
+    p = (1 + 2 * _TINY) / (1 + np.exp(-np.maximum(x, -50))) - _TINY
+    return np.where(p < 1e-15, 0.0, np.minimum(p, 1))
+
+
+def _samples(draws: Draws) -> int:
+    """The parameters' own uncertainty needs more of them, and a large study has little."""
+    return 1024 if sum(sum(h.constants.events) for h in draws.frozen.hazards) > 2000 else 4096
+
+
+def _vouch_for(ids: np.ndarray, found: np.ndarray, error: np.ndarray) -> None:
+    if (undefined := ~np.isfinite(found).reshape(-1, len(ids)).all(0)).any():
+        raise InputError(
+            "The hazard is undefined for plausible trajectories of subjects "
+            f"{listing(ids[undefined])}. Check their measurements."
+        )
+    if (rough := error > _ROUGH).any():
+        warnings.warn(
+            f"The risks of subjects {listing(ids[rough])} could be integrated only to about "
+            f"{error.max():.2g}. Their histories are very unlike the study's: check their values "
+            "and units.",
+            ConvergenceWarning,
+            stacklevel=5,
+        )
+
+
+def _risks(form: Form, subjects: Subjects, future: Future) -> Array:
+    found = incidences(form, subjects, future)
+    return found.reshape(-1, found.shape[-1])
+
+
+def risk_draws(
+    draws: Draws, study: Study, horizons: np.ndarray, level: float | None = None
+) -> Iterator[tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]]:
+    """Groups of subjects, and their risks [draw, event and horizon, subject]. With a `level`, also
+    the interval that includes the spread of their random effects."""
+
+    def quantity(layout: Layout, subjects: np.ndarray, rule: Rule) -> Quantity:
+        future = future_of(layout, layout.study.records.exit, horizons[:, subjects], rule)
+        return Quantity(_risks, first_block(future))
+
+    def finish(own: SubjectPosteriors) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+        wide = {} if level is None else weighted_interval(*own.sample(_samples(draws)), level)
+        return *own.expect(TOLERANCE, log_odds, probability), wide
+
+    results = len(draws) * len(horizons) * len(draws.frozen.events)
+    for subjects, in_time, (risk, error, wide) in each_subject(
+        draws, study, quantity, results, finish
+    ):
+        _vouch_for(study.ids[subjects], risk.sum(0), in_time + abs(error).max(0))
+        yield subjects, risk, wide
+
+
+def _table(
+    history: History,
+    names: dict[str, list[str]],
+    times: dict[str, np.ndarray],
+    columns: dict[str, np.ndarray],
+) -> pd.DataFrame:
+    """`columns` are [name and time, subject]. `names` and `times` each have one entry."""
+    ((what, labels),), ((when, grid),), study = names.items(), times.items(), history.study
+    subject, own, time = np.indices((len(study), len(labels), len(grid))).reshape(3, -1)
+    head = {
+        "id": study.ids[subject],
+        what: np.array(labels, object)[own],
+        "landmark": study.records.exit[subject],
+    }
+    body = {name: values.T.ravel() for name, values in columns.items()}
+    return pd.DataFrame(
+        head | {when: grid[time, subject]} | body | {"note": history.notes[subject]}
+    )
+
+
+def risk_table(
+    draws: Draws, history: History, horizons: np.ndarray, level: float, with_effects: bool
+) -> pd.DataFrame:
+    """`horizons` is [horizon, subject]."""
+    study, events, alive = history.study, draws.frozen.events, np.flatnonzero(~history.ended)
+    if (early := (horizons < study.records.exit).any(0) & ~history.ended).any():
+        raise InputError(
+            f"A horizon is before the landmark, for subjects {listing(study.ids[early])}. A "
+            "horizon is a time on the study's clock; for a distance from the landmark, use "
+            "'ahead'."
+        )
+    shape = (len(events) * len(horizons), len(study))
+    columns = {name: np.full(shape, np.nan) for name in ("risk", "lower", "upper", "mcse")}
+    for subjects, risk, wide in risk_draws(
+        draws, study.of(alive), horizons[:, alive], level if with_effects else None
+    ):
+        for name, found in (described(risk, level, "risk") | wide).items():
+            if name in columns:
+                columns[name][:, alive[subjects]] = found
+    return _table(history, {"event": events}, {"horizon": horizons}, columns)
+
+
+def _means(form: Form, subjects: Subjects, at: TimeFeatures) -> Array:
+    xp, times = namespace(subjects.values), at.leaves[0]
+    readings = (Association("expected", marker.name) for marker in form.markers)
+    return xp.concatenate(
+        [trajectory(form, subjects, a, at.readings[a]) + 0 * times for a in readings]
+    )
+
+
+def forecast_table(draws: Draws, history: History, times: np.ndarray, level: float) -> pd.DataFrame:
+    """Each marker's mean on the response scale. `times` is [time, subject]."""
+    frozen, alive = draws.frozen, np.flatnonzero(~history.ended)
+    readings, count = (
+        [Association("expected", name) for name in frozen.spec.markers],
+        _samples(draws),
+    )
+
+    sizes = np.repeat([marker.response_size for marker in frozen.markers], len(times))[:, None]
+
+    def quantity(layout: Layout, subjects: np.ndarray, rule: Rule) -> Quantity:
+        own = times[:, alive[subjects]]
+        return Quantity(
+            _means, first_block(layout.at(just_after(own), (), readings))._replace(leaves=(own,))
+        )
+
+    def finish(own: SubjectPosteriors) -> dict[str, np.ndarray]:
+        means = own.expect(4 * TOLERANCE, lambda x: x / sizes, np.positive).draws * sizes
+        return weighted_interval(*own.sample(count), level) | {
+            "mean": means.mean(0),
+            "mcse": mcse(means),
+        }
+
+    shape, study = (len(readings) * len(times), len(history.study)), history.study.of(alive)
+    found = {name: np.full(shape, np.nan) for name in ("mean", "lower", "upper", "median", "mcse")}
+    for subjects, error, own in each_subject(draws, study, quantity, count * shape[0], finish):
+        _vouch_for(study.ids[subjects], own["mean"], error)
+        for name in found:
+            found[name][:, alive[subjects]] = own[name]
+    columns = {name: found[name] for name in ("mean", "lower", "upper", "mcse")}
+    columns |= {name: np.empty(shape, object) for name in ("scale", "column")}
+    columns |= {name: np.empty(shape) for name in ("measured", "measured_lower", "measured_upper")}
+    for k, marker in enumerate(frozen.spec.markers.values()):
+        rows, back = (
+            slice(k * len(times), (k + 1) * len(times)),
+            partial(measured, frozen.spec, marker.response),
+        )
+        column, (median, *ends) = back(
+            np.stack([found[name][rows] for name in ("median", "lower", "upper")])
+        )
+        columns["scale"][rows], columns["column"][rows], columns["measured"][rows] = (
+            marker.response.text,
+            column,
+            median,
+        )
+        columns["measured_lower"][rows], columns["measured_upper"][rows] = np.sort(ends, 0)
+    return _table(history, {"marker": list(frozen.spec.markers)}, {"time": times}, columns)

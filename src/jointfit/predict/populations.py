@@ -1,0 +1,223 @@
+"""Survival and trajectories of a population with set covariates, and their contrasts.
+
+The random effects are integrated over N(0, D), and any covariate that is not set is averaged over
+a table of subjects. Sobol points choose both, and are the same in every scenario.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+
+from jointfit.arrays.compiling import compiled
+from jointfit.arrays.devices import in_threads
+from jointfit.arrays.features import SubjectFeatures, TimeFeatures
+from jointfit.arrays.layout import Layout
+from jointfit.catalog.backend import Array, float64, namespace
+from jointfit.catalog.families import FAMILIES
+from jointfit.data.study import Study, just_after
+from jointfit.errors import InputError
+from jointfit.latent.draws import Draws, at_every_draw
+from jointfit.latent.posterior import first_block
+from jointfit.likelihood.incidence import Future, future_of, incidences
+from jointfit.likelihood.population import Population
+from jointfit.likelihood.trajectory import family_parameters, linear, subjects_given
+from jointfit.posterior.intervals import described
+from jointfit.predict.setup import frozen_for, time_rules
+from jointfit.quadrature.effects import sobol
+from jointfit.quadrature.refine import refine
+from jointfit.quadrature.time import Rule
+from jointfit.spec.expression import Association
+from jointfit.structure.form import Form
+
+_PEOPLE = 256  # in a block
+_DRAWS_AT_ONCE = 128
+_MOST_PEOPLE = 2**16
+_TOLERANCE = 3e-4
+# An even grid, since a steep mean function defeats Gauss-Hermite.
+_GRID = np.linspace(-9, 9, 73)
+
+
+class Average(NamedTuple):
+    """`function(form, population, b, features, arrays)` is [quantity, person]."""
+
+    function: Callable[..., Array]
+    arrays: Callable[[Layout, Rule], Any]
+    units: np.ndarray  # [quantity]: what its tolerance is a share of
+
+
+@compiled
+def _sums(
+    static: tuple[Form, Any],
+    given: Population,
+    count: Array,
+    normals: Array,
+    weights: Array,
+    *arrays: Any,
+) -> Array:
+    def at(k: Array) -> Array:
+        own = Population(*(part[k] for part in given))
+        return static[1](static[0], own, own.cholesky @ normals, *arrays) @ weights
+
+    empty = jnp.zeros((len(given.values), *jax.eval_shape(at, 0).shape))
+    return jax.lax.fori_loop(0, count, lambda k, sums: sums.at[k].set(at(k)), empty)
+
+
+def _people(order: np.ndarray, effects: int, count: int) -> Iterator[tuple[np.ndarray, ...]]:
+    """Blocks of subjects, normal points and weights. With enough, each subject weighs the same."""
+    rank = (2 * np.arange(count) + 1) * len(order) // (2 * count)
+    weights = 1 / np.bincount(rank)[rank]
+    normals = sobol(effects, count).points if effects else np.zeros((count, 0))
+    for own in np.arange(count).reshape(-1, _PEOPLE):
+        yield order[rank[own]], normals[own].T, weights[own] / weights.sum()
+
+
+def averages(draws: Draws, studies: Sequence[Study], average: Average) -> np.ndarray:
+    """[draw, study, quantity]. The studies hold the same subjects, under different scenarios."""
+    models, q = [frozen_for(draws.frozen, study) for study in studies], draws.frozen.form.effects
+    order = np.argsort(studies[0].patterns(), kind="stable")
+
+    def arrays(k: int, subjects: np.ndarray, rule: Rule) -> tuple[SubjectFeatures, Any]:
+        layout = Layout.of(models[k], studies[k].of(subjects), _PEOPLE, dense=True)
+        return first_block((layout.subjects, average.arrays(layout, rule)))
+
+    def under(rule: Rule, _: np.ndarray) -> np.ndarray:
+        (subjects, normals, weights), given = next(_people(order, q, _PEOPLE)), draws.given(-1)
+        with np.errstate(all="ignore"), float64():
+            found = [
+                average.function(
+                    model.form, given, given.cholesky @ normals, *arrays(k, subjects, rule)
+                )
+                for k, model in enumerate(models)
+            ]
+            return np.asarray((np.array(found) @ weights / average.units)[..., None])
+
+    rules = time_rules(draws.frozen, 5 if len(average.units) > 12 else 8)
+    rule = rules[refine(under, rules, lambda a, b: abs(a - b).max(), _TOLERANCE).position[0]]
+
+    def evaluate(count: int, positions: np.ndarray, _: np.ndarray) -> np.ndarray:
+        chunks = np.split(positions, range(_DRAWS_AT_ONCE, len(positions), _DRAWS_AT_ONCE))
+
+        def work(job: tuple[int, tuple[np.ndarray, ...]]) -> np.ndarray:
+            k, (subjects, *points) = job
+            static, own = (models[k].form, average.function), (*points, *arrays(k, subjects, rule))
+            parts = (
+                _sums(static, draws.given(np.resize(c, _DRAWS_AT_ONCE)), len(c), *own)
+                for c in chunks
+            )
+            return np.concatenate(list(parts))[: len(positions)]
+
+        jobs = [(k, block) for block in _people(order, q, count) for k in range(len(studies))]
+        sums = np.reshape(
+            list(in_threads(work, jobs)), (-1, len(studies), len(positions), len(average.units))
+        )
+        found = sums.sum(0).swapaxes(0, 1) / average.units
+        found[:, 1:] -= found[:, :1]  # a difference needs its own accuracy
+        return np.asarray(found.reshape(len(positions), -1, 1))
+
+    top = min(max(8192, 1 << (len(order) - 1).bit_length()), _MOST_PEOPLE)
+    finest = [count for count in (top // 2, top, 2 * top, 4 * top) if count <= _MOST_PEOPLE]
+    found = at_every_draw(
+        draws, evaluate, [_PEOPLE * 4**k for k in range(4)], 1, _TOLERANCE, finest=finest
+    )
+    means = found.draws.reshape(len(draws), len(studies), -1) * average.units
+    if not np.isfinite(means).all():
+        raise InputError("The model is undefined for some trajectories of this population.")
+    means[:, 1:] += means[:, :1]
+    return np.asarray(means)
+
+
+def by_scenario(
+    names: Sequence[str], found: np.ndarray, labels: dict[str, np.ndarray], level: float
+) -> pd.DataFrame:
+    """Each scenario, and then each one's difference from the first, draw by draw."""
+    draws = dict(zip(names, found.swapaxes(0, 1), strict=True))
+    draws |= {f"{name} - {names[0]}": draws[name] - draws[names[0]] for name in names[1:]}
+    tables = [
+        pd.DataFrame({"scenario": name, **labels, **described(own, level)})
+        for name, own in draws.items()
+    ]
+    return pd.concat(tables, ignore_index=True)
+
+
+def _incidences(
+    form: Form, given: Population, b: Array, features: SubjectFeatures, future: Future
+) -> Array:
+    found = incidences(form, subjects_given(form, given.values, b, features), future, True)
+    return found.reshape(-1, found.shape[-1])
+
+
+def survival_table(
+    draws: Draws, studies: dict[str, Study], times: np.ndarray, level: float
+) -> pd.DataFrame:
+    frozen, events = draws.frozen, draws.frozen.events
+    if times.min() < frozen.origin:
+        raise InputError(f"Survival starts at the origin, {frozen.origin:g}.")
+
+    def arrays(layout: Layout, rule: Rule) -> Future:
+        return future_of(
+            layout, np.full(_PEOPLE, frozen.origin), times[:, None].repeat(_PEOPLE, 1), rule
+        )
+
+    units = np.append(np.ones(len(events) * len(times)), np.maximum(times - frozen.origin, 1e-12))
+    found = np.maximum(
+        averages(draws, list(studies.values()), Average(_incidences, arrays, units)), 0
+    )
+    risks = found[..., : -len(times)].reshape(*found.shape[:2], len(events), len(times))
+    labels = {
+        "quantity": np.repeat(
+            ["survival", *["incidence"] * len(events), "restricted mean"], len(times)
+        ),
+        "event": np.repeat(["any", *events, "any"], len(times)),
+        "time": np.tile(times, len(events) + 2),
+    }
+    return by_scenario(
+        list(studies), np.concatenate([np.maximum(1 - risks.sum(2), 0), found], 2), labels, level
+    )
+
+
+def _means(
+    form: Form, given: Population, b: Array, features: SubjectFeatures, at: TimeFeatures
+) -> Array:
+    """Given the covariates, a linear m(t) is one normal variable, and needs no Sobol points."""
+    xp, found = namespace(given.values), []
+    weights = np.exp(-(_GRID**2) / 2) / np.exp(-(_GRID**2) / 2).sum()
+    for marker in form.markers:
+        family, parts = FAMILIES[marker.family], at.readings[Association("expected", marker.name)]
+
+        def at_effects(effects: Array, marker: Any = marker, parts: Any = parts) -> Any:
+            subjects = subjects_given(form, given.values, effects, features)
+            return family_parameters(marker, given.values, linear(subjects, marker.name, parts))
+
+        m, extras = at_effects(0 * b[:, :1])
+        if family.link.name or family.own_mean:
+            sd = xp.sqrt(sum((at_effects(axis[:, None])[0] - m) ** 2 for axis in given.cholesky.T))
+            m = xp.tensordot(weights, family.mean(m + sd * _GRID[:, None, None], extras), 1)
+        found.append(m + 0 * at.leaves[0] + 0 * b[0])
+    return xp.concatenate(found)
+
+
+def trajectory_table(
+    draws: Draws, studies: dict[str, Study], times: np.ndarray, level: float
+) -> pd.DataFrame:
+    markers = draws.frozen.markers
+
+    def arrays(layout: Layout, rule: Rule) -> TimeFeatures:
+        readings = [Association("expected", marker.name) for marker in markers]
+        return layout.at(just_after(times)[:, None], (), readings)._replace(
+            leaves=(times[None, :, None],)
+        )
+
+    sizes = [marker.response_size for marker in markers]
+    found = averages(
+        draws, list(studies.values()), Average(_means, arrays, np.repeat(sizes, len(times)))
+    )
+    labels = {
+        "marker": np.repeat([m.name for m in markers], len(times)),
+        "time": np.tile(times, len(markers)),
+    }
+    table = by_scenario(list(studies), found, labels, level)
+    return table.assign(scale=table["marker"].map({m.name: m.spec.response.text for m in markers}))

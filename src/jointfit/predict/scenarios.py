@@ -1,0 +1,69 @@
+"""Covariates set to chosen values, in every formula."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from jointfit.data.guards.doubt import Reading
+from jointfit.data.guards.run import guard_study
+from jointfit.data.profile import spellings
+from jointfit.data.study import Covariates, Study
+from jointfit.errors import InputError, unknown
+from jointfit.spec.keywords import is_number
+from jointfit.structure.model import FrozenModel
+
+Scenarios: TypeAlias = Mapping[str, Mapping[str, Any]]
+
+
+def checked_scenarios(scenarios: Scenarios | None) -> Scenarios:
+    scenarios = scenarios or {"all": {}}
+    if not isinstance(scenarios, Mapping) or not all(
+        isinstance(s, Mapping) for s in scenarios.values()
+    ):
+        raise InputError(
+            'Name each scenario and its covariates, as in {"control": {"treated": 0}, '
+            '"treated": {"treated": 1}}.'
+        )
+    return scenarios
+
+
+def with_values(frozen: FrozenModel, study: Study, settings: Mapping[str, Any]) -> Study:
+    known = dict.fromkeys(name for scope in study.scopes for name in (*scope.fixed, *scope.paths))
+    chosen: dict[str, Any] = {}
+    for name, value in settings.items():
+        if not (names := spellings(name, known, frozen.constants.profile["distinct"])):
+            raise unknown("covariate", name, known)
+        if not isinstance(value, str | bool) and not is_number(value):
+            raise InputError(f"'{name}' must be set to one number or level.")
+        if any(chosen.setdefault(own, value) != value for own in names):
+            raise InputError(f"'{name}' is set twice, in different letter cases. Keep one.")
+
+    def filled(names: Any, count: int) -> dict[str, np.ndarray]:
+        return {
+            name: np.full(count, value, object if isinstance(value, str) else float)
+            for name, value in chosen.items()
+            if name in names
+        }
+
+    def changed(scope: Covariates) -> Covariates:
+        own = filled({*scope.fixed, *scope.paths}, len(study))
+        return Covariates(
+            scope.fixed | own, {n: path for n, path in scope.paths.items() if n not in own}
+        )
+
+    markers = {
+        name: m._replace(covariates=changed(m.covariates))
+        for name, m in study.without_visits().markers.items()
+    }
+    return replace(study, markers=markers, covariates=changed(study.covariates), outcomes={})
+
+
+def scenario_studies(
+    frozen: FrozenModel, study: Study, scenarios: Scenarios, confirmed: Sequence[str]
+) -> dict[str, Study]:
+    studies = {name: with_values(frozen, study, own) for name, own in scenarios.items()}
+    for own in studies.values():
+        guard_study(Reading(frozen.spec, own.of(np.arange(1)), None, frozen.constants), confirmed)
+    return studies

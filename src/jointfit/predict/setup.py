@@ -1,0 +1,49 @@
+"""What every prediction starts from: the model for the new data, and the horizons."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jointfit.data.study import Study
+from jointfit.errors import InputError, listing
+from jointfit.learning.coding import require_fixed_strata
+from jointfit.learning.learn import changing_columns
+from jointfit.quadrature.time import Rule
+from jointfit.structure.model import FrozenModel
+
+_MOST_NODES = 100
+
+
+def frozen_for(frozen: FrozenModel, study: Study) -> FrozenModel:
+    """The fitted model, unless a covariate that was fixed in training changes in these data."""
+    require_fixed_strata(frozen.spec, study)
+    trained, now = frozen.constants.changing, changing_columns(frozen.spec, study)
+    changing = {name: sorted({*trained[name], *now[name]}) for name in now}
+    return frozen if changing == trained else frozen.with_constants(changing=changing)
+
+
+def as_times(given: float | Sequence[float] | None, what: str) -> np.ndarray:
+    try:
+        times = np.array(given, float, ndmin=1)
+    except (TypeError, ValueError):
+        times = np.array([np.nan])
+    if times.ndim != 1 or not 1 <= len(times) <= 1000 or not np.isfinite(times).all():
+        raise InputError(f"'{what}' must be a time, or a list of up to 1,000 times.")
+    return times
+
+
+def require_followed(frozen: FrozenModel, times: np.ndarray, ids: np.ndarray | None = None) -> None:
+    """With `ids`, there is one time for each subject."""
+    if (late := times > frozen.end).any():
+        who = "" if ids is None or late.all() else f" That is so for subjects {listing(ids[late])}."
+        raise InputError(
+            f"Time {times.max():g} is past the study's last follow-up, {frozen.end:.4g}, where "
+            f"nothing is known of what follows.{who} To extend the model anyway, set "
+            "extrapolate=True (or --extrapolate)."
+        )
+
+
+def time_rules(frozen: FrozenModel, order: int = 8) -> list[Rule]:
+    """Short panels, since the horizons cut the time into pieces; and ever finer ones."""
+    graded = frozen.origin == 0 and any(hazard.baseline.power_law for hazard in frozen.hazards)
+    return Rule("gauss", order, 2 if frozen.form.steps else 1, graded).ladder(_MOST_NODES)

@@ -1,0 +1,155 @@
+"""What the samplers have in common."""
+
+from collections.abc import Callable
+from copy import copy
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jointfit.arrays.layout import Layout
+from jointfit.catalog.backend import Array
+from jointfit.latent.normal import Expansion
+from jointfit.sampling.target import Program, Target
+
+DIVERGENT_ENERGY = 1000.0
+
+
+class Metric(NamedTuple):
+    """theta = centre + cholesky @ x makes x roughly standard normal, as z already is."""
+
+    centre: Array
+    cholesky: Array
+
+    def theta(self, x: Array) -> Array:
+        return self.centre + x @ self.cholesky.T
+
+    def whiten(self, theta: np.ndarray) -> np.ndarray:
+        return np.asarray(np.linalg.solve(self.cholesky, (theta - self.centre).T).T)
+
+
+class Tuning(NamedTuple):
+    metric: Metric
+    step: np.ndarray  # one for each kind of move
+    reach: float = 1.0  # the widest posterior SD of x, which sets the length of a path
+
+
+class State(NamedTuple):
+    x: Array
+    z: Array
+    log_density: Array
+    grad_x: Array  # for the samplers that take gradients
+    grad_z: Array
+    b: Array
+
+
+class Info(NamedTuple):
+    """What is kept of a draw, or of consecutive draws with the draw axis first."""
+
+    x: Array
+    grad_x: Array
+    log_density: Array
+    energy: Array
+    diverging: Array
+    evaluations: Array
+    acceptance: Array  # for each kind of move
+
+    @classmethod
+    def of(
+        cls, state: State, energy: Array, diverging: Array, evaluations: Array, acceptance: Array
+    ) -> "Info":
+        counted = (
+            jnp.asarray(diverging),
+            jnp.asarray(evaluations, float),
+            jnp.atleast_1d(acceptance),
+        )
+        return cls(
+            state.x, state.grad_x, state.log_density.sum(), jnp.asarray(energy, float), *counted
+        )
+
+
+class Kernel:
+    """A Markov kernel for one target."""
+
+    uses_gradients = True
+    initial_step = np.array([0.3])
+    largest_step = 1.0
+    # The lengths of the warm-up's stages. The metric is renewed after all but the first and last.
+    stages: tuple[int, ...] = (25, 50, 60, 40)
+
+    def __init__(self, layout: Layout, target: Target) -> None:
+        self.layout, self.form, self.placement = layout, layout.frozen.form, layout.blocks.placement
+        self.program = Program(self.form, self.placement)
+        shared = target.coordinates if self.placement.mesh else jax.device_put(target.coordinates)
+        self.target = Target(shared, *self.placement.put(target[1:]))
+        self.z_shape = (layout.blocks.count, self.form.effects, layout.blocks.size)
+        # How many draws one compiled call may take: their effects are all held until it returns.
+        self.batch = int(np.clip(50_000 // (np.prod(self.z_shape) or 1), 1, 25))
+
+    def with_target(self, **parts: Any) -> Self:
+        other = copy(self)
+        other.target = self.target._replace(**self.placement.put(parts))
+        return other
+
+    def acceptance_target(self, caution: int) -> np.ndarray:
+        """`caution` counts the adaptations that divergences have caused."""
+        return np.array([(0.85, 0.94, 0.98, 0.995)[caution]])
+
+    def state_at(self, metric: Metric, x: np.ndarray, z: Array) -> State:
+        raise NotImplementedError
+
+    def expansion(self, metric: Metric, x: np.ndarray) -> Expansion:
+        """Of each subject's log density in z."""
+        raise NotImplementedError
+
+    def advance(
+        self, state: State, tuning: Tuning, rng: np.random.Generator, count: int
+    ) -> tuple[State, Info, np.ndarray]:
+        """Take `count` draws, at most `batch`. Also returns their random effects."""
+        raise NotImplementedError
+
+    def advance_together(
+        self, states: list[State], tuning: Tuning, rngs: list[np.random.Generator], count: int
+    ) -> list[tuple[State, Info, Array]]:
+        return [
+            self.advance(state, tuning, rng, count) for state, rng in zip(states, rngs, strict=True)
+        ]
+
+    def normals(self, rng: np.random.Generator, count: int, *shape: int) -> np.ndarray:
+        """Noise for `count` draws, padded to a batch. NumPy's is cheaper than compiling JAX's."""
+        noise = np.zeros((self.batch, *shape))
+        rng.standard_normal(out=noise[:count])
+        return noise
+
+
+def record_draws(
+    step: Callable[[State, Any], tuple[State, Info]],
+    state: State,
+    inputs: Any,
+    count: Array,
+    moves: int = 1,
+) -> tuple[State, Info, Array]:
+    """Run `step` on the first `count` of the inputs, and keep each draw's record and effects."""
+
+    def draw(k: Array, carried: tuple[State, Any]) -> tuple[State, Any]:
+        state, info = step(carried[0], jax.tree.map(lambda x: x[k], inputs))
+        return state, jax.tree.map(
+            lambda kept, new: kept.at[k].set(new), carried[1], (info, state.b)
+        )
+
+    batch, blank = (
+        len(jax.tree.leaves(inputs)[0]),
+        (Info.of(state, 0.0, False, 0, jnp.zeros(moves)), state.b),
+    )
+    empty = jax.tree.map(lambda x: jnp.zeros((batch, *x.shape), x.dtype), blank)
+    state, (info, effects) = jax.lax.fori_loop(0, count, draw, (state, empty))
+    return state, info, effects
+
+
+def taken(
+    result: tuple[State, Info, Array], count: int, on_device: bool = False
+) -> tuple[State, Info, Array]:
+    state, info, effects = result
+    info = Info(*(np.array(part)[:count] for part in info))
+    return state, info, effects if on_device else np.asarray(effects)[:count]

@@ -1,0 +1,91 @@
+"""Warm-up: the step size, the metric, the subjects' sites and the quadrature rule."""
+
+import secrets
+
+import jax
+import numpy as np
+
+from jointfit.arrays.spans import at_risk
+from jointfit.errors import InputError
+from jointfit.latent.transport import Site
+from jointfit.likelihood.entry import entry_arrays
+from jointfit.quadrature.time import Rule
+from jointfit.sampling import outcome
+from jointfit.sampling.adaptation import renewed_metric
+from jointfit.sampling.centring import recentred
+from jointfit.sampling.chain import Chain, adapt
+from jointfit.sampling.course import Course
+from jointfit.sampling.kernels.kernel import Metric, Tuning
+from jointfit.sampling.running import Run
+from jointfit.sampling.start import dispersed_start, settled
+
+_SETTLED_STAGES = (15, 30, 40, 30)  # of a warm-up that starts inside the posterior
+_STRONG_SELECTION = (
+    "Survival to entry depends sharply on the random effects, so it needs a much finer integral "
+    "and the fit will be slow. Check the marker's model, and any visits kept after the event."
+)
+
+
+def begin(run: Run, metric: Metric, rule: Rule, site: Site) -> Course:
+    seed = run.settings.seed
+    if seed is None:
+        if jax.process_count() > 1:
+            raise InputError("Give every process the same seed.")
+        seed = secrets.randbits(31)
+    shared = np.random.default_rng(seed)
+    run.kernel, metric, site = settled(run.kernel, metric, site, shared)
+    inside = run.layout.is_large and run.kernel.uses_gradients
+    stages = list(_SETTLED_STAGES if inside else run.kernel.stages)
+    chains = [
+        Chain(dispersed_start(run.kernel, metric, rng), rng)
+        for rng in shared.spawn(run.settings.chains)
+    ]
+    return Course(seed, rule, Tuning(metric, run.kernel.initial_step), chains, stages, site)
+
+
+def warm_up(run: Run) -> None:
+    course = run.course
+    run.progress.begin(
+        "Warm-up", sum(course.stages[course.stage :]) * len(course.chains), share=0.3
+    )
+    target = run.kernel.acceptance_target(course.caution)
+    while course.stage < len(course.stages):
+        run.discard(40)
+        run.save()
+        steps = run.on_chains(adapt, target, course.stages[course.stage])
+        course.tuning = course.tuning._replace(step=np.exp(np.median(np.log(steps), 0)))
+        if 0 < course.stage < len(course.stages) - 1:
+            learn_from_draws(run, refine=course.stage == len(course.stages) - 2)
+        course.stage += 1
+
+
+def learn_from_draws(run: Run, refine: bool) -> None:
+    """Renew the metric, the sites and perhaps the rule, and carry the chains over to them."""
+    course, old = run.course, run.course.tuning.metric
+    skipped = course.chains[0].kept.count // 10
+    x, grad_x = (
+        part[:, skipped:].reshape(-1, len(old.centre))
+        for part in outcome.common_draws(course.chains)[:2]
+    )
+    metric, reach = renewed_metric(old, x, grad_x if run.kernel.uses_gradients else None)
+    if refine and run.settings.nodes is None:
+        _use_rule(run, run.auditor.good_rule(course.rule, run.paired(40, skipped)))
+    run.kernel, course.site = recentred(run.kernel, metric, course.site, 3)
+    # Much of the reach is the noise in a largest eigenvalue, and paths that are too long stop the
+    # tails from mixing.
+    reach = max(1.0, reach / (1 + 0.7 * (x.shape[1] / len(x)) ** 0.5))
+    for chain in course.chains:
+        own = metric.whiten(old.theta(np.asarray(chain.state.x)))
+        chain.state = run.kernel.state_at(metric, own, chain.state.z)
+    course.tuning = Tuning(metric, course.tuning.step, reach)
+
+
+def _use_rule(run: Run, rule: Rule) -> None:
+    if rule != run.course.rule:
+        if rule.entry_level > max(run.course.rule.entry_level, 2):
+            run.progress.say(_STRONG_SELECTION)
+        run.course.rule, blocks = (
+            rule,
+            run.kernel.target.blocks._replace(risks=at_risk(run.layout, rule)),
+        )
+        run.kernel = run.kernel.with_target(blocks=blocks, entry=entry_arrays(run.layout, rule))

@@ -1,0 +1,1 @@
+"""New studies, and replicates of the fitted one."""

@@ -1,0 +1,167 @@
+"""Event times, by inverting the model's own cumulative hazard."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import elementwise
+
+from jointfit.data.study import NO_EVENT
+from jointfit.errors import InputError
+from jointfit.likelihood.batch import Batch
+from jointfit.likelihood.population import population
+from jointfit.quadrature.time import Rule
+
+# The largest change in anyone's H, where it is of order 1, between a grid and one half as fine.
+_ACCURACY = 5e-3
+_CELLS = [16 * 2**k for k in range(8)]
+_CELL_RULE = Rule("gauss", 5)
+_MOST_REDRAWS = 5000
+
+
+def draw_effects(batch: Batch, rng: np.random.Generator) -> None:
+    """Give the batch new random effects. Under delayed entry, only survivors to entry count."""
+    frozen, entry = batch.frozen, batch.study.records.entry
+    factor = population(frozen.form, batch.values).cholesky
+    batch.b = factor @ rng.standard_normal(batch.b.shape)
+    if not batch.layout.is_delayed:
+        return
+    span = batch.span(
+        np.full(len(entry), frozen.origin), entry, batch.layout.initial_rule().own_nodes().finer()
+    )
+    fatal = [not hazard.censoring for hazard in frozen.form.hazards]
+    waiting = np.ones((len(factor), len(entry)), bool)
+    for _ in range(_MOST_REDRAWS):
+        waiting &= ~(batch.over(span)[:, fatal].sum(1) < rng.standard_exponential(waiting.shape))
+        if not waiting.any():
+            return
+        draw, subject = np.nonzero(waiting)
+        batch.b[draw, :, subject] = np.einsum(
+            "kij,kj->ki", factor[draw], rng.standard_normal((len(draw), factor.shape[1]))
+        )
+    raise InputError(
+        "Under these parameters almost nobody survives to their entry time. Check the hazard and "
+        "the origin."
+    )
+
+
+def event_times(
+    batch: Batch,
+    start: np.ndarray,
+    end: np.ndarray,
+    exponential: np.ndarray,
+    uniform: np.ndarray,
+    multipliers: np.ndarray | float = 1.0,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The time and the cause of the first event in (start, end], as [draw, subject].
+
+    It is where the sum of the cumulative hazards, each times its `multipliers` [hazard, subject],
+    reaches `exponential`; `uniform` chooses the cause. With no event the time is `end`.
+    """
+    end = np.broadcast_to(end, exponential.shape)
+    if not batch.frozen.hazards:
+        return end, np.full(end.shape, NO_EVENT)
+    batch = Batch(batch.frozen, batch.study, batch.values, batch.b, dense=True, calls=40)
+
+    def total(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return np.asarray(
+                np.clip(
+                    np.abs(batch.cumulative(low, high, _CELL_RULE) * multipliers).sum(1),
+                    1e-300,
+                    1e300,
+                )
+            )
+
+    for cells in _CELLS:
+        if (found := _locate(total, start, end.max(0), exponential, cells)).error <= _ACCURACY:
+            break
+    else:
+        raise InputError(
+            "The hazard is too steep or too rough to be integrated, so events cannot be simulated "
+            "from it."
+        )
+    inside = found.high > found.low
+    t = end.copy()
+    t[inside] = _solve(
+        lambda t: total(found.low, t) / (exponential - found.before), found.low, found.high, inside
+    )
+    has_event, t = inside & (t <= end), np.minimum(t, end)
+    if len(batch.frozen.hazards) == 1:
+        return t, np.where(has_event, 0, NO_EVENT)
+    log_rates = batch.log_hazards(np.where(has_event, t, batch.frozen.end))
+    shares = np.cumsum(np.exp(log_rates - log_rates.max(1, keepdims=True)) * multipliers, 1)
+    return t, np.where(has_event, (shares < uniform[:, None] * shares[:, -1:]).sum(1), NO_EVENT)
+
+
+class _Cell(NamedTuple):
+    """The stretch of time that holds each event. It is empty where there is none."""
+
+    low: np.ndarray
+    high: np.ndarray
+    before: np.ndarray  # H at `low`
+    error: float
+
+
+def _locate(
+    total: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    start: np.ndarray,
+    end: np.ndarray,
+    exponential: np.ndarray,
+    cells: int,
+) -> _Cell:
+    """Walk a grid that all the draws share, so that its features are built only once."""
+    edges = start + (end - start) * np.linspace(0, 1, cells + 1)[:, None]
+    low, high = np.tile(end, (2, len(exponential), 1))
+    before, error, waiting = np.zeros(low.shape), np.zeros(low.shape), np.ones(low.shape, bool)
+    for k in range(0, cells, 2):
+        halves = total(edges[k], edges[k + 1]), total(edges[k + 1], edges[k + 2])
+        if np.isnan(np.array(halves))[:, waiting].any():
+            raise InputError(
+                "The hazard is undefined for some simulated trajectories. Use functions that are "
+                "defined everywhere."
+            )
+        gap = np.abs(total(edges[k], edges[k + 2]) - sum(halves)) / np.maximum(sum(halves), 1)
+        error += np.where(waiting, gap, 0)
+        for j, half in enumerate(halves, k):
+            here = waiting & (before + half > exponential)
+            low, high, waiting = (
+                np.where(here, edges[j], low),
+                np.where(here, edges[j + 1], high),
+                waiting & ~here,
+            )
+            before += np.where(waiting, half, 0)
+    return _Cell(low, high, before, float(error.max()))
+
+
+def _solve(
+    ratio: Callable[[np.ndarray], np.ndarray],
+    start: np.ndarray,
+    end: np.ndarray,
+    has_event: np.ndarray,
+) -> np.ndarray:
+    """Where `ratio` reaches 1. On a log-log scale H is nearly a line, so few steps are needed."""
+    low = np.broadcast_to(start, end.shape)[has_event]
+    length, position = end[has_event] - low, np.flatnonzero(has_event)
+
+    def gap(log_share: np.ndarray, which: np.ndarray) -> np.ndarray:
+        t = end.copy()
+        t.flat[position[which]] = low[which] + length[which] * np.exp(log_share)
+        with np.errstate(over="ignore"):
+            return np.log(np.minimum(ratio(t).flat[position[which]], 1e300))
+
+    if not len(low):
+        return low
+    earliest = np.log(np.clip(1e-13 * low / length, 1e-60, 0.5))
+    found = elementwise.find_root(
+        gap,
+        (earliest, 0.0),
+        args=(np.arange(len(low)),),
+        tolerances={"fatol": 1e-6, "xatol": 1e-12},
+    )
+    at_an_end = np.where(found.f_bracket[0] > 0, earliest, 0.0)
+    return np.asarray(
+        np.minimum(
+            low + length * np.exp(np.where(found.success, found.x, at_an_end)), end[has_event]
+        )
+    )

@@ -1,0 +1,157 @@
+"""Simulated studies, as tables that `fit` accepts."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from jointfit.arrays.visits import one_by_one
+from jointfit.data.clock import as_dates
+from jointfit.data.plan import Plan
+from jointfit.data.study import NO_EVENT, Records
+from jointfit.errors import InputError
+from jointfit.likelihood.batch import Batch
+from jointfit.simulate.event_times import draw_effects, event_times
+from jointfit.simulate.measuring import Measuring
+from jointfit.simulate.parameter_values import to_names
+from jointfit.simulate.results import Simulation
+from jointfit.spec.expression import columns_in
+from jointfit.spec.inverse import solve, solve_indicators
+from jointfit.spec.keywords import is_number
+from jointfit.spec.model import ModelSpec
+from jointfit.structure.model import FrozenModel
+
+
+def simulate(
+    frozen: FrozenModel, plan: Plan, values: np.ndarray, dropout: float, rng: np.random.Generator
+) -> Simulation:
+    if not is_number(dropout) or dropout < 0:
+        raise InputError("'dropout' is a rate of 0 or more, for each unit of time.")
+    study, n = plan.study, len(plan.study)
+    entry, end = study.records.entry, study.records.exit
+    if frozen.hazards and (entry < frozen.origin).any():
+        raise InputError(f"Some subjects enter before the model's origin, {frozen.origin:g}.")
+    lost = entry + rng.standard_exponential(n) / dropout if dropout else np.inf
+    end = np.minimum(end, lost)
+    batch = Batch(frozen, study, values[None], np.zeros((1, frozen.form.effects, n)))
+    draw_effects(batch, rng)
+    (time,), (cause,) = event_times(
+        batch, entry, end, rng.standard_exponential((1, n)), rng.uniform(size=(1, n))
+    )
+    records = Records(entry, time, time, cause)
+    if frozen.spec.surv.upper is not None:
+        records = _between_visits(records, plan, end)
+    b = batch.b[0]
+    effects = pd.DataFrame(b.T, columns=frozen.effects.names)
+    return Simulation(
+        _visits_table(frozen, plan, values, b, time, rng),
+        _subjects_table(frozen, replace(plan, study=replace(study, records=records))),
+        to_names(frozen, values),
+        effects.set_axis(pd.Index(study.ids, name="id")),
+    )
+
+
+def _between_visits(records: Records, plan: Plan, end: np.ndarray) -> Records:
+    """An event is found at the next visit, or at the end of follow-up."""
+    visits, has_event = plan.visit_rows, records.cause != NO_EVENT
+    before, left, right = (
+        visits.time < records.exit[visits.subject],
+        records.entry.copy(),
+        end.copy(),
+    )
+    np.maximum.at(left, visits.subject[before], visits.time[before])
+    np.minimum.at(right, visits.subject[~before], visits.time[~before])
+    return records._replace(
+        exit=np.where(has_event, left, end), upper=np.where(has_event, right, end)
+    )
+
+
+def _visits_table(
+    frozen: FrozenModel,
+    plan: Plan,
+    values: np.ndarray,
+    b: np.ndarray,
+    exit_time: np.ndarray,
+    rng: np.random.Generator,
+) -> pd.DataFrame:
+    spec, study = frozen.spec, plan.study
+    attended = plan.visit_rows.time <= exit_time[plan.visit_rows.subject]
+    table = plan.visits[attended].reset_index(drop=True)
+    responses: dict[str, dict[str, np.ndarray]] = {}
+    measuring = Measuring(frozen, study)
+    for marker in frozen.markers:
+        rows, response = study.markers[marker.name].visits.where(attended), marker.spec.response
+        at = one_by_one(marker, rows, study.ids)
+        y = measuring.draw(marker, at, values, b, rng)
+        if marker.family.ordered:
+            levels = pd.Series(marker.constants.levels)
+            numbers = pd.to_numeric(levels, errors="coerce").to_numpy(float)
+            codes = y.astype(int) - 1
+            y = (
+                pd.Categorical.from_codes(codes, levels, ordered=True)
+                if np.isnan(numbers).any()
+                else numbers[codes]
+            )
+        responses[marker.name] = solve(spec, response, y)
+        if (
+            marker.spec.counts
+            and len(columns_in(failures := marker.spec.counts[1])) == 1
+            and columns_in(failures) != columns_in(response)
+        ):
+            responses[marker.name] |= solve(spec, failures, at.observed.known["trials"] - y)
+    if plan.origins is not None:
+        table = as_dates(spec, table, plan.origins.iloc[plan.visit_rows.subject[attended]])
+    table = _passing(spec, "visits", table)
+    if spec.long is not None:
+        responses = {
+            marker: {spec.long[0]: np.full(len(table), name, object), spec.long[1]: y}
+            for marker, own in responses.items()
+            for name, y in own.items()
+        }
+    if spec.long is not None or set(spec.rows) & set(spec.markers):
+        parts = [_passing(spec, name, table).assign(**own) for name, own in responses.items()]
+        return pd.concat(parts, ignore_index=True)
+    names = [name for own in responses.values() for name in own]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(
+            f"Simulating two markers from the one column '{twice[0]}' is not supported."
+        )
+    return table.assign(**{name: y for own in responses.values() for name, y in own.items()})
+
+
+def _passing(spec: ModelSpec, key: str, table: pd.DataFrame) -> pd.DataFrame:
+    """With the columns that the model's filter of these rows needs."""
+    if key not in spec.rows or all(name in table for name in columns_in(spec.filters[key])):
+        return table
+    columns = solve_indicators(spec, [spec.filters[key]], np.zeros(len(table), int))
+    return table.assign(**{name: values for name, values in columns.items() if name not in table})
+
+
+def _subjects_table(frozen: FrozenModel, plan: Plan) -> pd.DataFrame:
+    """The planned rows, cut at each subject's exit."""
+    spec, surv, records = frozen.spec, frozen.spec.surv, plan.study.records
+    if not spec.events:
+        return plan.subjects.reset_index(drop=True)
+    subject, start = plan.subject_rows.subject, plan.subject_rows.time
+    begun = (start < records.exit[subject]) | (start == records.entry[subject])
+    subject, start = subject[begun], start[begun]
+    last = np.append(np.diff(subject) > 0, True)
+    cause = np.where(last, records.cause[subject], NO_EVENT)
+    columns = solve(spec, surv.exit, np.where(last, records.exit[subject], np.roll(start, -1)))
+    if surv.upper is None:
+        columns |= solve_indicators(
+            spec, [e.surv.status for e in spec.events.values() if e.surv.status], cause
+        )
+    else:
+        columns |= solve(
+            spec, surv.upper, np.where(cause == NO_EVENT, np.nan, records.upper[subject])
+        )
+    table = _passing(spec, "subjects", plan.subjects[begun].reset_index(drop=True)).assign(
+        **columns
+    )
+    if plan.origins is None:
+        return table
+    origins = plan.origins.iloc[subject]
+    if spec.dates["origin"].casefold() not in table.columns.str.casefold():
+        table[spec.dates["origin"]] = origins.array
+    return as_dates(spec, table, origins)

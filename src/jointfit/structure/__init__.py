@@ -1,0 +1,1 @@
+"""A model with its constants fixed: predictors, random effects and parameters. No JAX."""

@@ -1,0 +1,74 @@
+"""The parameter list as arrays: the map from sampled coordinates to values, and the priors."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jointfit.catalog.backend import Array
+from jointfit.structure.form import Form
+from jointfit.structure.parameters import Parameter
+
+
+class Shrunk(NamedTuple):
+    """The coefficients whose prior SD is itself a parameter, or a product of two."""
+
+    position: Array
+    factors: Array  # [coefficient, parameter]: 1 where the parameter is a factor of the SD
+    inverse_slab: Array
+    information: Array
+
+
+class Coordinates(NamedTuple):
+    positive: Array  # sampled as a logarithm
+    matrix: Array  # values = matrix @ standardised + shift
+    shift: Array
+    shrunk: Shrunk | None
+    effect_basis: Array
+    inverse_basis: Array
+    centring: Array  # priors are stated on centring @ values
+    priors: tuple[tuple[Array, Array], ...]  # positions and arguments, for each of form.priors
+    eta: Array  # of the LKJ prior, for each random effect
+
+
+def coordinates_of(form: Form, parameters: Sequence[Parameter], basis: np.ndarray) -> Coordinates:
+    scalars = parameters[: form.scalars]
+    centring, gaps = np.eye(len(parameters)), np.eye(form.scalars)
+    for k, parameter in enumerate(scalars):
+        centring[k, list(parameter.centres)] = list(parameter.centres.values())
+        if parameter.follows is not None:
+            gaps[k] += gaps[parameter.follows]
+    uncentre = 2 * np.eye(form.scalars) - centring[: form.scalars, : form.scalars]
+    plain = [not parameter.prior_is_default for parameter in parameters]
+    centring[plain] = np.eye(len(parameters))[plain]
+
+    members = [k for k, parameter in enumerate(scalars) if parameter.shrunk_by]
+    shrunk = Shrunk(
+        np.array(members),
+        np.array([np.isin(np.arange(form.scalars), scalars[k].shrunk_by) for k in members], float),
+        np.array([1 / scalars[k].slab for k in members]),
+        np.array([scalars[k].information for k in members]),
+    )
+    priors = []
+    for name in form.priors:
+        own = {
+            k: p.prior.arguments
+            for k, p in enumerate(parameters)
+            if p.prior and p.prior.name == name
+        }
+        priors.append((np.array(list(own)), np.array(list(own.values())).T))
+    eta = np.ones(form.effects)
+    for pair, parameter in zip(form.pairs, parameters[form.scalars + form.effects :], strict=True):
+        assert parameter.prior is not None
+        eta[list(pair)] = parameter.prior.arguments[0]
+    return Coordinates(
+        positive=np.array([p.positive or p.follows is not None for p in scalars]),
+        matrix=uncentre @ gaps * np.array([p.scale for p in scalars]),
+        shift=np.array([p.shift for p in scalars]),
+        shrunk=shrunk if members else None,
+        effect_basis=basis,
+        inverse_basis=np.linalg.inv(basis),
+        centring=centring,
+        priors=tuple(priors),
+        eta=eta,
+    )

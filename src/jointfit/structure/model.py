@@ -1,0 +1,147 @@
+"""A model with all of its constants fixed."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jointfit.catalog.associations import RANDOM
+from jointfit.spec.expression import Association, associations_in, data_parts, reads_marker
+from jointfit.spec.model import ModelSpec
+from jointfit.structure.constants import Constants
+from jointfit.structure.coordinates import Coordinates, coordinates_of
+from jointfit.structure.effects import PRODUCT_UP_TO, Effects, effect_basis
+from jointfit.structure.form import Form, PredictorForm
+from jointfit.structure.parameters import Parameter, ParameterList
+from jointfit.structure.predictors import FrozenHazard, FrozenMarker, LinearPredictor
+from jointfit.structure.priors import apply_priors
+
+
+@dataclass(frozen=True, eq=False)
+class FrozenModel:
+    """It follows from the description and the constants alone, and needs no data."""
+
+    spec: ModelSpec
+    constants: Constants
+    draft: bool = False  # its scales are yet to be learned, so the user's priors are left out
+
+    def with_constants(self, **changes: Any) -> "FrozenModel":
+        return replace(self, constants=replace(self.constants, **changes))
+
+    @property
+    def origin(self) -> float:
+        return self.constants.origin
+
+    @property
+    def end(self) -> float:
+        return self.constants.end
+
+    @cached_property
+    def markers(self) -> list[FrozenMarker]:
+        return [FrozenMarker(self.spec, name, self.constants) for name in self.spec.markers]
+
+    @cached_property
+    def hazards(self) -> list[FrozenHazard]:
+        return [FrozenHazard(self.spec, name, self.constants) for name in self.spec.events]
+
+    def marker(self, name: str) -> FrozenMarker:
+        return self.markers[list(self.spec.markers).index(name)]
+
+    @property
+    def predictors(self) -> list[LinearPredictor]:
+        parts: list[FrozenMarker | FrozenHazard] = [*self.markers, *self.hazards]
+        return [predictor for part in parts for predictor in part.predictors.values()]
+
+    @property
+    def events(self) -> list[str]:
+        """The hazards that predictions are of: all but those of censoring."""
+        return [hazard.name for hazard in self.hazards if not hazard.censoring]
+
+    @property
+    def is_log_concave(self) -> bool:
+        """In the random effects, as far as the markers go."""
+        return all(marker.family.log_concave for marker in self.markers)
+
+    @property
+    def suits_a_product_rule(self) -> bool:
+        """Whether Gauss-Hermite rules over a subject's random effects converge quickly."""
+        return self.is_log_concave and not self.spec.steps and len(self.effects) <= PRODUCT_UP_TO
+
+    @cached_property
+    def effects(self) -> Effects:
+        return Effects.of(self.markers, self.spec.correlated)
+
+    @cached_property
+    def effect_basis(self) -> np.ndarray:
+        return effect_basis(self.markers, len(self.effects))
+
+    @cached_property
+    def associations(self) -> dict[str, list[Association]]:
+        """What each hazard reads."""
+        return {
+            name: list(
+                dict.fromkeys(Association.of(n) for f in e.factors for n in associations_in(f))
+            )
+            for name, e in self.spec.events.items()
+        }
+
+    @cached_property
+    def _built(self) -> tuple[Form, tuple[Parameter, ...]]:
+        parameters = ParameterList()
+        markers = tuple(parameters.add_marker(marker) for marker in self.markers)
+        hazards = []
+        for hazard in self.hazards:
+            hazards.append(parameters.add_hazard(hazard))
+            if not self.draft:
+                apply_priors(parameters, [hazard], ())
+        scalars, blocks = len(parameters), self.effects.blocks
+        parameters.add_effects(self.effects, self.effect_basis)
+        if not self.draft:
+            apply_priors(parameters, self.markers, blocks)
+        predictors = tuple(
+            PredictorForm(
+                p.key,
+                parameters.coefficients[p.key],
+                self.effects.within(p),
+                p.part_of,
+                tuple(map(bool, p.own)),
+                tuple(part.readings for part in p.parts),
+            )
+            for p in self.predictors
+        )
+        shared = dict.fromkeys(
+            a for own in self.associations.values() for a in own if a.kind == RANDOM
+        )
+        readers = [f for e in self.spec.events.values() for f in e.factors if reads_marker(f)]
+        priors = (
+            p.prior.name for p in parameters if p.prior and not p.shrunk_by and p.kind != "cor"
+        )
+        form = Form(
+            predictors=predictors,
+            markers=markers,
+            hazards=tuple(hazards),
+            shared_effects=tuple((a, self.effects.position(a.marker, a.effect)) for a in shared),
+            leaves=tuple(dict.fromkeys(part for f in readers for part in data_parts(f))),
+            steps=tuple(self.spec.steps),
+            functions=tuple(self.spec.functions.items()),
+            blocks=blocks,
+            scalars=scalars,
+            priors=tuple(dict.fromkeys(priors)),
+        )
+        return form, tuple(parameters)
+
+    @property
+    def form(self) -> Form:
+        return self._built[0]
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return self._built[1]
+
+    @cached_property
+    def coordinates(self) -> Coordinates:
+        return coordinates_of(self.form, self.parameters, self.effect_basis)
+
+    def positions(self, submodel: str, *kinds: str) -> np.ndarray:
+        return np.flatnonzero([p.submodel == submodel and p.kind in kinds for p in self.parameters])

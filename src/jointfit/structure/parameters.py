@@ -1,0 +1,163 @@
+"""The list of population parameters, each with its default prior and its scale for sampling."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from jointfit.catalog.priors import LKJ, Prior, prior
+from jointfit.spec.model import SHARED
+from jointfit.spec.predictor import MAIN
+from jointfit.structure.effects import Effects
+from jointfit.structure.form import HazardForm, Key, MarkerForm, correlated_pairs
+from jointfit.structure.predictors import (
+    FrozenHazard,
+    FrozenMarker,
+    LinearPredictor,
+    is_association,
+)
+from jointfit.terms.scaling import Scaling, scale_of
+
+WIDTH = 2.5  # the default prior SD of a standardised coefficient
+_SMOOTHNESS = prior("half_student_t", 4, 1)
+
+
+@dataclass
+class Parameter:
+    """value = shift + scale * x - the sum of centres[k] * value[k], with x of order 1."""
+
+    submodel: str
+    term: str
+    prior: Prior | None
+    kind: str = "coefficient"  # or association, baseline, penalised, shrinkage, extra, sd, cor
+    positive: bool = False
+    scale: float = 1.0
+    shift: float = 0.0
+    centres: dict[int, float] = field(default_factory=dict)
+    prior_is_default: bool = True  # a default applies to the centred value
+    follows: int | None = None  # a cutpoint is the one before it plus a positive gap
+    # In place of a prior of its own, x may be normal with the product of these as its SD.
+    shrunk_by: tuple[int, ...] = ()
+    slab: float = np.inf
+    information: float = 0.0
+    shown: bool = True
+    aliases: Sequence[str] = ()
+
+
+class ParameterList(list[Parameter]):
+    def __init__(self) -> None:
+        self.coefficients: dict[Key, range] = {}
+
+    def add(self, *args: Any, **keywords: Any) -> int:
+        self.append(Parameter(*args, **keywords))
+        return len(self) - 1
+
+    def since(self, start: int) -> range:
+        return range(start, len(self))
+
+    def add_predictor(
+        self, predictor: LinearPredictor, scaling: Scaling, level: float, size: float
+    ) -> dict[int, float]:
+        """Add the coefficients of a predictor of this level and size, and return their centres."""
+        start, centres, submodel = len(self), {}, predictor.submodel
+        intercept = any(not column.pieces for column in predictor.fixed)
+        for column in predictor.fixed:
+            if not column.pieces:
+                default = prior("normal", level, 2 * WIDTH * size)
+                self.add(submodel, column.name, default, scale=size, shift=level)
+                continue
+            centre, scale, inflation = scale_of(scaling, column.name)
+            unit = (size if intercept else np.hypot(size, level)) / scale
+            kind = "association" if is_association(column) else "coefficient"
+            aliases = [column.term, *["associations"] * is_association(column)]
+            default = prior("normal", 0, WIDTH * unit * inflation)
+            k = self.add(submodel, column.name, default, kind, scale=unit, aliases=aliases)
+            centres[k] = centre
+        if intercept:
+            self[start].centres = centres
+        self.coefficients[predictor.key] = self.since(start)
+        return centres
+
+    def add_marker(self, marker: FrozenMarker) -> MarkerForm:
+        name, levels, size = marker.name, marker.constants.levels, marker.constants.response[1]
+        centres = {
+            key: self.add_predictor(predictor, marker.constants.scaling, *marker.typical(key))
+            for key, predictor in marker.predictors.items()
+        }
+        extras: list[int | str] = []
+        for extra in marker.family.extras:
+            if extra.predictor in marker.predictors:
+                extras.append(extra.predictor)
+            else:
+                default, scale = (
+                    extra.prior or prior("half_normal", WIDTH * size),
+                    1.0 if extra.prior else size,
+                )
+                extras.append(self.add(name, extra.term, default, "extra", True, scale))
+        extras += [
+            self.add(
+                name,
+                f"cutpoint[{levels[k - 1]}|{levels[k]}]",
+                prior("normal", 0, 2 * WIDTH * size),
+                "extra",
+                centres={j: -centre for j, centre in centres[MAIN].items()},
+                follows=len(self) - 1 if k > 1 else None,
+                aliases=("cutpoint",),
+            )
+            for k in range(1, len(levels))
+        ]
+        return MarkerForm(name, marker.spec.family, marker.conjugate, tuple(extras))
+
+    def add_hazard(self, hazard: FrozenHazard) -> HazardForm:
+        name, constants = hazard.name, hazard.constants
+        centres = self.add_predictor(hazard.predictors[MAIN], constants.scaling, 0.0, 1.0)
+        # One event in a typical follow-up. The Weibull's centring absorbs the unit of time.
+        level = 0.0 if hazard.baseline.power_law else -np.log(constants.follow_up)
+        start, curves = len(self), []
+        for suffix, events in zip(hazard.strata, constants.events, strict=True):
+            default = prior("normal", level, 2 * WIDTH)
+            intercept = self.add(
+                name, f"Intercept{suffix}", default, "baseline", shift=level, aliases=("Intercept",)
+            )
+            self[intercept].centres, penalised = dict(centres), []
+            for c in hazard.baseline.coefficients(constants.baseline):
+                k = self.add(
+                    name, c.term + suffix, c.prior, "baseline", c.positive, aliases=(c.term,)
+                )
+                self[k].information, self[k].shown = (
+                    c.information * events,
+                    c.term != "baseline[trend]",
+                )
+                self[intercept].centres[k] = c.centre
+                penalised += [k] * (c.prior is None)
+            curves += [(f"sd(baseline){suffix}", penalised)] * bool(penalised)
+        levels, smooths = self.since(start), []
+        for node in (node for node in hazard.spec.smooths if node.key in constants.smooths):
+            start = len(self)
+            for k, information in enumerate(constants.smooths[node.key]["information"], 1):
+                self.add(
+                    name, f"{node.text}[{k}]", None, information=information * sum(constants.events)
+                )
+            smooths.append((node.args[0], self.since(start)))
+            curves.append((f"sd({node.text})", list(self.since(start))))
+        for term, members in curves:
+            sd = self.add(
+                name, term, _SMOOTHNESS, "shrinkage", True, aliases=(term.rsplit("[", 1)[0],)
+            )
+            for k in members:
+                self[k].shrunk_by, self[k].kind, self[k].shown = (sd,), "penalised", False
+        return HazardForm(
+            name, hazard.spec.baseline, hazard.censoring, len(hazard.strata), levels, tuple(smooths)
+        )
+
+    def add_effects(self, effects: Effects, basis: np.ndarray) -> None:
+        for effect, size in zip(effects, np.linalg.norm(basis, axis=1), strict=True):
+            default = prior("half_normal", WIDTH * size)
+            self.add(effect.submodel, f"sd({effect.term})", default, "sd", True)
+        for i, j in correlated_pairs(effects.blocks):
+            a, b = effects[j], effects[i]
+            name, term = a.submodel, f"cor({a.term}, {b.term})"
+            if a.submodel != b.submodel:
+                name, term = SHARED, f"cor({effects.names[j]}, {effects.names[i]})"
+            self.add(name, term, prior(LKJ, 2), "cor", aliases=("cor",))

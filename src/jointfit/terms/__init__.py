@@ -1,0 +1,1 @@
+"""A formula's terms as numbers: coding, bases, scales, and functions of time."""

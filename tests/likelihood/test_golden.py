@@ -1,0 +1,88 @@
+"""Every kind of model against stored values, with no sampling.
+
+Each file holds a small study, parameters and random effects in the user's units, and what the
+program gave for them when the file was written. Never write one again to make a test pass.
+"""
+
+import io
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from support import Likelihood, at_parameters
+
+from jointfit.arrays.visits import visits as visit_arrays
+from jointfit.catalog.backend import float64
+from jointfit.latent.posterior import first_block
+from jointfit.likelihood.entry import entry_arrays, log_entry_probability
+from jointfit.likelihood.markers import marker_log_likelihood
+from jointfit.likelihood.population import Population, log_prior
+from jointfit.simulate.parameter_values import from_names
+from studies.catalogue import CASES
+
+GOLDEN = {
+    found["case"]: found
+    for found in (json.loads(p.read_text()) for p in Path(__file__).parent.glob("golden/*.json"))
+}
+
+
+def tables_of(golden):
+    return [pd.read_csv(io.StringIO(golden[name])) for name in ("visits", "subjects")]
+
+
+def log_density(case, values, b):
+    """Of the data, the random effects and the parameters."""
+    form, q = case.form, case.form.effects
+    sd, correlations = values[form.scalars :][:q], values[form.scalars + q :]
+    lower = (
+        jnp.zeros((q, q)).at[tuple(np.array(form.pairs, int).reshape(-1, 2).T)].set(correlations)
+    )
+    cholesky = jnp.linalg.cholesky((lower + lower.T + np.eye(q)) * sd * sd[:, None])
+    total = case.records(values, b).sum()
+    for marker, own in zip(form.markers, case.frozen.markers, strict=True):
+        data = first_block(visit_arrays(case.layout, own))
+        total += marker_log_likelihood(marker, case.subjects(values, b), data).sum()
+    with jax.ensure_compile_time_eval():
+        entry = entry_arrays(case.layout, case.rule)
+    if entry:
+        given = Population(values, cholesky, None, None)
+        total -= jax.vmap(lambda own: log_entry_probability(form, given, own))(entry).sum()
+    total += jax.scipy.stats.multivariate_normal.logpdf(
+        b.T, np.zeros(q), cholesky @ cholesky.T
+    ).sum()
+    return total + log_prior(form, case.frozen.coordinates, values, jnp.log(jnp.diag(cholesky)))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_density_and_its_gradient(name):
+    golden = GOLDEN[name]
+    case = Likelihood(CASES[name].model, *tables_of(golden), golden["constants"])
+    point = from_names(case.frozen, golden["parameters"]), np.array(golden["effects"])
+    with float64():
+        differentiated = jax.value_and_grad(lambda *x: log_density(case, *x), (0, 1))
+        value, (in_values, in_effects) = jax.device_get(jax.jit(differentiated)(*point))
+    close = {"rel": 1e-8, "abs": 1e-8}
+    assert value == pytest.approx(golden["log_density"], abs=1e-8)
+    names = [f"{p.submodel}: {p.term}" for p in case.frozen.parameters]
+    assert dict(zip(names, in_values, strict=True)) == pytest.approx(golden["gradient"], **close)
+    assert in_effects == pytest.approx(np.array(golden["gradient_in_effects"]), **close)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_integrals(name):
+    """The tolerances are those that the manual states."""
+    golden, model = GOLDEN[name], CASES[name].model
+    tables, given = tables_of(golden), {key: golden[key] for key in ("parameters", "constants")}
+    found = model.log_likelihood(*tables, **given)
+    assert found["log_likelihood"].sum() == pytest.approx(golden["log_likelihood"], abs=0.02)
+    few = (table[table["id"].isin(found["id"][:3].astype(int))] for table in tables)
+    risks = at_parameters(model, tables, **given).predict(
+        *few, landmark=3.2, horizon=[4, 5.5], extrapolate=True
+    )["risk"]
+    alive = risks.notna().to_numpy()
+    assert alive.any()
+    assert risks[alive].tolist() == pytest.approx(np.array(golden["risks"])[alive], abs=0.002)
