@@ -5,13 +5,16 @@ LOWEST ?= $(VENV)/lowest
 # Only the modules that get imported are compiled, and they must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-lowest test-install lint docs limits benchmark calibration
+.PHONY: demo test test-catalogue test-all test-lowest test-install lint docs limits benchmark calibration
 
 demo: $(VENV)/.installed
 	$(BIN)/jointfit demo
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile -q
+
+test-catalogue: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -n 2 --dist worksteal -q -m slow tests/api/test_catalogue.py
 
 test-all: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal -q -m ""
@@ -23,7 +26,7 @@ test-lowest: $(VENV)/.installed-dev
 		pyproject.toml > $(LOWEST)/versions.txt
 	$(BIN)/uv pip install --quiet --python $(LOWEST) --constraints $(LOWEST)/versions.txt \
 		--editable '.[all]' hypothesis polars pytest scikit-survival
-	$(LOWEST)/bin/python -m pytest -q $(patsubst %,tests/test_%.py,formats dates data validation)
+	$(LOWEST)/bin/python -m pytest -q tests/data tests/assess/test_validation.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

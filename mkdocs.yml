@@ -36,7 +36,9 @@ nav:
   - tutorial.md
   - Guide:
       - data.md
+      - guards.md
       - files.md
+      - adam.md
       - model.md
       - associations.md
       - censoring.md

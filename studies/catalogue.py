@@ -27,6 +27,11 @@ class Case:
     def model(self):
         return jf.JointModel(self.markers, self.events, "t", **self.options)
 
+    def comparable(self, table):
+        """A spline's intercept is on another footing, and a horseshoe's scales have no truth."""
+        intercept = (table["submodel"] == "death") & (table["term"] == "Intercept")
+        return table[~table["term"].str.startswith("horseshoe") & ~(intercept & bool(self.source))]
+
     def simulate(self, n, seed):
         rng = np.random.default_rng([seed, 2])
         subjects = people(n, seed).assign(

@@ -15,11 +15,7 @@ def one(name):
     for seed in range(DATA_SETS):
         study = case.simulate(SUBJECTS, seed)
         table = with_truth(fit(case.model, study, seed, sampler=case.sampler)[1], study)
-        # A spline's intercept is on another footing, and a horseshoe's scales have no truth.
-        table = table[~table["term"].str.startswith("horseshoe")]
-        if case.source:
-            table = table[(table["submodel"] != "death") | (table["term"] != "Intercept")]
-        tables.append(table.assign(case=name, seed=seed))
+        tables.append(case.comparable(table).assign(case=name, seed=seed))
     return pd.concat(tables)
 
 

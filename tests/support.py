@@ -19,7 +19,7 @@ from jointfit.likelihood.trajectory import subjects_given
 from jointfit.posterior.estimates import Estimates
 from jointfit.sampling.convergence import Diagnostics
 from jointfit.sampling.start import rough_values
-from jointfit.sampling.target import build_target
+from jointfit.sampling.target import build_target, gradient, log_density
 from jointfit.simulate.parameter_values import from_names
 
 MODELS = Path(__file__).parents[1] / "benchmarks" / "models"
@@ -196,3 +196,8 @@ def at_parameters(model, tables, parameters, constants=None):
     values = np.tile(from_names(frozen, parameters), (2, 16, 1))
     diagnostics = Diagnostics(*np.array([[1000], [1000], [1], [0]]).repeat(frozen.form.size, 1))
     return jf.Predictor(Estimates(frozen, values, diagnostics, {"faults": []}))
+
+
+def value_and_gradient(program, target, theta, z):
+    own, rest, _ = log_density(program, target, theta, z)
+    return own.sum() + rest, *gradient(program, target, theta, z)

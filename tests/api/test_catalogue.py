@@ -1,7 +1,9 @@
 """Every kind of model goes through simulate, fit, check, LOO, save, load and predict.
 
-The slow ones run with `make test-all`.
+`make test-catalogue` runs them all.
 """
+
+import html
 
 import numpy as np
 import pandas as pd
@@ -13,8 +15,7 @@ from jointfit.catalog.associations import ASSOCIATIONS
 from jointfit.catalog.baselines import BASELINES
 from jointfit.catalog.families import FAMILIES
 from studies.catalogue import CASES
-
-QUICK = ("Bernoulli", "correlated markers")
+from studies.common import with_truth
 
 
 def test_the_catalogue_is_complete():
@@ -24,17 +25,16 @@ def test_the_catalogue_is_complete():
     assert all(any(f"{name}(" in event.formula for event in events) for name in ASSOCIATIONS)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=() if name.startswith(QUICK) else pytest.mark.slow)
-        for name in CASES
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
 def test_the_whole_path(name, tmp_path):
     case = CASES[name]
     study = case.simulate(160, seed=100)
     fit = fitted(case.model, study, sampler=case.sampler)
+    truth = case.comparable(with_truth(fit.summary(), study))
+    assert len(truth) >= 4
+    # Over about 150 parameters, 4 SDs are passed by chance once in 100 runs.
+    assert (abs(truth["mean"] - truth["truth"]) < 4 * truth["sd"]).all(), truth
     fit.save(tmp_path / "fit.nc")
     loaded = jf.load(tmp_path / "fit.nc")
     pd.testing.assert_frame_equal(loaded.summary(everything=True), fit.summary(everything=True))
@@ -52,10 +52,18 @@ def test_the_whole_path(name, tmp_path):
     assert np.isfinite(loaded.residuals().markers["quantile_residual"]).all()
     loaded.export(tmp_path / "model.nc")
     early = case.simulate(6, seed=101)
+    early = early.visits, early.subjects.drop(columns=["died", "status", "right"], errors="ignore")
     risks = jf.load(tmp_path / "model.nc").predict(*early[:2], landmark=3.5, horizon=[4.5, 6])
     pd.testing.assert_frame_equal(risks, fit.predict(*early[:2], landmark=3.5, horizon=[4.5, 6]))
     assert (np.diff(risks["risk"].to_numpy().reshape(-1, 2)) > 0).all()
     assert risks["risk"].between(0, 1).all()
     assert fit.forecast(*early[:2], landmark=3.5, times=5).notna().all(axis=None)
+    assert loaded.report(tmp_path / "report.html")
+    page = html.unescape((tmp_path / "report.html").read_text("utf-8"))
+    assert all(
+        marker.family.replace("_", " ") in page.replace("_", " ")
+        for marker in case.markers.values()
+        if marker.family != "ordinal"
+    )
     again = loaded.simulate(study.subjects, visits=[0, 1, 2], follow_up=4, seed=1)
     assert case.model.audit(*again[:2])["(subjects)"]["used"] == 160

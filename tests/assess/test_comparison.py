@@ -1,5 +1,6 @@
 """The marginal likelihood against exact values, and LOO against refits and a known truth."""
 
+import arviz_stats.base
 import numpy as np
 import pytest
 from scipy import special
@@ -7,6 +8,7 @@ from support import cohort, fitted, model_of, pbc_model, pbc_parameters
 
 import jointfit as jf
 from jointfit.assess.marginal import marginal
+from jointfit.assess.psis import left_out
 from jointfit.cli.main import run
 from jointfit.latent.draws import Draws
 
@@ -86,3 +88,32 @@ def test_fits_of_different_things_are_refused(small, tmp_path, capsys):
     assert run(["compare", *paths[:2], "--draws", "100"]) == 0
     assert "elpd_diff" in capsys.readouterr().out
     assert run(["compare", *paths]) == 2
+
+
+def test_arviz_gives_the_same_loo(small):
+    fit = small[1]
+    ours, theirs = (
+        fit.loo(draws=10**5).summary(),
+        arviz_stats.loo(fit.to_arviz(log_likelihood=True)),
+    )
+    assert theirs.elpd == pytest.approx(ours["elpd_loo"], abs=0.1)
+
+
+def test_the_integration_error_cannot_decide_a_comparison_with_four_effects():
+    def spline(hazard):
+        model = pbc_model(hazard, "exponential")
+        return model.update(markers={"bili": "log(bilirubin) ~ ns(year, 3) + (ns(year, 3) | id)"})
+
+    tables = jf.datasets.pbc()
+    fits = {h: fitted(spline(h), tables) for h in ("value(bili)", "value(bili) + slope(bili)")}
+    table = jf.compare(fits, draws=200)
+    assert table["integration_error"].max() < table["se_diff"][1] / 10
+
+
+@pytest.mark.parametrize("draws", [100, 1000])
+def test_pareto_smoothing_is_arvizs(draws):
+    own = -np.random.default_rng(0).chisquare(3, (4, draws)) * [[0.01], [0.2], [0.5], [2]]
+    log_weights, k = arviz_stats.base.array_stats.psislw(own)
+    expected = special.logsumexp(log_weights + own, 1) - special.logsumexp(log_weights, 1)
+    assert np.array(left_out(own)) == pytest.approx(np.array([expected, k]))
+    assert np.ravel(left_out(np.full((1, draws), -2.0))).tolist() == [-2, 0]

@@ -5,11 +5,12 @@ import pandas as pd
 import pytest
 from matplotlib import pyplot as plt
 from scipy import stats
-from support import cohort, fitted, model_of
+from support import cohort, fitted, model_of, simulated
 
 import jointfit as jf
 from jointfit.data.nonparametric import kaplan_meier
 from jointfit.data.study import Records
+from jointfit.simulate.measuring import Measuring
 from jointfit.simulate.replicates import (
     censoring_times,
     observed_records,
@@ -140,6 +141,23 @@ def test_the_visit_that_finds_an_interval_censored_event_does_not_skew_the_check
         np.random.default_rng(0),
     )
     observed = observed_records(posterior, rng)
-    for replicate in replicates(posterior, 3, rng):
-        rows = replicate_visits(posterior, 0, observed, replicate, rng)
+    for replicate in replicates(posterior, 3, rng, lambda own, _: own):
+        rows = replicate_visits(
+            posterior, Measuring(posterior.frozen, posterior.study), 0, observed, replicate, rng
+        )
         assert len(set(zip(rows.subject, rows.time, strict=True))) == len(rows.time)
+
+
+def test_residuals_are_level_under_a_true_model_with_much_noise():
+    model = model_of("value(m)", "y ~ t + (1 | id)", "exponential")
+    marker = {"Intercept": 0, "t": 0.1, "sigma": 1, "sd(Intercept)": 1}
+    truth = {"m": marker, "death": {"Intercept": -2, "value(m)": 0.7}}
+    residuals = fitted(model, simulated(model, truth, 500, visits=[0, 1, 2])).residuals()
+    markers, periods = residuals.markers, residuals.periods
+    limit = 3.5 / np.sqrt(len(markers))
+    assert abs(markers["residual"].corr(markers["fitted"])) < limit
+    shrunk = markers["posterior_mean"]
+    assert (markers["observed"] - shrunk).corr(shrunk) > limit
+    assert (
+        (periods["observed"] - periods["expected"]).abs() < 3.5 * periods["expected"] ** 0.5
+    ).all()

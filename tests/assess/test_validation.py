@@ -92,9 +92,9 @@ def test_the_cox_rival_ignores_where_a_markers_zero_is():
 
 
 def test_a_process_pool_that_forks_is_refused_at_once(fit):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        with pytest.raises(jf.InputError, match="spawn"):
-            fit.validate(landmark=1, horizon=4, executor=pool)
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+    with pool, pytest.raises(jf.InputError, match="spawn"):
+        fit.validate(landmark=1, horizon=4, executor=pool)
 
 
 def test_an_offset_and_a_first_visit_after_the_landmark():

@@ -37,7 +37,7 @@ def home(tmp_path_factory):
     visits["kit"] = rng.choice(["old", "SECRETkit"], len(visits))
     subjects["status"] = np.where(subjects["died"], "dead", "SECRETstatus")
     subjects["town"] = rng.choice(["Ur", "SECRETtown", "SECRETvillage"], 90)
-    subjects["stage"], subjects["name"] = rng.choice(["<65", "≥65"], 90), "SECRETname"
+    subjects["stage"], subjects["name"] = rng.choice(["age <65", "age ≥65"], 90), "SECRETname"
     visits.to_csv(folder / "v.csv", index=False)
     subjects.to_csv(folder / "s.csv", index=False)
     (folder / "m.toml").write_text(MODEL)
@@ -104,7 +104,7 @@ def test_a_full_disk_loses_neither_the_old_file_nor_the_run(home, tmp_path):
 def test_a_level_prints_where_the_output_is_cp1252(home):
     done = command(home, "summary", "fit.nc", PYTHONIOENCODING="cp1252")
     assert done.returncode == 0
-    assert b"stage[\\u226565]" in done.stdout
+    assert b"stage[age \\u226565]" in done.stdout
 
 
 @posix

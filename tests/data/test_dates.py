@@ -236,3 +236,7 @@ def test_an_origin_in_a_long_table_and_a_date_that_the_model_does_not_read(both)
     posterior = SimpleNamespace(frozen=SimpleNamespace(spec=model), study=study)
     planned = subjects.assign(planned=subjects["start"] + pd.Timedelta(days=900))
     assert (subject_values(posterior, "planned", planned) == 900).all()
+
+
+def test_a_two_digit_year_does_not_depend_on_today():
+    assert [date.year for date in read(["04MAR39", "04MAR40", "04MAR00"])] == [2039, 1940, 2000]

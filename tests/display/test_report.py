@@ -1,12 +1,13 @@
 """The report, in a real browser."""
 
 import os
+import re
 import shutil
 
 import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
-from support import cohort, fitted, model_of
+from support import cohort, fitted, model_of, simulated
 
 from jointfit.cli.main import run
 
@@ -73,3 +74,18 @@ def test_in_a_browser_at_phone_width(report):
         browser.close()
     assert noise == []
     assert [url for url in requests if not url.startswith("data:")] == [report.as_uri()]
+
+
+def test_a_total_effect_stands_beside_a_direct_one_of_the_other_sign(tmp_path):
+    model = model_of("treated + value(m)", "y ~ t + treated + (1 | id)", "exponential")
+    marker = {"Intercept": 0, "t": 0.1, "treated": 2, "sigma": 0.3, "sd(Intercept)": 0.8}
+    truth = {"m": marker, "death": {"Intercept": -3, "treated": -0.8, "value(m)": 1}}
+    fit = fitted(model, simulated(model, truth, 300))
+    fit.report(tmp_path / "r.html")
+    row = re.search(r"treated: 1 against 0.*?</tr>", (tmp_path / "r.html").read_text("utf-8"), re.S)
+    time, difference, lower, *_ = map(float, re.findall(r">(-?[\d.]+)<", row[0]))
+    assert lower > 0
+    assert fit.hazard_ratios().set_index("term").loc["treated", "hazard_ratio"] < 1
+    arms = fit.population_survival(time, {"a": {"treated": 0}, "b": {"treated": 1}})
+    own = arms.query("scenario == 'b - a' and quantity == 'incidence'")
+    assert difference == pytest.approx(own["estimate"].item(), abs=0.002)

@@ -48,13 +48,21 @@ def log_density(case, values, b):
         total += marker_log_likelihood(marker, case.subjects(values, b), data).sum()
     with jax.ensure_compile_time_eval():
         entry = entry_arrays(case.layout, case.rule)
-    if entry:
+    if entry:  # the stored divisor is of these points: 15 of Gauss-Hermite, less the outer four
+        nodes, weights = (x[2:-2] for x in np.polynomial.hermite_e.hermegauss(15))
+        entry = entry._replace(
+            points=nodes[None, :, None], log_weights=np.log(weights / weights.sum())[None]
+        )
         given = Population(values, cholesky, None, None)
         total -= jax.vmap(lambda own: log_entry_probability(form, given, own))(entry).sum()
     total += jax.scipy.stats.multivariate_normal.logpdf(
         b.T, np.zeros(q), cholesky @ cholesky.T
     ).sum()
     return total + log_prior(form, case.frozen.coordinates, values, jnp.log(jnp.diag(cholesky)))
+
+
+def test_every_kind_of_model_has_its_file():
+    assert set(GOLDEN) == set(CASES)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import integrate, stats
-from support import Likelihood, model_of, small_study
+from support import Likelihood, model_of, small_study, value_and_gradient
 
 import jointfit as jf
 from jointfit.arrays.compiling import compiled
@@ -14,9 +14,10 @@ from jointfit.arrays.layout import Layout
 from jointfit.arrays.visits import visits as visit_arrays
 from jointfit.catalog.backend import float64
 from jointfit.latent.posterior import first_block
+from jointfit.latent.transport import Site
 from jointfit.likelihood.markers import marker_log_likelihood
 from jointfit.likelihood.population import constrain, covariance, log_prior, unconstrain
-from jointfit.sampling.target import Program, log_density, value_and_gradient
+from jointfit.sampling.target import Program, log_density
 
 
 def pair(end):
@@ -124,7 +125,9 @@ def test_the_transported_target_is_the_plain_one_plus_its_log_jacobian(build):
     for _ in range(3):
         theta, z = 0.3 * rng.normal(size=form.size), rng.normal(size=(1, form.effects, n))
         # The density must be exact whatever the site is.
-        site = jax.tree.map(lambda x: 0.3 * rng.normal(size=x.shape), target.site)
+        site = Site(
+            *(0.3 * rng.normal(size=x.shape) for x in target.site[:4]), target.site.position
+        )
         square = np.einsum("bikn,bjkn->bijn", site.precision, site.precision)
         target = target._replace(site=site._replace(precision=square))
         with float64():
@@ -167,9 +170,7 @@ def test_blocks_change_neither_the_target_nor_its_gradient():
         layout, program = Layout.of(case.frozen, case.study, size), Program(case.form, Placement())
         target, gradient, blocks = case.target(layout), compiled(value_and_gradient), layout.blocks
         with float64():
-            value, of_theta, of_z, _ = map(
-                np.array, gradient(program, target, theta, blocks.pack(z))
-            )
+            value, of_theta, of_z = map(np.array, gradient(program, target, theta, blocks.pack(z)))
             step, shift = 1e-6 * rng.normal(size=len(theta)), 1e-6 * rng.normal(size=z.shape)
             up, down = (
                 float(gradient(program, target, theta + s * step, blocks.pack(z + s * shift))[0])

@@ -206,3 +206,10 @@ def test_text_in_csv_cannot_become_a_spreadsheet_formula():
 def test_demo(capsys):
     assert run(["demo", "--quiet"]) == 0
     assert "I(value(bili)**2)" in capsys.readouterr().out
+
+
+def test_draws_are_a_table(fit):
+    draws, summary = fit.draws(), fit.summary()
+    assert not draws.duplicated(["chain", "draw"]).any()
+    means = draws[summary["submodel"] + ": " + summary["term"]].mean()
+    assert means.to_numpy() == pytest.approx(summary["mean"].to_numpy())

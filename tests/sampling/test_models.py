@@ -37,7 +37,7 @@ def test_most_events_at_one_time(data, baseline):
         visits, tied, seed=1, progress=False
     )
     assert fit.converged
-    assert (np.diff(fit.constants.events["death"]["baseline"]["knots"]) > 0).all()
+    assert (np.diff(fit.constants["events"]["death"]["baseline"]["knots"]) > 0).all()
 
 
 def test_a_users_function_is_fitted_and_must_be_given_again_to_load(tmp_path):
@@ -48,3 +48,14 @@ def test_a_users_function_is_fitted_and_must_be_given_again_to_load(tmp_path):
     with pytest.raises(jf.InputError, match="functions={'f'"):
         jf.load(tmp_path / "fit.nc")
     assert jf.load(tmp_path / "fit.nc", functions={"f": jnp.arctan}).summary().equals(fit.summary())
+
+
+def test_a_binary_marker_with_separation_converges(data):
+    """Nobody in one arm is ever positive, and most of the others never change."""
+    visits, subjects = data
+    level = visits.groupby("id")["y"].transform("mean") + 0.1 * visits["y"]
+    visits = visits.assign(y=(level > 1) & (visits["id"] % 2 == 1))
+    marker = jf.Marker("y ~ t + treated + (1 | id)", "bernoulli")
+    fit = model_of("expected(m)", marker).fit(visits, subjects, seed=1, progress=False)
+    assert fit.converged
+    assert fit.summary().set_index("term").loc["treated", "lower"] > 0

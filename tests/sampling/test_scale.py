@@ -23,6 +23,7 @@ from support import (
     fitted,
     model_of,
     simulated,
+    value_and_gradient,
 )
 
 import jointfit as jf
@@ -32,7 +33,7 @@ from jointfit.arrays.devices import Placement
 from jointfit.catalog.backend import float64
 from jointfit.cli.main import run as command
 from jointfit.sampling import resources, stopping
-from jointfit.sampling.target import Program, value_and_gradient
+from jointfit.sampling.target import Program
 
 MODEL = model_of("treated + value(m)")
 TRUTH = {
@@ -162,7 +163,7 @@ def density_and_gradient(placement):
         )
         point = 0.2 * rng.normal(size=case.form.size), own.pack(rng.normal(size=(2, 120)))
         program = Program(case.form, placement)
-        value, in_theta, in_z, _ = compiled(value_and_gradient)(program, target, *point)
+        value, in_theta, in_z = compiled(value_and_gradient)(program, target, *point)
     held = sum(shard.data.sum() for shard in target.blocks.real.addressable_shards)
     return np.hstack([held, value, in_theta, own.unpack(in_z).ravel()])
 

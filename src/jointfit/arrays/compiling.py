@@ -15,6 +15,8 @@ from jointfit.arrays.devices import Placement
 CPU_OPTIONS: dict[str, Any] = {
     # XLA's YNNPACK fusions fragment the heap until a long fit runs out of memory.
     "xla_cpu_experimental_ynn_fusion_type": "",
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_llvm_disable_expensive_passes": True,
     # The first splits sums into slower pieces. The second would take out `stored`.
     "xla_disable_hlo_passes": "tree_reduction_rewriter,cse_barrier_expander",
 }

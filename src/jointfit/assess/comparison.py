@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 import pandas as pd
-from scipy.special import logsumexp
 
 from jointfit.assess.loo import Loo, standard_error
 from jointfit.assess.marginal import gathered, marginal
+from jointfit.assess.psis import left_out
 from jointfit.errors import InputError
 from jointfit.latent.draws import Draws, Found, evenly
 from jointfit.posterior.posterior import Posterior
@@ -29,17 +29,10 @@ def log_likelihoods(posterior: Posterior, draws: int) -> np.ndarray:
 
 
 def _scores(found: Found) -> np.ndarray:
-    from arviz_stats.base import array_stats
-
     own = np.ascontiguousarray(found.draws.T)
-    within = logsumexp(own, 1) - np.log(own.shape[1])
-    # A subject with no data has a constant likelihood, whose weights have no tail to fit.
-    varies, left_out, k = np.ptp(own, axis=1) > 1e-6, within.copy(), np.zeros(len(within))
-    if varies.any():
-        log_weights, k[varies] = array_stats.psislw(own[varies])
-        left_out[varies] = logsumexp(log_weights + own[varies], 1) - logsumexp(log_weights, 1)
-    penalty = own.var(1, ddof=1)
-    return np.array([left_out, within - left_out, k, within - penalty, penalty, found.error])
+    highest, penalty, (without, k) = own.max(1), own.var(1, ddof=1), left_out(own)
+    within = highest + np.log(np.exp(own - highest[:, None]).mean(1))
+    return np.array([without, within - without, k, within - penalty, penalty, found.error])
 
 
 def loo(posterior: Posterior, draws: int, closer: float = 1.0) -> Loo:

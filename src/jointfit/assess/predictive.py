@@ -13,7 +13,7 @@ from jointfit.errors import InputError
 from jointfit.posterior.intervals import interval
 from jointfit.posterior.posterior import Posterior
 from jointfit.simulate.measuring import Measuring
-from jointfit.simulate.replicates import observed_records, replicate_visits, replicates
+from jointfit.simulate.replicates import Replicate, observed_records, replicate_visits, replicates
 
 # The statistic, its submodel, the group, the time (or NaN), and the value.
 Statistic: TypeAlias = tuple[str, str, str, float, float]
@@ -96,21 +96,20 @@ def predictive_table(
             found += _of_marker(name, rows, groups, *window)
         return found
 
-    with warnings.catch_warnings():
-        warnings.simplefilter(
-            "ignore", RuntimeWarning
-        )  # an empty window has no mean, and shows as NaN
+    def of_replicate(replicate: Replicate, rng: np.random.Generator) -> list[float]:
+        visits = [
+            replicate_visits(posterior, measuring, k, observed, replicate, rng)
+            for k in range(len(seen))
+        ]
+        return [statistic[-1] for statistic in statistics(replicate.records, visits)]
+
+    with warnings.catch_warnings():  # an empty window has no mean, and shows as NaN
+        warnings.simplefilter("ignore", RuntimeWarning)
         table = pd.DataFrame(
             statistics(observed, seen),
             columns=["statistic", "submodel", "group", "time", "observed"],
         )
-        copies = np.empty((count, len(table)))
-        for row, replicate in zip(copies, replicates(posterior, count, rng), strict=True):
-            visits = [
-                replicate_visits(posterior, measuring, k, observed, replicate, rng)
-                for k in range(len(seen))
-            ]
-            row[:] = [statistic[-1] for statistic in statistics(replicate.records, visits)]
+        copies = np.array(replicates(posterior, count, rng, of_replicate), float)
         value = table["observed"].to_numpy(float)
         above = np.where(
             np.isnan(copies - value), np.nan, (copies > value) + 0.5 * (copies == value)

@@ -56,7 +56,7 @@ class Draws:
         theta[:, positive] = np.log(theta[:, positive])
         theta -= theta.mean(0)
         count = 2 * theta.shape[1] + 24
-        if 6 * count > len(self) or not theta.std(0).all():
+        if 6 * count > len(self) or count < len(self.few) or not theta.std(0).all():
             return None
         x = np.linalg.qr(theta)[0] * len(theta) ** 0.5
         # The last column is the total log-likelihood's own curvature.
@@ -158,12 +158,36 @@ def _by_regression(
     def at_base(positions: np.ndarray, own: np.ndarray) -> np.ndarray | float:
         return 0.0 if base is None else evaluate(base, positions, own)
 
-    coefficients = np.tensordot(fit, evaluate(level, some, members) - at_base(some, members), 1)
-    at_few = np.tensordot(basis[few], coefficients, 1) + at_base(few, members)
-    if (good := _unexplained(at_few, fine[..., members]) < _UNEXPLAINED).any():
-        own = members[good]
-        at_all = np.tensordot(basis[:-1], coefficients[..., good], 1) + at_base(
-            np.arange(len(draws)), own
+    def fitted(positions: np.ndarray, own: np.ndarray | slice) -> np.ndarray:
+        line = np.tensordot(basis[positions], coefficients[..., own], 1)
+        if (bent := bend[..., own].any(0)).any():
+            along = np.tensordot(basis[positions, 1:-1], slopes[..., own][..., bent], 1)
+            line[..., bent] += bend[..., own][..., bent] * along**2
+        return line
+
+    def misses() -> np.ndarray:
+        return ~(
+            _unexplained(base_at_few + fitted(few, np.s_[:]), fine[..., members]) < _UNEXPLAINED
         )
+
+    known, base_at_few = (
+        evaluate(level, some, members) - at_base(some, members),
+        at_base(few, members),
+    )
+    coefficients = np.tensordot(fit, known, 1)
+    slopes, bend = coefficients[1:-1], 0 * known[0]
+    # Where a line misses, it is mostly by a bend along the line itself, as from a link function.
+    square = np.tensordot(basis[some, 1:-1], slopes, 1) ** 2
+    of_square = np.tensordot(fit, square, 1)
+    square -= np.tensordot(basis[some], of_square, 1)
+    bend = misses() * (square * known).sum(0) / ((square**2).sum(0) + 1e-30)
+    coefficients = coefficients - bend * of_square
+    if (good := ~misses()).any():
+        own, every, at_few = (
+            members[good],
+            np.arange(len(draws)),
+            base_at_few + fitted(few, np.s_[:]),
+        )
+        at_all = fitted(every, good) + at_base(every, own)
         found[..., own] = _mapped(at_all, at_few[..., good], fine[..., own])
     return np.asarray(members[~good])

@@ -29,6 +29,14 @@ class Mixture(NamedTuple):
         inverses = np.moveaxis(np.linalg.inv(last), 1, -1)
         return cls(weights / weights.sum(0), means, factors, inverses, np.linalg.slogdet(last)[1])
 
+    @classmethod
+    def standard(cls, blocks: int, q: int, n: int) -> "Mixture":
+        """By block, in the shapes that `explored` gives."""
+        shape = (blocks, 1 + _STARTS + _DEFENSIVE)
+        factors = np.broadcast_to(np.eye(q)[..., None], (*shape, q, q, n))
+        equal = np.full((*shape, n), 1 / shape[1])
+        return cls(equal, np.zeros((*shape, q, n)), factors, factors, 0 * equal)
+
     def members(self, subjects: np.ndarray) -> "Mixture":
         return Mixture(*(part[..., subjects] for part in self))
 
@@ -44,11 +52,18 @@ class Mixture(NamedTuple):
     def log_density(self, z: Array) -> Array:
         return special(z).logsumexp(self.log_terms(z), -2)
 
+    def drawn(self, normal: Array, uniform: Array) -> Array:
+        xp = namespace(normal)
+        chosen = (xp.cumsum(self.weights, 0)[:-1] < uniform).sum(0)
+        placed = self.means + (self.factors * normal).sum(2)
+        return xp.where(chosen == np.arange(len(placed))[:, None, None], placed, 0).sum(0)
+
     def rule(self, count: int, variants: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Points [point, effect, subject] and log weights. Each component gets a run of Sobol
         points, and subjects with different `variants` get independent errors."""
         q, (kinds, own) = self.means.shape[1], np.unique(variants, return_inverse=True)
-        normal = np.stack([sobol(q, count, int(kind)).points for kind in kinds], -1)[..., own]
+        normal = np.stack([sobol(q, count, int(kind)).points for kind in kinds], -1)
+        normal = normal.take(own, -1)
         ends = 2 * np.round(np.cumsum(self.weights, 0) * count / 2)
         runs, rank, z = (
             np.diff(ends, axis=0, prepend=0),
@@ -57,7 +72,8 @@ class Mixture(NamedTuple):
         )
         for k in np.flatnonzero(runs.any(1)):
             low, high = int((ends[k] - runs[k]).min()), int(ends[k].max())
-            placed = self.means[k] + np.einsum("ijn,pjn->pin", self.factors[k], normal[low:high])
+            columns = (self.factors[k, :, j] * normal[low:high, j, None] for j in range(q))
+            placed = sum(columns, self.means[k])
             z[low:high] += placed * (
                 (rank[low:high] < ends[k]) & (rank[low:high] >= ends[k] - runs[k])
             )

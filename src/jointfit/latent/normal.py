@@ -17,6 +17,7 @@ from jointfit.quadrature.effects import Points, gauss_hermite
 _SETTLED = 0.05  # posterior SDs
 _MOST_NARROWING = 6.0  # of a precision, in one step
 _LONGEST_MOVE = 2.0
+_MOST_CURVATURE = 1e6
 
 
 def times(matrix: np.ndarray, other: np.ndarray) -> np.ndarray:
@@ -107,7 +108,9 @@ def site_from(exact: Normal, site: Normal, expansion: Expansion) -> Normal:
     the sum is positive definite at any parameters."""
     total = exact.plus(site)
     (mean, factor), (slope, curvature) = total.moments(), expansion
-    cholesky = times(total.precision, factor)
+    # Against a wall, one direction's curvature would round the others' away.
+    excess = np.maximum(1, np.abs(curvature).max((0, 1), initial=0) / _MOST_CURVATURE)
+    slope, curvature, cholesky = slope / excess, curvature / excess, times(total.precision, factor)
     precision = sandwich(
         cholesky, positive_part(curvature - sandwich(transposed(factor), exact.precision))
     )

@@ -29,6 +29,7 @@ from jointfit.structure.form import Form
 T = TypeVar("T")
 _NUMBERS_AT_ONCE = 2_000_000
 _RESULTS_AT_ONCE = 10_000_000
+_FEW_LANES = 16  # subjects in one call. Fewer of them share it with more draws.
 _ORDERS = {1: (14, 21, 32, 48, 72, 108), 2: (5, 8, 12, 18, 27, 40, 60), 3: (3, 5, 8, 12, 18, 27)}
 
 
@@ -79,7 +80,7 @@ class SubjectPosteriors:
         )
         self.variants = np.zeros(n, int) if variants is None else variants
         self.block = first_block(block_arrays(layout, rule, draws.typical, each=True))
-        self.lanes, self.slots = (1, 128) if batch <= 8 else (64, 8) if batch < 2000 else (256, 2)
+        self.lanes = 1 if batch <= 8 else _FEW_LANES if batch < 2000 else 256
         self.width = max(9, 2 * self.form.effects) if self.form.effects else 1
         self.regular = frozen.is_log_concave
         self._placed: dict[bytes, Any] = {}
@@ -93,7 +94,9 @@ class SubjectPosteriors:
 
     def _site(self, site: Normal) -> Site:
         anchor = self.draws.given(-1).values
-        return Site(*site, np.zeros((len(anchor), *site.linear.shape)), anchor)
+        return Site(
+            *site, np.zeros((len(anchor), *site.linear.shape)), anchor, np.arange(len(anchor))
+        )
 
     def _arrays(self, members: np.ndarray) -> tuple[Block, Any]:
         if members.tobytes() not in self._placed:
@@ -109,7 +112,7 @@ class SubjectPosteriors:
                     for k, own in block.sums.items()
                 },
             )
-            if len(self._placed) > 4 * -(-n // self.lanes):
+            if len(self._placed) > 4 * -(-n // self.lanes) + 8:
                 self._placed.clear()
             self._placed[members.tobytes()] = _on_device((block, arrays))
         return self._placed[members.tobytes()]  # type: ignore[no-any-return]
@@ -119,21 +122,20 @@ class SubjectPosteriors:
     ) -> tuple[np.ndarray, np.ndarray]:
         """At z [draw or 1, point, effect, member or 1], in calls that all have one shape."""
         site, (count, points), results = site or self.site, (len(given.values), z.shape[1]), []
-        runs = -(-points // self.width)
-        slot = np.arange(-(-count * runs // self.slots) * self.slots).reshape(-1, self.slots) % (
-            count * runs
-        )
+        runs, size = -(-points // self.width), self.lanes
+        if len(members) < size / 2 and count * runs > 32:
+            size = min(size, _FEW_LANES)
+        slots = min(512 // size, 128)
+        slot = np.arange(-(-count * runs // slots) * slots).reshape(-1, slots) % (count * runs)
         draw, point = (
             slot // runs,
             ((slot % runs)[..., None] * self.width + np.arange(self.width)) % points,
         )
         static = self.form, self.quantity and self.quantity.function
-        for first in range(0, len(members), self.lanes):
-            lanes = np.minimum(first + np.arange(self.lanes), len(members) - 1)
+        for first in range(0, len(members), size):
+            lanes = np.minimum(first + np.arange(size), len(members) - 1)
             (block, arrays), own = self._arrays(members[lanes]), z[..., lanes * (z.shape[-1] > 1)]
-            part = _on_device(
-                Site._make([*(x[..., members[lanes]] for x in site[:3]), site.anchor])
-            )
+            part = _on_device(Site._make([*(x[..., members[lanes]] for x in site[:3]), *site[3:]]))
             calls = [
                 _at_points(
                     static,
@@ -148,7 +150,7 @@ class SubjectPosteriors:
             results.append([np.concatenate(x)[: count * runs] for x in zip(*calls, strict=True)])
         log_density, quantity = (
             np.concatenate(x, -1).reshape(
-                count, runs * self.width, *x[0].shape[2:-1], len(x) * self.lanes
+                count, runs * self.width, *x[0].shape[2:-1], len(x) * size
             )[:, :points, ..., : len(members)]
             for x in zip(*results, strict=True)
         )
@@ -206,9 +208,7 @@ class SubjectPosteriors:
         columns = []
         for own in np.split(members, range(self.lanes, len(members), self.lanes)):
             (z, log_weights), rows = self._rule(level, own), []
-            at_once = self.slots * max(
-                1, _NUMBERS_AT_ONCE // (16 * len(z) * self.lanes * self.slots)
-            )
+            at_once = 32 * max(1, _NUMBERS_AT_ONCE // (256 * len(z) * len(own)))
             for some in np.split(positions, range(at_once, len(positions), at_once)):
                 terms, quantity = self.evaluate(draws.given(some), z[None], own)
                 terms = np.maximum(terms + log_weights, -1e300)

@@ -24,8 +24,9 @@ class Site(NamedTuple):
 
     precision: Array  # [effect, effect, subject]
     linear: Array  # [effect, subject], at the anchor
-    cross: Array  # [parameter, effect, subject]: how the linear term moves with the parameters
+    cross: Array  # [parameter, effect, subject]: how the linear term moves with some of them
     anchor: Array
+    position: Array  # of those parameters
 
 
 class Density(NamedTuple):
@@ -38,7 +39,8 @@ def transported(form: Form, population: Population, block: Block, site: Site, z:
     precision, linear, constant = normal_part(form, population, block)
     b, own = z, -population.log_determinant
     if form.effects:
-        moved = site.linear + weighted_rows(population.values - site.anchor, site.cross)
+        change = population.values[site.position] - site.anchor
+        moved = site.linear + weighted_rows(change, site.cross)
         b, log_integral = transport(precision + site.precision, linear + moved, z)
         own += log_integral - total(0.5 * z * z + b * moved) + _half_square(site.precision, b)
     subjects = subjects_given(form, population.values, b, block.features)

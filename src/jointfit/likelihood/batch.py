@@ -23,6 +23,7 @@ from jointfit.spec.expression import Association
 from jointfit.structure.form import Form
 from jointfit.structure.model import FrozenModel
 
+_LARGEST_BLOCK = 4096
 _WORTH_COMPILING = 300  # draws times blocks; below it, NumPy has finished first
 
 
@@ -79,10 +80,16 @@ class Batch:
         b: np.ndarray,
         dense: bool = False,
         calls: int = 1,
+        among: np.ndarray | None = None,
     ) -> None:
-        """`calls` is about how often it will be asked."""
+        """`calls` is about how often it will be asked. With `among` [draw, position], each draw has
+        its own subjects, and `b` and the times are theirs."""
+        self.whole, self.among = study, among
+        study = study if among is None else study.of(among[0])
         self.frozen, self.study, self.values, self.b = frozen, study, values, b
-        self.layout = Layout.of(frozen, study, dense=dense)
+        self.layout = Layout.of(
+            frozen, study, min(len(study), _LARGEST_BLOCK) if among is not None else None, dense
+        )
         work = calls * len(values) * max(1, len(study) / 300)
         self.on_host = (
             work < 3 * _WORTH_COMPILING and not frozen.form.steps and not frozen.form.functions
@@ -90,8 +97,10 @@ class Batch:
 
     @cached_property
     def _repeated(self) -> Layout:
-        blocks = self.layout.blocks
-        study = self.study.of(np.tile(blocks.subject.ravel(), len(self.values)))
+        blocks, among = self.layout.blocks, self.among
+        if among is None:
+            among = np.tile(np.arange(len(self.study)), (len(self.values), 1))
+        study = self.whole.of(among[:, blocks.subject.ravel()].ravel())
         return Layout.of(self.frozen, study, blocks.size, blocks.dense)
 
     def _for(self, *times: np.ndarray) -> tuple[Layout, list[np.ndarray]]:
@@ -103,7 +112,8 @@ class Batch:
     def _run(self, function: Callable[..., Any], data: Span | TimeFeatures) -> np.ndarray:
         """[draw, result, node, subject]."""
         blocks, form = self.layout.blocks, self.frozen.form
-        arguments = self.values, blocks.pack(self.b).swapaxes(0, 1), self.layout.subjects, data
+        features = (self.layout if self.among is None else self._repeated).subjects
+        arguments = self.values, blocks.pack(self.b).swapaxes(0, 1), features, data
         if self.on_host:
             with np.errstate(all="ignore"):
                 found = np.array(

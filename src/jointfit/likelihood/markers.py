@@ -25,7 +25,7 @@ def marker_log_likelihood(marker: MarkerForm, subjects: Subjects, visits: Visits
     y, _, known = visits.observed
     density = FAMILIES[marker.family].log_density(y, xp.where(visits.live, eta, 0.0), extras, known)
     return per_subject(
-        xp.where(visits.live, density, 0.0), visits.owner, subjects.effects.shape[-1]
+        stored(xp.where(visits.live, density, 0.0)), visits.owner, subjects.effects.shape[-1]
     )
 
 

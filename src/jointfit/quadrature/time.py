@@ -5,6 +5,7 @@ from functools import cache
 from math import ceil
 
 import numpy as np
+from numpy.polynomial import legendre
 
 from jointfit.data.episodes import Intervals
 from jointfit.data.study import Rows, unrolled
@@ -74,15 +75,19 @@ def unit_rule(kind: str, order: int) -> tuple[np.ndarray, np.ndarray]:
     """Nodes and weights on (0, 1)."""
     if kind == "simpson":
         return np.array([_INSIDE, 0.5, 1 - _INSIDE]), np.array([1, 4, 1]) / 6
-    nodes, weights = np.polynomial.legendre.leggauss(order)
+    nodes, weights = legendre.leggauss(order)
     return (nodes + 1) / 2, weights / 2
+
+
+@cache
+def _integrated_lagrange(kind: str, order: int) -> np.ndarray:
+    lagrange = np.linalg.inv(legendre.legvander(2 * unit_rule(kind, order)[0] - 1, order - 1))
+    return np.asarray(legendre.legint(lagrange, lbnd=-1).T / 2)
 
 
 def partial_weights(kind: str, order: int, upto: np.ndarray) -> np.ndarray:
     """[node, point]: the weights that integrate the polynomial through the nodes over (0, upto)."""
-    legendre = np.polynomial.legendre
-    lagrange = np.linalg.inv(legendre.legvander(2 * unit_rule(kind, order)[0] - 1, order - 1))
-    return np.asarray(legendre.legval(2 * upto - 1, legendre.legint(lagrange, lbnd=-1)) / 2)
+    return np.asarray(_integrated_lagrange(kind, order) @ legendre.legvander(2 * upto - 1, order).T)
 
 
 def make_panels(intervals: Intervals, breaks: Breaks, rule: Rule) -> Intervals:

@@ -1,11 +1,13 @@
 """The error of a quadrature rule, measured against a finer one at posterior draws."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jointfit.arrays.compiling import compiled
+from jointfit.arrays.devices import in_threads
 from jointfit.arrays.features import SubjectFeatures
 from jointfit.arrays.layout import Layout
 from jointfit.arrays.spans import AtRisk, at_risk
@@ -64,7 +66,7 @@ def _divisor(program: Program, given: Population, entry: Entry) -> Array:
 
 
 class Auditor:
-    """Derivatives are central differences, since one of the samplers takes none."""
+    """Derivatives are differences, since one of the samplers takes none."""
 
     def __init__(self, layout: Layout) -> None:
         self.layout, self.placement = layout, layout.blocks.placement
@@ -73,7 +75,7 @@ class Auditor:
     def compare(self, rule: Rule, finer: Rule, points: Paired) -> tuple[Error, np.ndarray]:
         """Also returns the change in the total log-likelihood at each draw."""
         (theta, b, cholesky), layout, form = points, self.layout, self.program.form
-        ends, steps = [0, len(theta) - 1], _NUDGE * np.concatenate([cholesky.T, -cholesky.T])
+        ends, steps = [0, len(theta) - 1][: 2 - layout.is_large], _NUDGE * cholesky.T
         thetas = np.vstack([theta, *(theta[k] + steps for k in ends)])
         effects = [*b, *(b[k] for k in ends for _ in steps)]
         given = population_terms(form, layout.frozen.coordinates, thetas)[0]
@@ -81,24 +83,28 @@ class Auditor:
         with np.errstate(all="ignore"):
             if rule.panels != finer.panels:
                 change = self._change_between(rule, finer)
-                totals += [
-                    change(values, own).sum()
-                    for values, own in zip(given.values, effects, strict=True)
-                ]
+                jobs = list(zip(given.values, effects, strict=True))
+                totals += list(self._each(lambda job: change(*job).sum(), jobs))
                 for k in ends:
                     direction = _NUDGE * (b[len(b) // 2] - b[k]) / np.sqrt(2)
                     up, down = (change(given.values[k], b[k] + s * direction) for s in (1, -1))
-                    in_b.append(np.abs(up - down).max())
+                    in_b.append(np.abs(up - down).max() / 2)
             for own, sign in ((rule, 1), (finer, -1)) if layout.is_delayed else ():
                 entry = self.placement.put(entry_arrays(layout, own))
-                totals += [
-                    sign * float(_divisor(self.program, Population(*one), entry))
-                    for one in zip(*given, strict=True)
-                ]
-            up, down = totals[len(theta) :].reshape(2, 2, -1).swapaxes(0, 1)
-            slope = np.max([np.abs(up - down).max(), *in_b]) / (2 * _NUDGE)
+                jobs = [(self.program, Population(*one), entry) for one in zip(*given, strict=True)]
+                totals += sign * np.array(list(self._each(lambda job: _divisor(*job), jobs)))
+            in_theta = totals[len(theta) :].reshape(len(ends), -1) - totals[ends, None]
+            slope = np.max([np.abs(in_theta).max(), *in_b]) / _NUDGE
             error = np.array([np.std(totals[: len(theta)], ddof=1), slope])
         return Error(*np.where(np.isfinite(error), error, np.inf).tolist()), totals[: len(theta)]
+
+    def _each(self, work: Callable[[Any], Any], jobs: list[Any]) -> Iterable[Any]:
+        def quietly(job: Any) -> Any:
+            with np.errstate(all="ignore"):
+                return work(job)
+
+        # Shards must meet in the same order.
+        return map(work, jobs) if self.placement.mesh else in_threads(quietly, jobs)
 
     def _change_between(self, rule: Rule, finer: Rule) -> Array:
         """A function of the values and the effects. The events' own times need no rule."""

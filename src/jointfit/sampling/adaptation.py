@@ -2,8 +2,6 @@
 
 import numpy as np
 
-from jointfit.sampling.kernels.kernel import Metric
-
 
 class StepSize:
     """Dual averaging (Hoffman and Gelman 2014), for each kind of move."""
@@ -28,29 +26,36 @@ def _power(matrix: np.ndarray, exponent: float) -> np.ndarray:
     return np.asarray(vectors * np.maximum(values, 1e-12) ** exponent @ vectors.T)
 
 
-def _covariance(rows: np.ndarray, prior_draws: float) -> np.ndarray:
+def _covariance(rows: np.ndarray, prior: np.ndarray, prior_draws: float) -> np.ndarray:
     centred = rows - rows.mean(0)
-    return np.asarray(
-        (centred.T @ centred + prior_draws * np.eye(rows.shape[1])) / (len(rows) + prior_draws)
-    )
+    return np.asarray((centred.T @ centred + prior_draws * prior) / (len(rows) + prior_draws))
 
 
-def renewed_metric(
-    metric: Metric, x: np.ndarray, grad_x: np.ndarray | None
-) -> tuple[Metric, float]:
-    """A new metric from whitened draws of all chains, and the widest SD that remains under it.
-
-    With gradients it is the geometric mean of the draws' covariance and the gradients' inverse
-    covariance (Seyboldt, Carlson and Carpenter's Fisher divergence criterion). That is exact
-    for a normal posterior, however few the draws.
-    """
+def from_draws(x: np.ndarray) -> np.ndarray:
+    """The factor that whitens these draws further."""
     size = x.shape[1]
-    draws = covariance = _covariance(x, 5 + size / 4)
-    if grad_x is not None:
-        half = _power(_covariance(grad_x, 5 + size / 4), 0.5)
-        inverse = np.linalg.inv(half)
-        covariance = inverse @ _power(half @ draws @ half, 0.5) @ inverse
-    cholesky = np.linalg.cholesky(covariance)
-    remaining = np.linalg.solve(cholesky, np.linalg.solve(cholesky, draws).T)
-    reach = float(np.clip(np.sqrt(np.linalg.eigvalsh(remaining)[-1]), 1, 4))
-    return Metric(metric.centre + metric.cholesky @ x.mean(0), metric.cholesky @ cholesky), reach
+    return np.linalg.cholesky(_covariance(x, np.eye(size), 5 + size / 4))
+
+
+def from_curvature(
+    x: np.ndarray, grad_x: np.ndarray, curvature: np.ndarray, holds_z: bool
+) -> tuple[np.ndarray, float]:
+    """The factor that whitens these draws further, and the widest SD that then remains.
+
+    It gives the geometric mean of the draws' covariance and the inverse curvature (Seyboldt,
+    Carlson and Carpenter's Fisher divergence criterion). With z held, the curvature alone shows
+    how far theta can move.
+    """
+    count, size = x.shape
+    values, vectors = np.linalg.eigh(curvature)
+    curvature = vectors * np.maximum(abs(values), 0.1) @ vectors.T
+    # The gradients' covariance is the mean curvature too. One at a wall would swamp the rest.
+    lengths = np.linalg.norm(grad_x, axis=1, keepdims=True)
+    tame = grad_x / np.maximum(1, lengths / (3 * np.median(lengths) + 1e-9))
+    factor = _power(_covariance(tame, curvature, 10 * size), -0.5)
+    if holds_z:
+        return factor, 1.0
+    widths, axes = np.linalg.eigh(_covariance(np.linalg.solve(factor, x.T).T, np.eye(size), 5))
+    # Noise alone would give variances up to this (Marchenko and Pastur).
+    widths = np.maximum(widths / (1 + 0.7 * (size / count) ** 0.5) ** 2, 1) ** 0.25
+    return factor @ (axes * widths), float(min(widths.max(), 4))

@@ -1,73 +1,130 @@
-"""Each subject's site, by which the transport takes in their events and their other markers.
+"""What is learned about each subject: the site by which the transport takes in their events and
+their other markers, and how they are best moved.
 
-It is fixed between stages of warm-up and frozen after it, so it is only a change of variables.
+It is fixed between stages of warm-up and frozen after it, so it changes no posterior.
 """
 
-from typing import TypeVar
-
+import jax
 import numpy as np
 
-from jointfit.latent.normal import Normal, approximate, cross_terms, times, transposed
+from jointfit.latent.mixture import defensive, explored
+from jointfit.latent.normal import Expansion, Normal, approximate, times, transposed
 from jointfit.latent.transport import Site
-from jointfit.likelihood.population import constrain, unconstrain
+from jointfit.likelihood.population import constrain
 from jointfit.likelihood.triangles import inverse_cholesky
-from jointfit.sampling.kernels.kernel import Kernel, Metric
+from jointfit.sampling.kernels.kernel import Kernel, Metric, side_by_side
+from jointfit.sampling.kernels.subjects import SubjectMoves
 
-K = TypeVar("K", bound=Kernel)
-
-
-def side_by_side(blocks: np.ndarray) -> np.ndarray:
-    """[block, ..., subject] to [..., subject]."""
-    return np.concatenate(np.asarray(blocks), -1)
-
-
-def in_blocks(kernel: Kernel, values: np.ndarray) -> np.ndarray:
-    return np.stack(np.split(values, kernel.z_shape[0], -1))
+_PROBE = 4.5  # how far out a subject's stiffness is measured, in SDs
+_USUAL_STIFFNESS = 3.0  # beyond which a subject is slowed, so that no path throws them at a wall
 
 
 def approximation_at(kernel: Kernel, metric: Metric) -> Normal:
     """The transport's own, at the metric's centre. b is linear in z, so unit steps reveal it."""
-    x, zeros = np.zeros(len(metric.centre)), np.zeros(kernel.z_shape)
-    steps = np.vstack([np.zeros(kernel.form.effects), np.eye(kernel.form.effects)])
-    mean, *moved = (side_by_side(kernel.state_at(metric, x, zeros + z[:, None]).b) for z in steps)
+    x, q = np.zeros(len(metric.centre)), kernel.form.effects
+    mean, *moved = (
+        side_by_side(kernel.state_at(metric, x, kernel.in_blocks(z[:, None])).b)
+        for z in np.vstack([np.zeros(q), np.eye(q)])
+    )
     factor = np.stack(moved, 1) - mean[:, None]
     inverse = inverse_cholesky(times(factor, transposed(factor)))
     precision = times(transposed(inverse), inverse)
     return Normal(precision, times(precision, mean))
 
 
-def recentred(
-    kernel: K, metric: Metric, old: Site, steps: int, crossed: bool = True
-) -> tuple[K, Site]:
-    """The kernel with sites that suit the metric's centre, and those sites."""
-    frozen, form, x = kernel.layout.frozen, kernel.form, np.zeros(len(metric.centre))
-    if not form.effects:
-        return kernel, old
-    values = constrain(form, frozen.coordinates, metric.centre).values
-    anchor = np.tile(values[: form.scalars], (len(old.anchor), 1))
-    linear = old.linear + np.einsum("bc,bcin->bin", anchor - old.anchor, old.cross)
-    site = Normal(side_by_side(old.precision), side_by_side(linear))
-    exact = approximation_at(kernel, metric).plus(site, -1)
+def z_of(kernel: Kernel, metric: Metric, x: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Invert the transport."""
+    if not kernel.form.effects:
+        return b
+    normal = approximation_at(kernel, metric._replace(centre=metric.theta(x)))
+    mean, factor = normal.moments()
+    gap = side_by_side(b) - mean
+    return kernel.in_blocks(times(transposed(factor), times(normal.precision, gap)))
 
-    def packed(own: Normal, cross: np.ndarray = old.cross) -> Site:
-        return Site(in_blocks(kernel, own.precision), in_blocks(kernel, own.linear), cross, anchor)
 
-    site = approximate(
-        exact, site, lambda own: kernel.with_target(site=packed(own)).expansion(metric, x), steps
-    )
-    new = packed(site)
-    if crossed:
-        kernel, sizes = (
-            kernel.with_target(site=new),
-            1e-4 * np.array([p.scale for p in frozen.parameters[: form.scalars]]),
-        )
-        nudged = values + np.pad(np.diag(sizes), ((1, 0), (0, form.size - form.scalars)))
-        slopes = [
-            kernel.expansion(metric, own)[0]
-            for own in metric.whiten(unconstrain(form, frozen.coordinates, nudged))
-        ]
-        new = packed(
-            site,
-            old.cross + in_blocks(kernel, cross_terms(exact.plus(site), np.array(slopes), sizes)),
-        )
-    return kernel.with_target(site=new), new
+class Centring:
+    """A kernel's subjects, at a metric's centre."""
+
+    def __init__(self, kernel: Kernel, metric: Metric) -> None:
+        frozen, old = kernel.layout.frozen, kernel.site
+        self.kernel, self.metric, self.x = kernel, metric, np.zeros(len(metric.centre))
+        self.cross, self.position = old.cross, old.position
+        self.anchor = constrain(frozen.form, frozen.coordinates, metric.centre).values[old.position]
+        linear = old.linear + np.einsum("bc,bcin->bin", self.anchor - old.anchor, old.cross)
+        self.site = Normal(side_by_side(old.precision), side_by_side(linear))
+        self.exact = approximation_at(kernel, metric).plus(self.site, -1)
+
+    def packed(self, site: Normal) -> Site:
+        return Site(*map(self.kernel.in_blocks, site), self.cross, self.anchor, self.position)
+
+    def expand(self, site: Normal) -> Expansion:
+        return self.kernel.with_target(site=self.packed(site)).expansion(self.metric, self.x)
+
+    def improve(self, steps: int) -> None:
+        self.site = approximate(self.exact, self.site, self.expand, steps)
+        self.kernel = self.kernel.with_target(site=self.packed(self.site))
+
+    def follow_parameters(self) -> None:
+        """Make the sites move with the parameters as the modes do, by Newton's rule."""
+        kernel, metric, frozen = self.kernel, self.metric, self.kernel.layout.frozen
+        q, position = frozen.form.effects, self.position[0]
+        if not len(position):
+            return
+        kernel = kernel.with_target(site=self.packed(self.site)._replace(cross=0 * self.cross))
+        # For each of these values, the shortest move in x that changes it alone by 1.
+        near = constrain(frozen.form, frozen.coordinates, metric.theta(1e-6 * np.eye(len(self.x))))
+        jacobian = (near.values[:, position] - self.anchor[0]) / 1e-6
+        sds = np.linalg.norm(jacobian, axis=0)
+        moves = np.linalg.pinv(jacobian / sds, 1e-7) / sds[:, None]
+        lengths, zero = np.linalg.norm(moves, axis=1), np.zeros((q, 1))
+        here = kernel.slope(metric, self.x, zero)
+
+        def response(x: np.ndarray, z: np.ndarray) -> np.ndarray:
+            with np.errstate(all="ignore"):
+                change = kernel.slope(metric, kernel.nudge * x, kernel.nudge * z) - here
+            return np.nan_to_num(change / kernel.nudge, posinf=0, neginf=0)
+
+        in_z = np.array([response(self.x, axis[:, None]) for axis in np.eye(q)])
+        in_x = np.array([response(x, zero) for x in moves / lengths[:, None]])
+        curvature, axes = np.linalg.eigh(-(in_z + transposed(in_z)).T / 2)
+        total = self.exact.plus(self.site)
+        inverse = (axes / np.maximum(abs(curvature), 0.7)[:, None] @ axes.mT).T
+        to_linear = times(times(total.precision, total.moments()[1]), inverse)
+        change = np.einsum("ijn,cjn,c->cin", to_linear, in_x, lengths)
+        self.cross = kernel.in_blocks(change)
+        self.kernel = kernel.with_target(site=self.packed(self.site))
+
+    def moves(self) -> SubjectMoves:
+        kernel, (pace, mixture) = self.kernel, self.kernel.whole_moves
+        if pace is not None:
+            axes = defensive(self.exact, self.site).factors[0].swapaxes(0, 1)[:2]
+            with np.errstate(all="ignore"):
+                forces = [kernel.slope(self.metric, self.x, _PROBE * z) for z in (*axes, *-axes)]
+                stiffness = np.linalg.norm(forces, axis=1).max(0) / _PROBE
+                pace = np.nan_to_num(np.minimum(1, np.sqrt(_USUAL_STIFFNESS / stiffness)))
+        if mixture is not None:
+            mixture, irregular = explored(self.exact, self.site, self.expand, self._log_density)
+            pace = None if pace is None else pace * ~irregular
+        return jax.tree.map(
+            kernel.in_blocks, SubjectMoves(pace if pace is None else pace[None], mixture)
+        )  # type: ignore[no-any-return]
+
+    def _log_density(self, z: np.ndarray, members: np.ndarray) -> np.ndarray:
+        whole, found = np.zeros(self.site.linear.shape), []
+        for point in z:
+            whole[:, members] = point
+            own = self.kernel.state_at(self.metric, self.x, self.kernel.in_blocks(whole)).own
+            found.append(np.ravel(own)[members])
+        return np.array(found)
+
+
+def recentred(kernel: Kernel, metric: Metric, steps: int, wholly: bool = True) -> Kernel:
+    """With sites that suit the metric's centre, and if `wholly`, their cross terms and moves."""
+    if not kernel.form.effects:
+        return kernel
+    centring = Centring(kernel, metric)
+    centring.improve(steps)
+    if not wholly:
+        return centring.kernel
+    centring.follow_parameters()
+    return centring.kernel.with_moves(centring.moves())

@@ -11,6 +11,7 @@ from jointfit.errors import listing
 
 MOST_R_HAT = 1.01
 LEAST_ESS = 400
+MOST_SUBJECT_R_HAT = 1.1  # it is the largest of up to millions, so chance takes it further
 
 
 class Diagnostics(NamedTuple):

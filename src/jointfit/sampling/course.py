@@ -5,7 +5,7 @@ import json
 import zipfile
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,14 +13,24 @@ import numpy as np
 from jointfit.arrays.layout import Layout
 from jointfit.errors import InputError
 from jointfit.files import replacing
+from jointfit.latent.mixture import Mixture
 from jointfit.latent.transport import Site
 from jointfit.quadrature.time import Rule
 from jointfit.sampling.chain import Chain
 from jointfit.sampling.kernels.kernel import Info, Metric, State, Tuning
+from jointfit.sampling.kernels.subjects import SubjectMoves
 from jointfit.sampling.settings import Settings
 
 _FORMAT = 3
 _COUNTERS = ("seed", "stages", "stage", "goal", "until", "caution", "adaptations", "seconds")
+
+
+class Learned(NamedTuple):
+    """What warm-up has given the kernel."""
+
+    site: Site
+    moves: SubjectMoves
+    is_single: bool
 
 
 @dataclass
@@ -30,7 +40,6 @@ class Course:
     tuning: Tuning
     chains: list[Chain]
     stages: list[int]  # the lengths of the current warm-up's stages
-    site: Site
     stage: int = 0  # the next one
     goal: int = 0  # kept draws for each chain; 0 until sampling begins
     until: int = 0  # the end of the current round
@@ -71,13 +80,16 @@ def identity(layout: Layout, settings: Settings) -> dict[str, str]:
     }
 
 
-def save(course: Course, expected: dict[str, str], path: Path) -> None:
+def save(course: Course, learned: Learned, expected: dict[str, str], path: Path) -> None:
     arrays = {
         "centre": course.tuning.metric.centre,
         "cholesky": course.tuning.metric.cholesky,
         "step": course.tuning.step,
     }
-    arrays |= {f"site/{name}": part for name, part in course.site._asdict().items()}
+    arrays |= {f"site/{name}": part for name, part in learned.site._asdict().items()}
+    pace, mixture = learned.moves
+    arrays |= {} if pace is None else {"pace": pace}
+    arrays |= {f"mixture/{k}": part for k, part in enumerate(mixture or ())}
     chains = []
     for c, chain in enumerate(course.chains):
         kept = chain.kept
@@ -99,6 +111,7 @@ def save(course: Course, expected: dict[str, str], path: Path) -> None:
     notes |= {
         "identity": expected,
         "rule": asdict(course.rule),
+        "is_single": learned.is_single,
         "reach": course.tuning.reach,
         "chains": chains,
     }
@@ -106,7 +119,7 @@ def save(course: Course, expected: dict[str, str], path: Path) -> None:
         np.savez(file, allow_pickle=False, notes=json.dumps(notes), **arrays)
 
 
-def load(path: Path, expected: dict[str, str], seed: int | None) -> Course:
+def load(path: Path, expected: dict[str, str], seed: int | None) -> tuple[Course, Learned]:
     remedy = "Delete it to start again, or name another checkpoint."
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
@@ -121,13 +134,16 @@ def load(path: Path, expected: dict[str, str], seed: int | None) -> Course:
                 Metric(arrays["centre"], arrays["cholesky"]), arrays["step"], notes["reach"]
             )
             chains = [_chain(arrays, c, *own) for c, own in enumerate(notes["chains"])]
-            return Course(
-                rule=Rule(**notes["rule"]),
-                tuning=tuning,
-                chains=chains,
-                site=Site(*(arrays[f"site/{name}"] for name in Site._fields)),
-                **{name: notes[name] for name in _COUNTERS},
+            mixture = [arrays[name] for name in arrays if name.startswith("mixture/")]
+            learned = Learned(
+                Site(*(arrays[f"site/{name}"] for name in Site._fields)),
+                SubjectMoves(arrays.get("pace"), Mixture(*mixture) if mixture else None),
+                notes["is_single"],
             )
+            counters = {name: notes[name] for name in _COUNTERS}
+            return Course(
+                rule=Rule(**notes["rule"]), tuning=tuning, chains=chains, **counters
+            ), learned
     except InputError:
         raise
     except (OSError, EOFError, LookupError, TypeError, ValueError, zipfile.BadZipFile) as error:

@@ -60,6 +60,15 @@ def effects_of(chains: Sequence[Chain], layout: Layout) -> Effects:
     return Effects(mean, sd, whole, position)
 
 
+def subjects_r_hat(chains: Sequence[Chain], layout: Layout) -> np.ndarray:
+    """The largest of each one's random effects. One stuck subject hardly shows in theta."""
+    counts = np.array([chain.kept.count for chain in chains])[:, None, None, None]
+    means = np.array([chain.kept.sums for chain in chains]) / counts
+    within = (np.array([chain.kept.squares for chain in chains]) / counts - means**2).mean(0)
+    ratio = means.var(0, ddof=1) / np.maximum(within, 1e-300)
+    return np.asarray(np.sqrt(1 + layout.blocks.unpack(ratio).max(0, initial=0)))
+
+
 def statistics(draws: Info, has_energy: bool) -> dict[str, np.ndarray]:
     return {
         "lp": draws.log_density,

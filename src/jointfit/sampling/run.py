@@ -15,7 +15,7 @@ from jointfit.errors import INTERRUPTED, InputError
 from jointfit.learning.pilot import Pilot
 from jointfit.sampling import outcome
 from jointfit.sampling.accuracy import TOLERANCE, Error
-from jointfit.sampling.convergence import Diagnostics
+from jointfit.sampling.convergence import MOST_SUBJECT_R_HAT, Diagnostics
 from jointfit.sampling.course import Course
 from jointfit.sampling.kernels.hmc import HMC
 from jointfit.sampling.kernels.kernel import Kernel
@@ -26,7 +26,7 @@ from jointfit.sampling.running import Run
 from jointfit.sampling.sample import Interrupted, Sample
 from jointfit.sampling.settings import Settings
 from jointfit.sampling.start import rough_metric, rough_values
-from jointfit.sampling.stopping import keep_draws, kept_values
+from jointfit.sampling.stopping import SLOW, keep_draws, kept_values
 from jointfit.sampling.target import build_target
 from jointfit.sampling.warm_up import begin, learn_from_draws, warm_up
 from jointfit.structure.model import FrozenModel
@@ -65,20 +65,22 @@ def _kernel_type(name: str) -> type[Kernel]:
 
 
 def _prepare(run: Run, values: np.ndarray) -> None:
-    layout, settings, resumed = run.layout, run.settings, run.resumed()
+    layout, settings, (resumed, learned) = run.layout, run.settings, run.resumed() or (None, None)
     with run.timed("arrays"):
         rule = resumed.rule if resumed else layout.initial_rule(settings.quadrature, settings.nodes)
         require_memory(layout, rule, settings, outcome.room_for_whole_draws(layout))
-        target = build_target(layout, rule, values)
-        site = resumed.site if resumed else target.site
-        run.kernel = _kernel_type(settings.sampler)(layout, target._replace(site=site))
-        del target
+        kernel = _kernel_type(settings.sampler)(layout, build_target(layout, rule, values))
+        if learned:
+            kernel = kernel.with_target(site=learned.site).with_moves(learned.moves)
+            if isinstance(kernel, HMC) and not learned.is_single:
+                kernel = kernel.in_double_precision()
+        run.kernel = kernel
     metric = rough_metric(layout.frozen, layout.study, values)
     with run.timed("compile"):
         run.progress.say("Compiling the model...")
-        run.kernel.state_at(metric, np.zeros(len(values)), np.zeros(run.kernel.z_shape))
+        kernel.state_at(metric, np.zeros(len(values)), np.zeros(kernel.z_shape))
     with run.timed("warm-up"):
-        run.course = _verified(run, resumed) if resumed else begin(run, metric, rule, site)
+        run.course = _verified(run, resumed) if resumed else begin(run, metric, rule)
     run.course.seconds = run.seconds
 
 
@@ -105,7 +107,7 @@ def _complete(run: Run) -> Sample:
         try:
             with run.timed("sampling"):
                 if (reason := keep_draws(run, may_adapt)) is None:
-                    error, better = run.auditor.assess(course.rule, run.paired(100))
+                    error, better = run.auditor.assess(course.rule, run.paired())
                     if not may_adapt or run.settings.nodes or better == course.rule:
                         return _result(run, error, [])
                     reason = f"a quadrature error of {max(error):.3f}"
@@ -113,11 +115,15 @@ def _complete(run: Run) -> Sample:
             if min(c.kept.count for c in course.chains) < _FEWEST_WORTH_KEEPING or not course.until:
                 raise
             run.save(now=True)
-            error = run.auditor.assess(course.rule, run.paired(100))[0]
+            error = run.auditor.assess(course.rule, run.paired())[0]
             raise Interrupted(_result(run, error, [INTERRUPTED])) from None
         run.progress.say(f"Adapting again, after {reason}.")
         course.adaptations.append(reason)
         with run.timed("warm-up"):
+            if reason == SLOW and run.kernel.holds_z:
+                run.kernel = run.kernel.with_moves(
+                    run.kernel.whole_moves._replace(pace=run.layout.blocks.real[:, None] * 1.0)
+                )
             learn_from_draws(run, refine=True)
         last = run.kernel.stages[-1]
         course.stages, course.stage, course.goal = [last, 2 * last], 0, 0
@@ -129,7 +135,14 @@ def _result(run: Run, error: Error, faults: list[str]) -> Sample:
         faults.append(f"{draws.diverging.sum()} transition(s) diverged")
     if not error.within():
         faults.append(f"the quadrature's error is {max(error):.3g}, over {TOLERANCE}")
+    r_hat = outcome.subjects_r_hat(course.chains, run.layout)
+    if not r_hat.max(initial=1) <= MOST_SUBJECT_R_HAT:
+        faults.append(
+            f"the chains disagree on the random effects of {(r_hat > MOST_SUBJECT_R_HAT).sum()} "
+            f"subject(s), with R-hat up to {r_hat.max():.2f}"
+        )
     record = {
+        "subjects_r_hat": r_hat.max(initial=1),
         "faults": faults,
         "settings": asdict(run.settings) | {"seed": course.seed},
         "rule": asdict(course.rule),

@@ -17,7 +17,7 @@ from jointfit.sampling import course as checkpoints
 from jointfit.sampling import outcome
 from jointfit.sampling.accuracy import Auditor, Paired
 from jointfit.sampling.chain import Chain, Kept
-from jointfit.sampling.course import Course
+from jointfit.sampling.course import Course, Learned
 from jointfit.sampling.kernels.kernel import Kernel
 from jointfit.sampling.progress import Progress
 from jointfit.sampling.settings import Settings
@@ -42,7 +42,7 @@ class Run:
         self.checkpoint, self.saved_at, self.auditor = checkpoint, time.monotonic(), Auditor(layout)
         self.seconds: dict[str, float] = {}
 
-    def resumed(self) -> Course | None:
+    def resumed(self) -> tuple[Course, Learned] | None:
         if self.checkpoint is None or not self.checkpoint.exists():
             return None
         return checkpoints.load(self.checkpoint, self._identity, self.settings.seed)
@@ -51,11 +51,15 @@ class Run:
     def _identity(self) -> dict[str, str]:
         return checkpoints.identity(self.layout, self.settings)
 
+    def _learned(self) -> Learned:
+        kernel = self.kernel
+        return Learned(kernel.site, kernel.whole_moves, getattr(kernel, "is_single", True))
+
     def save(self, now: bool = False) -> None:
         due = now or time.monotonic() - self.saved_at >= CHECKPOINT_SECONDS
         if due and self.checkpoint is not None and jax.process_index() == 0:
             try:
-                checkpoints.save(self.course, self._identity, self.checkpoint)
+                checkpoints.save(self.course, self._learned(), self._identity, self.checkpoint)
             except OSError as error:  # the draws in memory are worth more than their copy
                 self.progress.say(f"No checkpoint could be written: {error.strerror}.")
             self.saved_at = time.monotonic()
@@ -93,7 +97,8 @@ class Run:
             self.course.tuning.metric.theta(outcome.common_draws(self.course.chains).x)
         )
 
-    def paired(self, most: int, skipped: int = 0) -> Paired:
+    def paired(self, skipped: int = 0) -> Paired:
+        most = 16 if self.layout.is_large else 48
         position, b = outcome.whole_draws(self.course.chains, most, skipped)
         theta = self.theta().reshape(-1, self.kernel.form.size)[position]
         return Paired(theta, b, self.course.tuning.metric.cholesky)

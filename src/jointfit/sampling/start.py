@@ -4,10 +4,10 @@ import numpy as np
 
 from jointfit.data.study import Study
 from jointfit.errors import InputError
-from jointfit.latent.transport import Site
 from jointfit.learning.pilot import Pilot
 from jointfit.likelihood.population import unconstrain
 from jointfit.sampling.centring import recentred
+from jointfit.sampling.kernels.hmc import HMC
 from jointfit.sampling.kernels.kernel import Kernel, Metric, State
 from jointfit.structure.model import FrozenModel
 
@@ -40,6 +40,15 @@ def rough_metric(frozen: FrozenModel, study: Study, values: np.ndarray) -> Metri
     return Metric(unconstrain(frozen.form, frozen.coordinates, values), np.diag(sd))
 
 
+def curvature(kernel: Kernel, metric: Metric, x: np.ndarray, z: np.ndarray) -> np.ndarray:
+    """Minus the log density's Hessian in x, by differences of its gradient."""
+    steps = kernel.nudge * np.eye(len(x) + 1, len(x), -1)
+    here, *moved = (kernel.gradient(metric, x + step, z)[0] for step in steps)
+    with np.errstate(all="ignore"):
+        change = np.nan_to_num((here - moved) / kernel.nudge, posinf=0, neginf=0)
+    return np.asarray((change + change.T) / 2)
+
+
 def mode_and_curvature(kernel: Kernel, rough: Metric, z: np.ndarray | None = None) -> Metric:
     """Damped Newton steps in theta, with z held fixed, by default at 0.
 
@@ -47,35 +56,30 @@ def mode_and_curvature(kernel: Kernel, rough: Metric, z: np.ndarray | None = Non
     """
     z, size = np.zeros(kernel.z_shape) if z is None else z, len(rough.centre)
 
-    def evaluate(x: np.ndarray) -> tuple[float, np.ndarray]:
-        state = kernel.state_at(rough, x, z)
-        return float(state.log_density), np.asarray(state.grad_x)
+    def value_at(x: np.ndarray) -> float:
+        return float(kernel.state_at(rough, x, z).log_density)
 
     x = np.zeros(size)
-    value, gradient = evaluate(x)
+    value, gradient = value_at(x), kernel.gradient(rough, x, z)[0]
     if not np.isfinite([value, *gradient]).all():
         raise InputError(
             "The likelihood or its gradient is not finite at the starting values. "
             "Check that every function in the hazard is defined for all values of the trajectory."
         )
     for _ in range(20):
-        hessian = (
-            np.array([evaluate(x + step)[1] - gradient for step in 1e-4 * np.eye(size)]) / 1e-4
-        )
-        curvature, directions = np.linalg.eigh(
-            np.nan_to_num(-(hessian + hessian.T) / 2, posinf=0, neginf=0)
-        )
+        bends, directions = np.linalg.eigh(curvature(kernel, rough, x, z))
         # No direction is given a spread of over 2 on theta's own scale.
         floor = ((rough.cholesky @ directions) ** 2).sum(0) / 4
-        covariance = directions / np.maximum(np.abs(curvature), floor) @ directions.T
+        covariance = directions / np.maximum(np.abs(bends), floor) @ directions.T
         move = covariance @ gradient
         if move @ gradient < 0.5:
             break
         move /= max(1.0, np.abs(rough.cholesky @ move).max())
         for length in 0.5 ** np.arange(20):
-            trial = evaluate(x + length * move)
-            if trial[0] > value and np.isfinite([trial[0], *trial[1]]).all():
-                x, (value, gradient) = x + length * move, trial
+            if (trial := value_at(x + length * move)) > value and np.isfinite(
+                slope := kernel.gradient(rough, x + length * move, z)[0]
+            ).all():
+                x, value, gradient = x + length * move, trial, slope
                 break
         else:
             break
@@ -84,30 +88,40 @@ def mode_and_curvature(kernel: Kernel, rough: Metric, z: np.ndarray | None = Non
     )
 
 
-def settled(
-    kernel: Kernel, metric: Metric, site: Site, rng: np.random.Generator
-) -> tuple[Kernel, Metric, Site]:
+def settled(kernel: Kernel, metric: Metric, rng: np.random.Generator) -> tuple[Kernel, Metric]:
     """Centre the subjects and theta in turn, until theta is within reach of its posterior.
 
     The mode at z = 0 may be many SDs away. One draw of z stands in for the integral over it, with
     an error of about one SD.
     """
-    kernel, site = recentred(kernel, metric, site, 20, crossed=False)
+    kernel = recentred(_precise_enough(kernel, metric, rng), metric, 20, wholly=False)
     if not kernel.uses_gradients:
-        return kernel, metric, site
+        return kernel, metric
     metric = mode_and_curvature(kernel, metric)
     z, zero = rng.standard_normal(kernel.z_shape), np.zeros(len(metric.centre))
     for _ in range(_MOST_ROUNDS if kernel.layout.is_large else 0):
-        kernel, site = recentred(kernel, metric, site, 2)
-        state = kernel.state_at(metric, zero, z)
-        slope = np.asarray(state.grad_x)
-        if not np.isfinite([float(state.log_density), *slope]).all():
+        kernel = recentred(kernel, metric, 2)
+        slope = kernel.gradient(metric, zero, z)[0]
+        if not np.isfinite(slope).all():
             z = z / 2
         elif slope @ slope < len(slope):
             break
         else:
             metric = mode_and_curvature(kernel, metric, z)
-    return kernel, metric, site
+    return kernel, metric
+
+
+def _precise_enough(kernel: Kernel, metric: Metric, rng: np.random.Generator) -> Kernel:
+    """Single precision fails where terms nearly cancel, as raw powers of age do."""
+    if not isinstance(kernel, HMC) or not kernel.is_single:
+        return kernel
+    x, z = np.zeros(len(metric.centre)), 0.3 * rng.standard_normal(kernel.z_shape)
+    slope = kernel.gradient(metric, x, z)[0]
+    for direction in rng.standard_normal((3, len(x))):
+        up, down = (kernel.state_at(metric, h * direction, z).log_density for h in (1e-3, -1e-3))
+        if not abs((up - down) / 2e-3 - slope @ direction) < 0.05 + 1e-4 * np.linalg.norm(slope):
+            return kernel.in_double_precision()
+    return kernel
 
 
 def dispersed_start(kernel: Kernel, metric: Metric, rng: np.random.Generator) -> State:
@@ -119,10 +133,7 @@ def dispersed_start(kernel: Kernel, metric: Metric, rng: np.random.Generator) ->
     for shrink in 0.7 ** np.arange(30):
         state = kernel.state_at(metric, shrink * x, shrink * z)
         # A steep hazard can make a point thousands of times less likely than its distance suggests.
-        if (
-            np.sum(state.log_density) > centre - 2 * (x @ x + np.vdot(z, z))
-            and np.isfinite(state.grad_x).all()
-        ):
+        if np.sum(state.log_density) > centre - 2 * (x @ x + np.vdot(z, z)):
             return state
     raise InputError(
         "No starting point with a finite likelihood was found. Check the hazard's functions."

@@ -5,10 +5,11 @@ import numpy as np
 from jointfit.likelihood.population import constrain
 from jointfit.sampling import outcome
 from jointfit.sampling.chain import draw
-from jointfit.sampling.convergence import LEAST_ESS, Diagnostics
+from jointfit.sampling.convergence import LEAST_ESS, MOST_SUBJECT_R_HAT, Diagnostics
 from jointfit.sampling.running import Run
 
 _FIRST_DRAWS = 500
+SLOW = "slow mixing"
 
 
 def kept_values(run: Run) -> np.ndarray:
@@ -29,12 +30,15 @@ def keep_draws(run: Run, may_adapt: bool) -> str | None:
         goal = course.goal
         if settings.draws or goal >= settings.max_draws:
             return None
-        if (diagnostics := Diagnostics.of(kept_values(run))).converged:
+        diagnostics = Diagnostics.of(kept_values(run))
+        mixed = outcome.subjects_r_hat(course.chains, run.layout).max() <= MOST_SUBJECT_R_HAT
+        if diagnostics.converged and mixed:
             return None
         needed = goal * 1.2 * LEAST_ESS / max(diagnostics.least_ess.min(), 1)
         slow = needed > settings.max_draws / 2 and goal >= 2 * _FIRST_DRAWS
-        if may_adapt and slow and "slow mixing" not in course.adaptations:
-            return "slow mixing"
+        slow |= run.kernel.holds_z and needed > 5 * _FIRST_DRAWS
+        if may_adapt and slow and SLOW not in course.adaptations:
+            return SLOW
         course.goal = min(int(np.clip(needed, 1.5 * goal, 3 * goal)), settings.max_draws)
 
 

@@ -1,6 +1,6 @@
 """The log posterior of (theta, z), as a sum over blocks of subjects."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ import numpy as np
 
 from jointfit.arrays.devices import Placement
 from jointfit.arrays.layout import Layout
-from jointfit.catalog.backend import Array
+from jointfit.catalog.backend import Array, stored
 from jointfit.latent.transport import Site, transported
 from jointfit.likelihood.entry import Entry, entry_arrays, log_entry_probability
 from jointfit.likelihood.population import Population, population_terms
@@ -16,6 +16,8 @@ from jointfit.likelihood.target import Block, block_arrays
 from jointfit.quadrature.time import Rule
 from jointfit.structure.coordinates import Coordinates
 from jointfit.structure.form import Form
+
+T = TypeVar("T")
 
 
 class Program(NamedTuple):
@@ -37,9 +39,13 @@ class Target(NamedTuple):
 def build_target(layout: Layout, rule: Rule, values: np.ndarray) -> Target:
     """With no site yet."""
     form, (count, size) = layout.frozen.form, layout.blocks.real.shape
-    shapes = [(form.effects, form.effects, size), (form.effects, size)]
-    shapes += [(form.scalars, form.effects, size), (form.scalars,)]
-    site = Site(*(np.zeros((count, *shape)) for shape in shapes))
+    # In a cohort, a subject follows only those parameters that move them most.
+    loose = [k for m in form.markers if not m.conjugate for k in form.predictor(m.name).fixed]
+    loose += [k for k, p in enumerate(layout.frozen.parameters) if p.kind == "association"]
+    crossed = np.array(loose if layout.is_large else range(form.scalars), int)
+    each = (form.effects, size)
+    shapes = [(form.effects, *each), each, (len(crossed), *each), (len(crossed),)]
+    site = Site(*(np.zeros((count, *shape)) for shape in shapes), np.tile(crossed, (count, 1)))
     return Target(
         layout.frozen.coordinates,
         block_arrays(layout, rule, values),
@@ -70,39 +76,30 @@ def log_density(
     return own, prior + constant.sum() - log_divisor(program, population, target.entry), b
 
 
-def value_and_gradient(
-    program: Program, target: Target, theta: Array, z: Array
-) -> tuple[Array, Array, Array, Array]:
-    """The log density, its gradients in theta and z, and the random effects.
+def gradient(program: Program, target: Target, theta: Array, z: Array) -> tuple[Array, Array]:
+    """Of the log density, in theta and in z. It is in the precision of the target's arrays.
 
     Each block is differentiated inside the loop, while its arrays are still in the cache.
     """
     form, placement = program[:2]
-    (population, prior), backward = jax.vjp(
-        lambda x: population_terms(form, target.coordinates, x), theta
-    )
+    (exact, _), backward = jax.vjp(lambda x: population_terms(form, target.coordinates, x), theta)
 
-    def of_block(population: Population, z: Array, block: Block, site: Site) -> tuple[Array, Array]:
-        own, constant, subjects = transported(form, population, block, site, z)
-        return own.sum() + constant.sum(), subjects.effects
+    def of_block(population: Population, z: Array, block: Block, site: Site) -> Array:
+        own, constant, _ = transported(form, population, block, site, z)
+        return own.sum() + constant.sum()
 
-    dtype, exact = target.site.linear.dtype, population
-    population, z = jax.tree.map(lambda x: x.astype(dtype), (population, z))
-    differentiated = jax.value_and_grad(of_block, (0, 1), has_aux=True)
-    (values, b), (grads, grad_z) = placement.map(
+    population, z = stored(jax.tree.map(lambda x: x.astype(target.site.linear.dtype), (exact, z)))
+    differentiated = jax.grad(of_block, (0, 1))
+    grads, grad_z = placement.map(
         lambda inputs: differentiated(population, *inputs), (z, target.blocks, target.site)
     )
-    value, grads = prior + values.sum(), jax.tree.map(lambda x: x.sum(0), grads)
+    grads = jax.tree.map(lambda x: x.astype(float).sum(0), grads)
     if target.entry is not None:
-        divisor = jax.value_and_grad(lambda given, own: log_entry_probability(form, given, own))
-        logs, more = placement.map(lambda own: divisor(population, own), target.entry)
-        value, grads = value - logs.sum(), jax.tree.map(lambda a, b: a - b.sum(0), grads, more)
-    grads = jax.tree.map(lambda x, like: x.astype(like.dtype), grads, exact)
-    return value, backward((grads, jnp.ones(())))[0], grad_z, b
+        divisor = jax.grad(lambda given, own: log_entry_probability(form, given, own))
+        more = placement.map(lambda own: divisor(population, own), target.entry)
+        grads = jax.tree.map(lambda a, b: a - b.astype(float).sum(0), grads, more)
+    return backward((grads, jnp.ones(())))[0], grad_z.astype(float)
 
 
-def single_precision(target: Target) -> Target:
-    def cast(x: Array) -> Array:
-        return x.astype("float32") if x.dtype == float else x
-
-    return Target(target.coordinates, *jax.tree.map(cast, target[1:]))
+def single_precision(arrays: T) -> T:
+    return jax.tree.map(lambda x: x.astype("float32") if x.dtype == float else x, arrays)  # type: ignore[no-any-return]

@@ -7,40 +7,39 @@ import numpy as np
 
 from jointfit.arrays.spans import at_risk
 from jointfit.errors import InputError
-from jointfit.latent.transport import Site
 from jointfit.likelihood.entry import entry_arrays
 from jointfit.quadrature.time import Rule
 from jointfit.sampling import outcome
-from jointfit.sampling.adaptation import renewed_metric
-from jointfit.sampling.centring import recentred
+from jointfit.sampling.adaptation import from_curvature, from_draws
+from jointfit.sampling.centring import recentred, z_of
 from jointfit.sampling.chain import Chain, adapt
 from jointfit.sampling.course import Course
 from jointfit.sampling.kernels.kernel import Metric, Tuning
 from jointfit.sampling.running import Run
-from jointfit.sampling.start import dispersed_start, settled
+from jointfit.sampling.start import curvature, dispersed_start, settled
 
-_SETTLED_STAGES = (15, 30, 40, 30)  # of a warm-up that starts inside the posterior
+_SETTLED_STAGES = (10, 25, 25, 20)  # of a warm-up that starts inside the posterior
 _STRONG_SELECTION = (
     "Survival to entry depends sharply on the random effects, so it needs a much finer integral "
     "and the fit will be slow. Check the marker's model, and any visits kept after the event."
 )
 
 
-def begin(run: Run, metric: Metric, rule: Rule, site: Site) -> Course:
+def begin(run: Run, metric: Metric, rule: Rule) -> Course:
     seed = run.settings.seed
     if seed is None:
         if jax.process_count() > 1:
             raise InputError("Give every process the same seed.")
         seed = secrets.randbits(31)
     shared = np.random.default_rng(seed)
-    run.kernel, metric, site = settled(run.kernel, metric, site, shared)
+    run.kernel, metric = settled(run.kernel, metric, shared)
     inside = run.layout.is_large and run.kernel.uses_gradients
     stages = list(_SETTLED_STAGES if inside else run.kernel.stages)
     chains = [
         Chain(dispersed_start(run.kernel, metric, rng), rng)
         for rng in shared.spawn(run.settings.chains)
     ]
-    return Course(seed, rule, Tuning(metric, run.kernel.initial_step), chains, stages, site)
+    return Course(seed, rule, Tuning(metric, run.kernel.initial_step), chains, stages)
 
 
 def warm_up(run: Run) -> None:
@@ -67,16 +66,22 @@ def learn_from_draws(run: Run, refine: bool) -> None:
         part[:, skipped:].reshape(-1, len(old.centre))
         for part in outcome.common_draws(course.chains)[:2]
     )
-    metric, reach = renewed_metric(old, x, grad_x if run.kernel.uses_gradients else None)
     if refine and run.settings.nodes is None:
-        _use_rule(run, run.auditor.good_rule(course.rule, run.paired(40, skipped)))
-    run.kernel, course.site = recentred(run.kernel, metric, course.site, 3)
-    # Much of the reach is the noise in a largest eigenvalue, and paths that are too long stop the
-    # tails from mixing.
-    reach = max(1.0, reach / (1 + 0.7 * (x.shape[1] / len(x)) ** 0.5))
-    for chain in course.chains:
-        own = metric.whiten(old.theta(np.asarray(chain.state.x)))
-        chain.state = run.kernel.state_at(metric, own, chain.state.z)
+        _use_rule(run, run.auditor.good_rule(course.rule, run.paired(skipped)))
+    metric = old._replace(centre=old.theta(x.mean(0)))
+    kernel = run.kernel = recentred(run.kernel, metric, 3)
+    points = [
+        (own, z_of(kernel, metric, own, chain.state.b))
+        for chain in course.chains
+        for own in [np.asarray(chain.state.x) - x.mean(0)]
+    ]
+    factor, reach = from_draws(x), 1.0
+    if kernel.uses_gradients:
+        hessians = run.pool.map(lambda point: curvature(kernel, metric, *point), points[:4])
+        factor, reach = from_curvature(x, grad_x, np.mean(list(hessians), 0), kernel.holds_z)
+    metric = metric._replace(cholesky=old.cholesky @ factor)
+    for chain, (own, z) in zip(course.chains, points, strict=True):
+        chain.state = kernel.state_at(metric, np.linalg.solve(factor, own), z)
     course.tuning = Tuning(metric, course.tuning.step, reach)
 
 

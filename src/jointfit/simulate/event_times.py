@@ -1,6 +1,7 @@
 """Event times, by inverting the model's own cumulative hazard."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ _ACCURACY = 5e-3
 _CELLS = [16 * 2**k for k in range(8)]
 _CELL_RULE = Rule("gauss", 5)
 _MOST_REDRAWS = 5000
+_SOLVING_CALLS = 0  # building their nodes costs more than NumPy's sums, so compiling gains nothing
 
 
 def draw_effects(batch: Batch, rng: np.random.Generator) -> None:
@@ -63,16 +65,8 @@ def event_times(
         return end, np.full(end.shape, NO_EVENT)
     batch = Batch(batch.frozen, batch.study, batch.values, batch.b, dense=True, calls=40)
 
-    def total(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-        with np.errstate(over="ignore", invalid="ignore"):
-            return np.asarray(
-                np.clip(
-                    np.abs(batch.cumulative(low, high, _CELL_RULE) * multipliers).sum(1),
-                    1e-300,
-                    1e300,
-                )
-            )
-
+    multipliers = np.broadcast_to(multipliers, (len(batch.frozen.hazards), len(batch.study)))
+    total = partial(_total, batch, multipliers)
     for cells in _CELLS:
         if (found := _locate(total, start, end.max(0), exponential, cells)).error <= _ACCURACY:
             break
@@ -81,17 +75,33 @@ def event_times(
             "The hazard is too steep or too rough to be integrated, so events cannot be simulated "
             "from it."
         )
-    inside = found.high > found.low
-    t = end.copy()
-    t[inside] = _solve(
-        lambda t: total(found.low, t) / (exponential - found.before), found.low, found.high, inside
-    )
+    inside, t = (found.high > found.low) & (found.low < end), end.copy()
+    if inside.any():
+        # Only those with an event need its time. Rounding their number up keeps shapes few.
+        most = int(inside.sum(1).max())
+        unit = 1 << max(most.bit_length() - 3, 0)
+        among = np.argsort(~inside, axis=1, kind="stable")[:, : -(-most // unit) * unit]
+        draw = np.arange(len(among))[:, None]
+        b = np.take_along_axis(batch.b, among[:, None], 2)
+        some = Batch(batch.frozen, batch.study, batch.values, b, True, _SOLVING_CALLS, among)
+        low, high, left, wanted = (
+            part[draw, among]
+            for part in (found.low, found.high, exponential - found.before, inside)
+        )
+        total = partial(_total, some, multipliers[:, among].swapaxes(0, 1), low)
+        t[inside] = _solve(lambda t: total(t) / left, low, high, wanted)
     has_event, t = inside & (t <= end), np.minimum(t, end)
     if len(batch.frozen.hazards) == 1:
         return t, np.where(has_event, 0, NO_EVENT)
     log_rates = batch.log_hazards(np.where(has_event, t, batch.frozen.end))
     shares = np.cumsum(np.exp(log_rates - log_rates.max(1, keepdims=True)) * multipliers, 1)
     return t, np.where(has_event, (shares < uniform[:, None] * shares[:, -1:]).sum(1), NO_EVENT)
+
+
+def _total(batch: Batch, multipliers: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore", invalid="ignore"):
+        each = np.abs(batch.cumulative(low, high, _CELL_RULE) * multipliers)
+        return np.asarray(np.clip(each.sum(1), 1e-300, 1e300))
 
 
 class _Cell(NamedTuple):

@@ -1,11 +1,12 @@
 """Replicates of the fitted study, with new random effects, under posterior draws."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
 
+from jointfit.arrays.devices import in_threads
 from jointfit.arrays.visits import one_by_one
 from jointfit.data.nonparametric import risk_table
 from jointfit.data.study import NO_EVENT, RESPONSE, Records, Rows
@@ -14,7 +15,8 @@ from jointfit.posterior.posterior import Posterior
 from jointfit.simulate.event_times import draw_effects, event_times
 from jointfit.simulate.measuring import Measuring, visits_at
 
-_SUBJECTS_AT_ONCE = 40_000
+T = TypeVar("T")
+_SUBJECTS_AT_ONCE = 600_000
 
 
 class Replicate(NamedTuple):
@@ -40,21 +42,34 @@ def censoring_times(records: Records, rng: np.random.Generator, count: int) -> n
     )
 
 
-def replicates(posterior: Posterior, count: int, rng: np.random.Generator) -> Iterator[Replicate]:
+def replicates(
+    posterior: Posterior,
+    count: int,
+    rng: np.random.Generator,
+    finish: Callable[[Replicate, np.random.Generator], T],
+) -> list[T]:
+    """`finish` of each. Batches run in threads, each with random numbers of its own."""
     frozen, study, entry = posterior.frozen, posterior.study, posterior.study.records.entry
-    values = posterior.pooled[
-        rng.choice(len(posterior.pooled), count, replace=count > len(posterior.pooled))
-    ]
-    for chunk in np.array_split(values, min(count, -(-count * len(study) // _SUBJECTS_AT_ONCE))):
-        shape = (len(chunk), len(study))
+
+    def work(job: tuple[np.ndarray, np.random.Generator]) -> list[T]:
+        (chunk, rng), shape = job, (len(job[0]), len(study))
         batch = Batch(frozen, study, chunk, np.zeros((len(chunk), frozen.form.effects, len(study))))
         draw_effects(batch, rng)
         end = censoring_times(study.records, rng, len(chunk))
         times, causes = event_times(
             batch, entry, end, rng.standard_exponential(shape), rng.uniform(size=shape)
         )
-        for time, cause, own, b in zip(times, causes, chunk, batch.b, strict=True):
-            yield Replicate(Records(entry, time, time, cause), own, b)
+        return [
+            finish(Replicate(Records(entry, time, time, cause), own, b), rng)
+            for time, cause, own, b in zip(times, causes, chunk, batch.b, strict=True)
+        ]
+
+    values = rng.choice(posterior.pooled, count, replace=count > len(posterior.pooled))
+    chunks = np.array_split(
+        values, min(count, 2 * -(-count * len(study) // (2 * _SUBJECTS_AT_ONCE)))
+    )
+    jobs = list(zip(chunks, rng.spawn(len(chunks)), strict=True))
+    return [found for some in in_threads(work, jobs) for found in some]
 
 
 def observed_records(posterior: Posterior, rng: np.random.Generator) -> Records:
@@ -103,7 +118,7 @@ def replicate_visits(
         name: np.append(kept.columns[name], values) for name, values in added.columns.items()
     }
     rows = Rows(np.append(kept.subject, added.subject), np.append(kept.time, added.time), columns)
-    rows = rows.where(np.lexsort((rows.time, rows.subject)))
+    rows = rows.where(np.argsort(rows.subject, kind="stable"))  # borrowed visits come later
     at = one_by_one(frozen.markers[k], rows, study.ids)
     rows.columns[RESPONSE] = measuring.draw(
         frozen.markers[k], at, replicate.values, replicate.b, rng

@@ -126,7 +126,7 @@ def kaplan_meier_fit(posterior: Posterior, rng: np.random.Generator) -> Iterator
         )
     observed, names = observed_records(posterior, rng), list(posterior.frozen.spec.events)
     count = _REPLICATES if len(names) <= 4 else 20 * len(names)
-    studies = [observed, *(replicate.records for replicate in replicates(posterior, count, rng))]
+    studies = [observed, *replicates(posterior, count, rng, lambda own, _: own.records)]
     for k, name in enumerate(names):
         # The grid comes from all the studies alike, so that it favours none of them.
         grid = np.quantile(

@@ -6,7 +6,7 @@ import numpy as np
 
 from jointfit.assess.checks.verdicts import Check, numerical, skipped
 from jointfit.posterior.posterior import Posterior
-from jointfit.sampling.convergence import LEAST_ESS, MOST_R_HAT, Diagnostics
+from jointfit.sampling.convergence import LEAST_ESS, MOST_R_HAT, MOST_SUBJECT_R_HAT, Diagnostics
 
 _LEAST_BFMI = 0.3
 
@@ -32,6 +32,15 @@ def mixing_checks(posterior: Posterior) -> Iterator[Check]:
             "at least",
             LEAST_ESS,
             f"The smallest, of {names[ess.argmin()]}.",
+            longer,
+        )
+    if "subjects_r_hat" in posterior.record and posterior.frozen.effects:
+        yield numerical(
+            "R-hat of the random effects",
+            posterior.record["subjects_r_hat"],
+            "at most",
+            MOST_SUBJECT_R_HAT,
+            "The largest of any subject.",
             longer,
         )
     if "energy" not in posterior.stats:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-import jax
 import numpy as np
 
 from jointfit.arrays.layout import Layout
@@ -64,6 +63,7 @@ def gradient_checks(
             target._replace(
                 blocks=target.blocks._replace(risks=_only(target.blocks.risks, chosen))
             ),
+            is_single=False,
         )
         errors = [
             _gradient_errors(kernel, Metric(theta, points.cholesky), own, chosen, rng)
@@ -86,10 +86,10 @@ def _gradient_errors(
     kernel: HMC, metric: Metric, z: np.ndarray, chosen: np.ndarray, rng: np.random.Generator
 ) -> tuple[float, float]:
     x = np.zeros(len(metric.centre))
-    state = jax.device_get(kernel.state_at(metric, x, z))
+    grad_x, grad_z = kernel.gradient(metric, x, z)
 
     def error(dx: np.ndarray, dz: np.ndarray) -> float:
-        exact, best = state.grad_x @ dx + np.vdot(state.grad_z, dz), np.inf
+        exact, best = grad_x @ dx + np.vdot(grad_z, dz), np.inf
         for step in _STEPS:
             up, down = (
                 float(kernel.state_at(metric, h * dx, z + h * dz).log_density)
@@ -101,9 +101,7 @@ def _gradient_errors(
         return float(best)
 
     # What the hazard adds to z's gradient is one direction, so that errors in it cannot cancel.
-    directions = [
-        d * chosen[:, None] for d in (state.grad_z + z, *rng.standard_normal((3, *z.shape)))
-    ]
+    directions = [d * chosen[:, None] for d in (grad_z + z, *rng.standard_normal((3, *z.shape)))]
     in_b = [error(x, d / max(np.linalg.norm(d), 1e-300)) for d in directions]
     return max(error(axis, 0 * z) for axis in np.eye(len(x))), max(in_b)
 

@@ -1,6 +1,7 @@
 """The whole table of checks, after a fit or before one."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -14,13 +15,12 @@ from jointfit.catalog.backend import float64
 from jointfit.data.study import Study
 from jointfit.errors import InputError
 from jointfit.latent.draws import evenly
-from jointfit.latent.normal import times, transposed
 from jointfit.learning.pilot import Pilot
 from jointfit.likelihood.population import constrain, unconstrain
 from jointfit.posterior.posterior import Posterior
 from jointfit.quadrature.time import Rule
 from jointfit.sampling.accuracy import Auditor, Paired
-from jointfit.sampling.centring import approximation_at, in_blocks, side_by_side
+from jointfit.sampling.centring import z_of
 from jointfit.sampling.kernels.hmc import HMC
 from jointfit.sampling.kernels.kernel import Metric
 from jointfit.sampling.kernels.metropolis import Metropolis
@@ -33,25 +33,14 @@ _GRADIENT_POINTS = 3
 _HAZARD_DRAWS = 20
 
 
-def _z_of(kernel: HMC, theta: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Invert the transport."""
-    if not kernel.form.effects:
-        return b
-    normal = approximation_at(kernel, Metric(theta, np.eye(len(theta))))
-    mean, factor = normal.moments()
-    return in_blocks(
-        kernel, times(transposed(factor), times(normal.precision, side_by_side(b) - mean))
-    )
-
-
 def _numerical(
     layout: Layout, target: Target, rule: Rule, points: Paired, sampler: str, is_posterior: bool
 ) -> Iterator[Check]:
     frozen, gradients = layout.frozen, sampler != "metropolis"
     few, some = (evenly(count, len(points.theta)) for count in (_GRADIENT_POINTS, _HAZARD_DRAWS))
-    z = np.array(
-        [_z_of(HMC(layout, target), points.theta[k], points.b[k]) for k in few if gradients]
-    )
+    kernel = HMC(layout, target, is_single=False) if gradients else None
+    metric = Metric(np.zeros(frozen.form.size), np.eye(frozen.form.size))
+    z = np.array([z_of(kernel, metric, points.theta[k], points.b[k]) for k in few if kernel])
     yield from gradient_checks(
         layout, target, points._replace(theta=points.theta[few]), z, gradients
     )
@@ -114,14 +103,10 @@ def check_model(
         layout.initial_rule(settings.quadrature, settings.nodes),
         rough_values(frozen, study, pilot),
     )
-    target, kind = (
-        build_target(layout, rule, values),
-        Metropolis if settings.sampler == "metropolis" else HMC,
-    )
+    target = build_target(layout, rule, values)
+    kind = Metropolis if settings.sampler == "metropolis" else partial(HMC, is_single=False)
     with float64():
-        kernel, metric, _ = settled(
-            kind(layout, target), rough_metric(frozen, study, values), target.site, rng
-        )
+        kernel, metric = settled(kind(layout, target), rough_metric(frozen, study, values), rng)
         x = rng.standard_normal((_HAZARD_DRAWS, frozen.form.size))
         # Well inside what the markers allow, since the events have not yet had their say.
         b = np.array(

@@ -10,8 +10,10 @@ import numpy as np
 
 from jointfit.arrays.layout import Layout
 from jointfit.catalog.backend import Array
+from jointfit.latent.mixture import Mixture
 from jointfit.latent.normal import Expansion
-from jointfit.sampling.target import Program, Target
+from jointfit.sampling.kernels.subjects import SubjectMoves
+from jointfit.sampling.target import Program, Target, log_density
 
 DIVERGENT_ENERGY = 1000.0
 
@@ -38,10 +40,27 @@ class Tuning(NamedTuple):
 class State(NamedTuple):
     x: Array
     z: Array
-    log_density: Array
-    grad_x: Array  # for the samplers that take gradients
-    grad_z: Array
+    own: Array  # [block, subject]: each one's share of the log density
+    rest: Array
     b: Array
+    grad_x: Array  # near x, for the samplers that take gradients
+    grad_z: Array
+
+    @property
+    def log_density(self) -> Array:
+        return self.own.sum() + self.rest
+
+    def moved_to(self, new: "State", subjects: Array, whole: Array) -> "State":
+        """With the shares of some subjects from another state, or the `whole` of it."""
+        each = subjects | whole
+        chosen = (whole, each[:, None], each, whole, each[:, None], whole, whole)
+        return State(*(jnp.where(*parts) for parts in zip(chosen, new, self, strict=True)))
+
+
+def state_at(program: Program, target: Target, metric: Metric, x: Array, z: Array) -> State:
+    """With no gradient."""
+    own, rest, b = log_density(program, target, metric.theta(x), z)
+    return State(x, z, jnp.where(jnp.isnan(own), -jnp.inf, own), rest, b, 0 * x, jnp.zeros(()))
 
 
 class Info(NamedTuple):
@@ -64,17 +83,22 @@ class Info(NamedTuple):
             jnp.asarray(evaluations, float),
             jnp.atleast_1d(acceptance),
         )
-        return cls(
-            state.x, state.grad_x, state.log_density.sum(), jnp.asarray(energy, float), *counted
-        )
+        return cls(state.x, state.grad_x, state.log_density, jnp.asarray(energy, float), *counted)
+
+
+def side_by_side(blocks: Array) -> np.ndarray:
+    """[block, ..., subject] to [..., subject]."""
+    return np.concatenate(np.asarray(blocks), -1)
 
 
 class Kernel:
     """A Markov kernel for one target."""
 
     uses_gradients = True
+    has_paces = False
+    nudge = 0.02  # posterior SDs, for differences. Single precision rules out much less.
     initial_step = np.array([0.3])
-    largest_step = 1.0
+    largest_step = 2.3
     # The lengths of the warm-up's stages. The metric is renewed after all but the first and last.
     stages: tuple[int, ...] = (25, 50, 60, 40)
 
@@ -84,13 +108,29 @@ class Kernel:
         shared = target.coordinates if self.placement.mesh else jax.device_put(target.coordinates)
         self.target = Target(shared, *self.placement.put(target[1:]))
         self.z_shape = (layout.blocks.count, self.form.effects, layout.blocks.size)
+        pace = None if layout.is_large or not self.has_paces else layout.blocks.real[:, None] * 1.0
+        mixture = None if layout.frozen.is_log_concave else Mixture.standard(*self.z_shape)
+        # These two are also kept whole and on the host, for warm-up and for checkpoints.
+        self.site, self.whole_moves = target.site, SubjectMoves(pace, mixture)
+        self.moves = self.placement.put(self.whole_moves)
         # How many draws one compiled call may take: their effects are all held until it returns.
         self.batch = int(np.clip(50_000 // (np.prod(self.z_shape) or 1), 1, 25))
 
     def with_target(self, **parts: Any) -> Self:
         other = copy(self)
+        other.site = parts.get("site", self.site)
         other.target = self.target._replace(**self.placement.put(parts))
         return other
+
+    def with_moves(self, moves: SubjectMoves) -> Self:
+        other = copy(self)
+        other.whole_moves, other.moves = moves, self.placement.put(moves)
+        return other
+
+    @property
+    def holds_z(self) -> bool:
+        """Whether theta moves alone, with z held."""
+        return self.has_paces and self.moves.pace is None
 
     def acceptance_target(self, caution: int) -> np.ndarray:
         """`caution` counts the adaptations that divergences have caused."""
@@ -99,9 +139,22 @@ class Kernel:
     def state_at(self, metric: Metric, x: np.ndarray, z: Array) -> State:
         raise NotImplementedError
 
+    def gradient(self, metric: Metric, x: np.ndarray, z: Array) -> tuple[np.ndarray, np.ndarray]:
+        raise NotImplementedError
+
     def expansion(self, metric: Metric, x: np.ndarray) -> Expansion:
         """Of each subject's log density in z."""
         raise NotImplementedError
+
+    def slope(self, metric: Metric, x: np.ndarray, z: np.ndarray) -> np.ndarray:
+        """Of each subject's log density, at or around z [effect, subject or 1]."""
+        raise NotImplementedError
+
+    def in_blocks(self, values: np.ndarray) -> np.ndarray:
+        """[..., subject or 1] to [block, ..., subject]."""
+        count, _, size = self.z_shape
+        whole = np.broadcast_to(values, (*values.shape[:-1], count * size))
+        return np.stack(np.split(whole, count, -1))
 
     def advance(
         self, state: State, tuning: Tuning, rng: np.random.Generator, count: int
@@ -116,10 +169,10 @@ class Kernel:
             self.advance(state, tuning, rng, count) for state, rng in zip(states, rngs, strict=True)
         ]
 
-    def normals(self, rng: np.random.Generator, count: int, *shape: int) -> np.ndarray:
-        """Noise for `count` draws, padded to a batch. NumPy's is cheaper than compiling JAX's."""
+    def noise(self, draw: Callable[..., Any], count: int, *shape: int) -> np.ndarray:
+        """For `count` draws, padded to a batch. NumPy's is cheaper than compiling JAX's."""
         noise = np.zeros((self.batch, *shape))
-        rng.standard_normal(out=noise[:count])
+        draw(out=noise[:count])
         return noise
 
 

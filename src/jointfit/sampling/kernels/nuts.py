@@ -7,18 +7,26 @@ from blackjax.mcmc import hmc, nuts
 
 from jointfit.arrays.compiling import compiled
 from jointfit.catalog.backend import Array
-from jointfit.sampling.kernels.hmc import GradientKernel, state_at
+from jointfit.sampling.kernels.hmc import GradientKernel
 from jointfit.sampling.kernels.kernel import (
     Info,
     Metric,
     State,
     Tuning,
     record_draws,
+    state_at,
     taken,
 )
-from jointfit.sampling.target import Program, Target
+from jointfit.sampling.target import Program, Target, gradient
 
-_state_at = compiled(state_at)
+
+def _with_gradient(program: Program, target: Target, metric: Metric, x: Array, z: Array) -> State:
+    grad_theta, grad_z = gradient(program, target, metric.theta(x), z)
+    state = state_at(program, target, metric, x, z)
+    return state._replace(grad_x=grad_theta @ metric.cholesky, grad_z=grad_z)
+
+
+_state_at = compiled(_with_gradient)
 
 
 @compiled
@@ -35,7 +43,7 @@ def _advance(
         return forward(position)[0]
 
     def forward(position: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-        at = state_at(program, target, metric, *position)
+        at = _with_gradient(program, target, metric, *position)
         return at.log_density, (at.grad_x, at.grad_z)
 
     log_density.defvjp(
@@ -49,7 +57,7 @@ def _advance(
         after, info = kernel(
             jax.random.wrap_key_data(key, impl="threefry2x32"), before, log_density, step, mass
         )
-        state = state_at(program, target, metric, *after.position)
+        state = _with_gradient(program, target, metric, *after.position)
         return (
             state,
             Info.of(
@@ -65,6 +73,12 @@ def _advance(
 
 
 class NUTS(GradientKernel):
+    largest_step = 1.0
+
+    def gradient(self, metric: Metric, x: np.ndarray, z: Array) -> tuple[np.ndarray, np.ndarray]:
+        state = self.state_at(metric, x, z)
+        return np.asarray(state.grad_x), np.asarray(state.grad_z)
+
     def state_at(self, metric: Metric, x: np.ndarray, z: Array) -> State:
         state: State = _state_at(self.program, self.target, metric, x, z)
         return state
