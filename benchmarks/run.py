@@ -1,146 +1,124 @@
-"""Time jointfit's command line and its peers, each as a whole process.
+"""Time default fits on the command line, each as a whole process, beside other programs.
 
-    python -m benchmarks.run [--long] [WORKLOAD ...]
-
-The measure is the smallest bulk ESS over the population parameters, per second of wall time.
-`--long` also measures the peak memory at ten times the draws. stan_jm runs where R has rstanarm.
-Two studies are not bundled: set STUDIES_FOLDER to a folder with aids_visits.csv, aids_subjects.csv,
-nafld_labs.csv.gz and nafld_subjects.csv.
+ESS is the smallest bulk ESS over the population parameters. `benchmarks/workloads.py` names the
+files that STUDIES_FOLDER must hold for the studies that are not bundled.
 """
 
+import argparse
 import io
 import os
-import shutil
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
-from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
-from arviz_stats.base import array_stats
 
 import jointfit as jf
-from benchmarks.workloads import NOT_BUNDLED, WORKLOADS, tables, truth
+from benchmarks.peers import PEERS
+from benchmarks.process import measure
+from benchmarks.workloads import FILES, WORKLOADS, tables, truth, written
 
-PEER_UP_TO = 5000  # subjects; beyond that the peer takes hours
-
-
-class Process(NamedTuple):
-    output: str
-    seconds: float
-    megabytes: float
-    status: int
+CACHED_UP_TO = 15  # seconds; in a longer fit, compiling hardly shows
 
 
-def measure(module, arguments, cache):
-    environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(cache)}
-    command = [sys.executable, "-m", module, *map(str, arguments)]
-    start = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if not output:
-        raise SystemExit(f"{' '.join(command)} failed")
-    peak = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
-    return Process(output, time.perf_counter() - start, peak, os.waitstatus_to_exitcode(status))
-
-
-def stan_jm(workload, visits, subjects, folder):
-    """Its ESS per second, or None where it is not installed."""
-    probe = ["Rscript", "-e", "library(rstanarm); library(data.table)"]
-    if not shutil.which("Rscript") or subprocess.run(probe, capture_output=True).returncode:
-        return None
-    (marker,) = jf.JointModel.from_toml(workload.path).markers.values()
-    hazard = f"Surv({workload.exit}, {workload.died}) ~ {' + '.join(workload.covariates)}"
-    script, out = Path(__file__).with_name("stan_jm.R"), folder / "stan.csv"
-    start = time.perf_counter()
-    arguments = [visits, subjects, marker.formula, hazard, workload.time, out]
-    subprocess.run(["Rscript", script, *arguments], check=True, capture_output=True)
-    seconds, draws = time.perf_counter() - start, pd.read_csv(out).to_numpy().T
-    return array_stats.ess(draws.reshape(len(draws), 2, -1)).min() / seconds
-
-
-def compare(name, folder, long):
-    workload, visits, subjects = WORKLOADS[name], folder / "visits.csv", folder / "subjects.csv"
-    for table, path in zip(tables(workload), (visits, subjects), strict=True):
-        table.to_csv(path, index=False)
-
-    def ours(cache, *options):
-        files = ["--visits", visits, "--subjects", subjects, "--out", folder / "fit.nc"]
-        arguments = ["fit", workload.path, *files, "--seed", 1, "--format", "csv", "--quiet"]
-        return measure("jointfit", [*arguments, *options], folder / cache)
-
-    def ess(process):
-        return pd.read_csv(io.StringIO(process.output))["ess_bulk"].min()
-
-    default = ours("default")
-    fit = jf.load(folder / "fit.nc")
-    parts, gradients = fit.sampling["seconds"], int(fit.to_arviz()["sample_stats"]["n_steps"].sum())
-    count = fit.audit["(subjects)"]["used"]
-    results = {
-        "default fit: converged": 1 - default.status,
-        "default fit: seconds": default.seconds,
-        "  import, reading, scaling and saving": default.seconds - sum(parts.values()),
-        **{f"  {part}": seconds for part, seconds in parts.items()},
-        "default fit: peak MB": default.megabytes,
-        "gradients per effective draw": gradients / ess(default),
-        "ns of sampling per gradient per subject": 1e9 * parts["sampling"] / gradients / count,
+def fit(name, files, folder, seed, checkout=None):
+    """Its figures and its summary. A second call with the same seed finds its code cached."""
+    label = f"{'earlier' if checkout else 'this'}{seed}"
+    arguments = ["fit", WORKLOADS[name].path, *files, "--out", folder / f"{label}.nc"]
+    options = ["--seed", seed, "--format", "csv", "--quiet"]
+    process = measure("jointfit", [*arguments, *options], folder / label, checkout)
+    summary = pd.read_csv(io.StringIO(process.output), index_col=["submodel", "term"])
+    figures = {
+        "seconds": process.seconds,
+        "ESS": summary["ess_bulk"].min(),
+        "ESS/s": summary["ess_bulk"].min() / process.seconds,
+        "peak MB": process.megabytes,
+        "converged": 1 - process.status,
     }
+    if not checkout:
+        record = jf.load(folder / f"{label}.nc").sampling
+        figures |= {f"  {part}": seconds for part, seconds in record["seconds"].items()}
+        figures["adapted again"] = len(record["adaptations"])
+    print(name, label, {k: round(float(v), 1) for k, v in figures.items()}, file=sys.stderr)
+    return figures, summary
+
+
+def medians(runs):
+    table = pd.DataFrame([figures for figures, _ in runs])
+    counted = table.columns.intersection(["converged", "adapted again"])
+    return {**table.median(), **table[counted].sum()}
+
+
+def agreement(ours, theirs):
+    """Of two posteriors, each pooled over its runs."""
+
+    def pooled(runs):
+        rows = pd.concat([summary for _, summary in runs])
+        by_term = rows.assign(error=rows["mcse"] ** 2 / len(runs)).groupby(level=[0, 1])
+        return by_term[["mean", "sd", "error"]].mean()
+
+    a, b = pooled(ours), pooled(theirs)
+    z, ratio = (a["mean"] - b["mean"]) / np.sqrt(a["error"] + b["error"]), a["sd"] / b["sd"]
+    return {
+        "parameters": len(z),
+        "largest gap, in Monte Carlo errors": z.abs().max(),
+        "largest gap, in posterior SDs": ((a["mean"] - b["mean"]) / b["sd"]).abs().max(),
+        "lowest ratio of SDs": ratio.min(),
+        "highest ratio of SDs": ratio.max(),
+    }
+
+
+def compare(name, folder, options):
+    workload, runs = WORKLOADS[name], {}
+    files = written(tables(workload), folder)
+    for seed in range(1, options.seeds + 1):
+        for checkout in dict.fromkeys([None, options.before]):
+            runs.setdefault((checkout, "cold"), []).append(fit(name, files, folder, seed, checkout))
+            if runs[None, "cold"][0][0]["seconds"] < CACHED_UP_TO and name.startswith("pbc"):
+                again = fit(name, files, folder, seed, checkout)
+                runs.setdefault((checkout, "cached"), []).append(again)
+    results = medians(runs[None, "cold"])
+    if (None, "cached") in runs:
+        results["cached: seconds"] = medians(runs[None, "cached"])["seconds"]
     if workload.subjects:
-        table, values = fit.summary(), truth(workload)
-        errors = [
-            abs(row.mean - values[row.submodel][row.term]) / row.sd for row in table.itertuples()
-        ]
-        results["largest error, in posterior SDs"] = max(errors)
-    if long:
-        longer = ours("long", "--draws", 10 * fit.to_arviz()["posterior"].sizes["draw"])
-        results["ten times the draws: peak MB"] = longer.megabytes
-    if count > PEER_UP_TO:
-        return results
-
-    peer = measure("benchmarks.baseline", [name, visits, subjects], folder / "peer")
-    peer_speed = float(peer.output) / peer.seconds
-    cold, cached = (ours("cold", "--draws", 1000) for _ in range(2))
-    results |= {
-        "peer: seconds": peer.seconds,
-        "peer: ESS/s": peer_speed,
-        "4 x 1,000 draws, cold: seconds": cold.seconds,
-        "cold: ESS/s": ess(cold) / cold.seconds,
-        "cold: times the peer": ess(cold) / cold.seconds / peer_speed,
-        "cached: times the peer": ess(cached) / cached.seconds / peer_speed,
-        "cold: peak MB": cold.megabytes,
-    }
-    if name == "pbc_value" and (speed := stan_jm(workload, visits, subjects, folder)):
-        results["stan_jm: ESS/s"] = speed
-        results["cold: times stan_jm"] = results["cold: ESS/s"] / speed
+        values, summary = truth(workload), runs[None, "cold"][0][1]
+        errors = (summary["mean"] - [values[a][b] for a, b in summary.index]) / summary["sd"]
+        results["largest error, in posterior SDs"] = errors.abs().max()
+    if options.before:
+        earlier = medians(runs[options.before, "cold"])
+        results |= {f"earlier: {key}": value for key, value in earlier.items()}
+        results["times faster"] = earlier["seconds"] / results["seconds"]
+        if "cached: seconds" in results:
+            cached = medians(runs[options.before, "cached"])["seconds"]
+            results["cached: times faster"] = cached / results["cached: seconds"]
+        results |= agreement(runs[None, "cold"], runs[options.before, "cold"])
+    for peer in options.peers:
+        if found := PEERS[peer](name, folder):
+            results |= {f"{peer}: {key}": value for key, value in found.items()}
+            results[f"times {peer}'s ESS/s"] = results["ESS/s"] * found["seconds"] / found["ESS"]
     return results
 
 
-def floor():
-    """The time of the 15 exponentials that a subject's gradient needs, on one core."""
-    import jax
-
-    with jax.enable_x64(True):
-        repeat = jax.jit(lambda x: jax.lax.fori_loop(0, 5000, lambda _, x: jax.numpy.exp(-x), x))
-        x = repeat(jax.numpy.ones((15, 256))).block_until_ready()
-        start = time.process_time()
-        repeat(x).block_until_ready()
-    return 1e9 * (time.process_time() - start) / 5000 / 256
-
-
-def main(arguments):
-    results, names = {}, [name for name in arguments if name != "--long"]
-    at_hand = [n for n in WORKLOADS if n not in NOT_BUNDLED or "STUDIES_FOLDER" in os.environ]
-    for name in names or at_hand:
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
+    parser.add_argument("--seeds", type=int, default=3, help="figures are medians over them")
+    parser.add_argument("--before", type=Path, help="a checkout of an earlier version, to compare")
+    parser.add_argument("--peers", nargs="*", default=list(PEERS), choices=list(PEERS))
+    options, results = parser.parse_args(), {}
+    at_hand = [
+        name
+        for name, workload in WORKLOADS.items()
+        if workload.subjects < 10**6 and (name not in FILES or "STUDIES_FOLDER" in os.environ)
+    ]
+    for name in options.workloads or at_hand:
         with tempfile.TemporaryDirectory() as folder:
-            results[name] = compare(name, Path(folder), "--long" in arguments)
-        print(name, results[name], file=sys.stderr)
+            results[name] = compare(name, Path(folder), options)
+        print(pd.Series(results[name], name=name).round(2), file=sys.stderr)
     rows = list(dict.fromkeys(row for found in results.values() for row in found))
     print(pd.DataFrame(results).loc[rows].round(2).to_string(na_rep=""))
-    print(f"The floor: {floor():.0f} ns of one core for each subject.")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

@@ -10,14 +10,14 @@ import pandas as pd
 
 class Workload(NamedTuple):
     model: str  # a file in models/
-    markers: tuple[tuple[str, bool], ...]  # for the peer: each response, and whether it is binary
+    markers: tuple[tuple[str, bool], ...] = ()  # for NumPyro: each response, and if it is binary
     squared: bool = False
     time: str = "year"
     exit: str = "years"
     died: str = "status == 'dead'"
     covariates: tuple[str, ...] = ("treated", "age")
     slope_by: str | None = None  # a covariate that changes the first marker's slope
-    subjects: int = 0  # to simulate; 0 is PBC
+    subjects: int = 0  # to simulate; 0 is a real study
 
     @property
     def path(self):
@@ -42,8 +42,23 @@ WORKLOADS = {
 COHORTS = (1000, 5000, 10_000, 100_000)
 WORKLOADS |= {f"cohort_{n}": Workload("cohort", (("y", False),), subjects=n) for n in COHORTS}
 WORKLOADS["square_100000"] = Workload("cohort_square", (("y", False),), True, subjects=100_000)
-WORKLOADS["nafld"] = Workload("nafld", ())
-NOT_BUNDLED = ("aids_value", "nafld")
+WORKLOADS["cohort_1000000"] = Workload("cohort", subjects=1_000_000)
+WORKLOADS |= {
+    name: Workload(name)
+    for name in (
+        *("pbc_plain", "pbc_spline", "pbc_five", "renal_three"),
+        *("threec_entry", "paquid_entry", "epileptic_slope", "nafld"),
+    )
+}
+# The studies that are not bundled, as files in STUDIES_FOLDER: visits, and then any subjects.
+FILES = {
+    "aids_value": ("aids_visits.csv", "aids_subjects.csv"),
+    "renal_three": ("renal_labs.csv.gz", "renal_subjects.csv"),
+    "threec_entry": ("threec_visits.csv", "threec_subjects.csv"),
+    "paquid_entry": ("paquid.csv",),
+    "epileptic_slope": ("epileptic.csv",),
+    "nafld": ("nafld_labs.csv.gz", "nafld_subjects.csv"),
+}
 
 
 def truth(workload):
@@ -63,13 +78,12 @@ def tables(workload):
     """A study, or a cohort seen at 0 and then yearly within 0.3, and censored between 2 and 12."""
     import jointfit as jf  # the peer reads this module too, and must not pay for the import
 
-    folder = Path(os.environ.get("STUDIES_FOLDER", "."))
-    if workload.model == "aids_value":
-        return tuple(pd.read_csv(folder / f"aids_{name}.csv") for name in ("visits", "subjects"))
-    if workload.model == "nafld":
-        labs = pd.read_csv(folder / "nafld_labs.csv.gz")
-        impossible = (labs["test"] == "sbp") & ~labs["value"].between(50, 300)
-        return labs[~impossible], pd.read_csv(folder / "nafld_subjects.csv")
+    if workload.model in FILES:
+        folder = Path(os.environ["STUDIES_FOLDER"])
+        visits, *subjects = (pd.read_csv(folder / name) for name in FILES[workload.model])
+        if workload.model == "nafld":  # it has impossible pressures
+            visits = visits[(visits["test"] != "sbp") | visits["value"].between(50, 300)]
+        return visits, *subjects
     if not (n := workload.subjects):
         return jf.datasets.pbc()
     rng = np.random.default_rng(1)
@@ -87,3 +101,12 @@ def tables(workload):
     return model.simulate(subjects, truth(workload), visits=schedule, follow_up="closes", seed=1)[
         :2
     ]
+
+
+def written(data, folder):
+    """Save the tables, and give the command line's options that name them."""
+    options = []
+    for name, table in zip(("visits", "subjects"), data, strict=False):
+        table.to_csv(folder / f"{name}.csv", index=False)
+        options += [f"--{name}", folder / f"{name}.csv"]
+    return options

@@ -47,7 +47,7 @@ def test_a_mixed_model_is_statsmodels(tmp_path):
     found = loaded.forecast(visits[visits["id"] == 4], landmark="last", times=6)
     assert found["mean"].item() == pytest.approx(line @ [1, 6], abs=0.01)
     assert len(loaded.simulate(10, visits=[0, 1, 2], seed=1).visits) == 30
-    with pytest.raises(jf.InputError, match="risk needs"):
+    with pytest.raises(jf.InputError, match="not supported for a model with no events"):
         loaded.predict(visits, landmark=2, horizon=5)
 
 
@@ -66,8 +66,9 @@ def test_a_survival_model_is_a_weibull_regression(tmp_path):
         t = subjects["years"]
         return np.where(dead, weibull(p).logpdf(t), weibull(p).logsf(t)).sum()
 
+    start, options = [-5, 0.1, 0.04, 1], {"maxiter": 5000, "xatol": 1e-7}
     best = optimize.minimize(
-        lambda p: -log_likelihood(p), [-5, 0, 0.04, 1], method="Powell", tol=1e-12
+        lambda p: -log_likelihood(p), start, method="Nelder-Mead", options=options
     ).x
     errors = np.sqrt(np.diag(np.linalg.inv(-approx_hess(best, log_likelihood))))
     for row in zip(("Intercept", "treated", "age", "shape"), best, errors, strict=True):
@@ -77,7 +78,7 @@ def test_a_survival_model_is_a_weibull_regression(tmp_path):
     risks = loaded.predict(subjects=subjects[["id", "treated", "age"]], landmark=2, horizon=5)
     exact = 1 - weibull(best).sf(5) / weibull(best).sf(2)
     assert (abs(risks["risk"] - exact) < 0.1 * (risks["upper"] - risks["lower"])).all()
-    with pytest.raises(jf.InputError, match="markers needs"):
+    with pytest.raises(jf.InputError, match="not supported for a model with no markers"):
         loaded.population_trajectory()
 
 

@@ -77,9 +77,9 @@ def read_history(
             "without it."
         ) from None
     ended, notes = np.zeros(len(study), bool), np.full(len(study), note, object)
-    for name, followed, has_event in outcomes:
+    for name, followed, event_time in outcomes:
         notes[(followed < study.records.exit) & ~ended] = "not followed to the landmark"
-        gone = has_event <= study.records.exit
+        gone = event_time <= study.records.exit
         ended[gone], notes[gone] = True, f"had the event '{name}' by the landmark"
     return History(study, ended, notes)
 
@@ -87,7 +87,7 @@ def read_history(
 class _Outcome(NamedTuple):
     event: str
     followed: np.ndarray  # until when; NaN if the table does not say
-    has_event: np.ndarray  # when; NaN if never
+    event_time: np.ndarray  # when; NaN if never
 
 
 def _outcomes(spec: ModelSpec, sources: Sources) -> Iterator[_Outcome]:
@@ -101,10 +101,10 @@ def _outcomes(spec: ModelSpec, sources: Sources) -> Iterator[_Outcome]:
         if not known.any() or is_text(time := on_columns(stop, table.values, spec.functions)):
             continue
         had = known & (on_columns(status, table.values, spec.functions) == 1 if status else True)
-        followed, has_event = np.full((2, len(sources.ids)), np.nan)
+        followed, event_time = np.full((2, len(sources.ids)), np.nan)
         np.fmax.at(followed, subject, time)
-        np.fmin.at(has_event, subject[had], time[had])
-        yield _Outcome(name, followed, has_event)
+        np.fmin.at(event_time, subject[had], time[had])
+        yield _Outcome(name, followed, event_time)
 
 
 def _until(linked: Linked, column: str, end: np.ndarray) -> Linked:

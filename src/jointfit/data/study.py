@@ -80,7 +80,7 @@ class Records(NamedTuple):
     entry: np.ndarray
     exit: np.ndarray
     upper: np.ndarray  # the event lies in (exit, upper]; equal to `exit` unless interval-censored
-    cause: np.ndarray  # the position of the hazard that has_event, or NO_EVENT
+    cause: np.ndarray  # the position of the hazard that struck, or NO_EVENT
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,9 @@ def transported(form: Form, population: Population, block: Block, site: Site, z:
     precision, linear, constant = normal_part(form, population, block)
     b, own = z, -population.log_determinant
     if form.effects:
-        change = population.values[site.position] - site.anchor
+        # By a mask, since JAX cannot index a shared array with a shard's own.
+        followed = site.position[:, None] == np.arange(form.scalars)
+        change = (followed * population.values).sum(1) - site.anchor
         moved = site.linear + weighted_rows(change, site.cross)
         b, log_integral = transport(precision + site.precision, linear + moved, z)
         own += log_integral - total(0.5 * z * z + b * moved) + _half_square(site.precision, b)

@@ -149,7 +149,7 @@ def unconstrain(form: Form, coordinates: Coordinates, values: np.ndarray) -> np.
     rest = np.sqrt(np.cumsum(cholesky[..., ::-1] ** 2, -1)[..., ::-1])
     rows, columns = np.array(form.pairs, int).reshape(-1, 2).T
     angles = np.arctanh(cholesky[..., rows, columns] / rest[..., rows, columns])
-    return np.concatenate([x, np.log(rest[..., 0]), angles], -1)
+    return np.concatenate([x, np.log(np.linalg.norm(cholesky, axis=-1)), angles], -1)
 
 
 def population_terms(

@@ -55,7 +55,8 @@ class Centring:
         self.exact = approximation_at(kernel, metric).plus(self.site, -1)
 
     def packed(self, site: Normal) -> Site:
-        return Site(*map(self.kernel.in_blocks, site), self.cross, self.anchor, self.position)
+        precision, linear = map(self.kernel.in_blocks, site)
+        return Site(precision, linear, self.cross, self.anchor, self.position)
 
     def expand(self, site: Normal) -> Expansion:
         return self.kernel.with_target(site=self.packed(site)).expansion(self.metric, self.x)

@@ -15,7 +15,7 @@ Tick = Callable[[int], bool]
 class Kept:
     """Every draw of theta; of the random effects, running moments and a few whole draws.
 
-    Info times subjects is what would exhaust memory, so whole draws are thinned as they come.
+    Draws times subjects is what would exhaust memory, so whole draws are thinned as they come.
     On an accelerator, the effects stay there.
     """
 

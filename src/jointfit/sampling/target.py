@@ -44,8 +44,13 @@ def build_target(layout: Layout, rule: Rule, values: np.ndarray) -> Target:
     loose += [k for k, p in enumerate(layout.frozen.parameters) if p.kind == "association"]
     crossed = np.array(loose if layout.is_large else range(form.scalars), int)
     each = (form.effects, size)
-    shapes = [(form.effects, *each), each, (len(crossed), *each), (len(crossed),)]
-    site = Site(*(np.zeros((count, *shape)) for shape in shapes), np.tile(crossed, (count, 1)))
+    site = Site(
+        precision=np.zeros((count, form.effects, *each)),
+        linear=np.zeros((count, *each)),
+        cross=np.zeros((count, len(crossed), *each)),
+        anchor=np.zeros((count, len(crossed))),
+        position=np.tile(crossed, (count, 1)),
+    )
     return Target(
         layout.frozen.coordinates,
         block_arrays(layout, rule, values),

@@ -238,7 +238,7 @@ class HMC(GradientKernel):
         plans = self._plans(tuning, rng)
         counts = [count, count, *[count * plans.angle.any()] * 3, count]
         noise = Noise(
-            *(self.noise(*own, *s) for *own, s in zip(kinds, counts, shapes, strict=True))
+            *(self.noise(kind, n, *s) for kind, n, s in zip(kinds, counts, shapes, strict=True))
         )
         return taken(self._run(tuning.metric, state, (plans, noise), count), count)
 
