@@ -69,8 +69,13 @@ def adapt(
 ) -> np.ndarray:
     """Take draws of chains that move together while tuning their step size, and return it."""
     size = StepSize(tuning.step, target, kernel.largest_step)
-    while size.count < count and tick(len(group)):
-        size.update(_advance(group, kernel, tuning._replace(step=np.exp(size.current)), 1))
+    while count:
+        # In a small study a call costs more than a draw, so later updates each rest on a few.
+        draws = min(count, kernel.batch, 1 + size.count // 3, 5)
+        if not tick(draws * len(group)):
+            break
+        size.update(_advance(group, kernel, tuning._replace(step=np.exp(size.current)), draws))
+        count -= draws
     return np.asarray(np.exp(size.average))
 
 
