@@ -45,6 +45,7 @@ limits: $(VENV)/.installed
 
 benchmark: $(VENV)/.installed-benchmark
 	$(BIN)/python -m benchmarks.run
+	$(BIN)/python -m benchmarks.calls
 
 calibration: $(VENV)/.installed
 	$(BIN)/python -m studies.run

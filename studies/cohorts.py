@@ -3,6 +3,7 @@
 There the posterior is nearly normal, so an error over its posterior SD is standard normal.
 """
 
+import numpy as np
 import pandas as pd
 from scipy import stats
 
@@ -10,27 +11,50 @@ from jointfit.arrays.layout import LARGE_FROM
 from studies.common import VISITS, each, fit, people, show, with_truth
 from studies.coverage import MODEL, TRUTH
 
-DATA_SETS = 150
+DATA_SETS = {"linear": 150, "squared": 100, "delayed entry": 100}
+HAZARD = {"Intercept": -3.5, "shape": 1.2, "treated": -0.4}
+CASES = {
+    "linear": (MODEL, TRUTH),
+    "squared": (
+        MODEL.update(events={"death": "Surv(end, died) ~ treated + I(value(m)**2)"}),
+        TRUTH | {"death": HAZARD | {"I(value(m)**2)": 0.4}},
+    ),
+    "delayed entry": (
+        MODEL.update(events={"death": "Surv(entry, end, died) ~ treated + value(m)"}, origin=0),
+        TRUTH,
+    ),
+}
 
 
-def one(seed):
-    study = MODEL.simulate(people(LARGE_FROM), TRUTH, visits=VISITS, follow_up="closes", seed=seed)
-    return with_truth(fit(MODEL, study, seed)[1], study)
+def one(job):
+    case, seed = job
+    (model, truth), subjects = CASES[case], people(LARGE_FROM)
+    if case == "delayed entry":
+        subjects["entry"] = np.random.default_rng(1).uniform(0, 3, LARGE_FROM)
+    study = model.simulate(subjects, truth, visits=VISITS, follow_up="closes", seed=seed)
+    assert study.subjects["id"].nunique() >= LARGE_FROM
+    return with_truth(fit(model, study, seed)[1], study)
 
 
-def main():
-    table = each(one, range(DATA_SETS))
+def passes(case):
+    count = DATA_SETS[case]
+    table = each(one, [(case, seed) for seed in range(count)])
     errors = (table["mean"] - table["truth"]) / table["sd"]
     found = errors.groupby([table["submodel"], table["term"]], sort=False).agg(["mean", "std"])
     level = 1 - 0.05 / found.size
     limits = pd.DataFrame(
         {
-            "mean": stats.norm.interval(level, scale=DATA_SETS**-0.5),
-            "std": stats.chi.interval(level, DATA_SETS - 1, scale=(DATA_SETS - 1) ** -0.5),
+            "mean": stats.norm.interval(level, scale=count**-0.5),
+            "std": stats.chi.interval(level, count - 1, scale=(count - 1) ** -0.5),
         },
         index=["from", "to"],
     )
     failed = round((~table["converged"]).sum() / len(found))
-    show(f"Errors in posterior SDs: {DATA_SETS} data sets, {failed} not converged and kept", found)
+    show(f"Errors in posterior SDs, {case}: {count} data sets, {failed} not converged", found)
     show("Their limits", limits)
     return ((found > limits.loc["from"]) & (found < limits.loc["to"])).all(axis=None)
+
+
+def main():
+    verdicts = [passes(case) for case in CASES]
+    return all(verdicts)

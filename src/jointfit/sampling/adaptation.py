@@ -31,10 +31,10 @@ def _covariance(rows: np.ndarray, prior: np.ndarray, prior_draws: float) -> np.n
     return np.asarray((centred.T @ centred + prior_draws * prior) / (len(rows) + prior_draws))
 
 
-def from_draws(x: np.ndarray) -> np.ndarray:
-    """The factor that whitens these draws further."""
+def from_draws(x: np.ndarray, prior_draws: float = 0) -> np.ndarray:
+    """The factor that whitens these draws further, as if some more were white already."""
     size = x.shape[1]
-    return np.linalg.cholesky(_covariance(x, np.eye(size), 5 + size / 4))
+    return np.linalg.cholesky(_covariance(x, np.eye(size), 5 + size / 4 + prior_draws))
 
 
 def from_curvature(

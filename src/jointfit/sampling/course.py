@@ -21,8 +21,19 @@ from jointfit.sampling.kernels.kernel import Info, Metric, State, Tuning
 from jointfit.sampling.kernels.subjects import SubjectMoves
 from jointfit.sampling.settings import Settings
 
-_FORMAT = 3
-_COUNTERS = ("seed", "stages", "stage", "goal", "until", "caution", "adaptations", "seconds")
+_FORMAT = 4
+_COUNTERS = (
+    "seed",
+    "stages",
+    "stage",
+    "goal",
+    "until",
+    "caution",
+    "adaptations",
+    "seconds",
+    "searched",
+    "valley",
+)
 
 
 class Learned(NamedTuple):
@@ -46,6 +57,8 @@ class Course:
     caution: int = 0
     adaptations: list[str] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
+    searched: bool = False  # for a second mode
+    valley: list[int] | None = None  # if one was found: the association's position, and a sign
 
 
 def identity(layout: Layout, settings: Settings) -> dict[str, str]:

@@ -13,7 +13,7 @@ from jointfit.catalog.backend import float64
 from jointfit.data.study import Study
 from jointfit.errors import INTERRUPTED, InputError
 from jointfit.learning.pilot import Pilot
-from jointfit.sampling import outcome
+from jointfit.sampling import modes, outcome
 from jointfit.sampling.accuracy import TOLERANCE, Error
 from jointfit.sampling.convergence import MOST_SUBJECT_R_HAT, Diagnostics
 from jointfit.sampling.course import Course
@@ -22,13 +22,13 @@ from jointfit.sampling.kernels.kernel import Kernel
 from jointfit.sampling.kernels.metropolis import Metropolis
 from jointfit.sampling.progress import Progress
 from jointfit.sampling.resources import bounded_threads, require_memory
-from jointfit.sampling.running import Run
+from jointfit.sampling.running import Run, Start
 from jointfit.sampling.sample import Interrupted, Sample
 from jointfit.sampling.settings import Settings
 from jointfit.sampling.start import rough_metric, rough_values
 from jointfit.sampling.stopping import SLOW, keep_draws, kept_values
 from jointfit.sampling.target import build_target
-from jointfit.sampling.warm_up import begin, learn_from_draws, warm_up
+from jointfit.sampling.warm_up import begin, learn_from_draws, use_rule, warm_up
 from jointfit.structure.model import FrozenModel
 
 MOST_ADAPTATIONS = 3
@@ -66,21 +66,30 @@ def _kernel_type(name: str) -> type[Kernel]:
 
 def _prepare(run: Run, values: np.ndarray) -> None:
     layout, settings, (resumed, learned) = run.layout, run.settings, run.resumed() or (None, None)
-    with run.timed("arrays"):
-        rule = resumed.rule if resumed else layout.initial_rule(settings.quadrature, settings.nodes)
-        require_memory(layout, rule, settings, outcome.room_for_whole_draws(layout))
-        kernel = _kernel_type(settings.sampler)(layout, build_target(layout, rule, values))
-        if learned:
-            kernel = kernel.with_target(site=learned.site).with_moves(learned.moves)
-            if isinstance(kernel, HMC) and not learned.is_single:
-                kernel = kernel.in_double_precision()
-        run.kernel = kernel
+    first = layout.initial_rule(settings.quadrature, settings.nodes)
     metric = rough_metric(layout.frozen, layout.study, values)
+    with run.timed("arrays"):
+        room = outcome.room_for_whole_draws(layout)
+        require_memory(layout, resumed.rule if resumed else first, settings, room)
+        run.kernel = _kernel_type(settings.sampler)(layout, build_target(layout, first, values))
+        if not layout.is_large:  # which could not spare the memory
+            run.start = Start(run.kernel, metric, first)
+        if resumed and learned:
+            run.course = resumed
+            use_rule(run, resumed.rule, anew=resumed.rule != first)
+            run.kernel = run.kernel.with_target(site=learned.site).with_moves(learned.moves)
+            if isinstance(run.kernel, HMC) and not learned.is_single:
+                run.kernel = run.kernel.in_double_precision()
     with run.timed("compile"):
         run.progress.say("Compiling the model...")
-        kernel.state_at(metric, np.zeros(len(values)), np.zeros(kernel.z_shape))
+        if resumed and resumed.valley:
+            position, sign = resumed.valley
+            modes.jump_between_modes(run, position, sign, resumed=True)
+        run.kernel.state_at(metric, np.zeros(len(values)), np.zeros(run.kernel.z_shape))
     with run.timed("warm-up"):
-        run.course = _verified(run, resumed) if resumed else begin(run, metric, rule)
+        run.course = (
+            _verified(run, resumed) if resumed else begin(run, metric, first, settings.seed)
+        )
     run.course.seconds = run.seconds
 
 
@@ -103,6 +112,8 @@ def _complete(run: Run) -> Sample:
     while True:
         with run.timed("warm-up"):
             warm_up(run)
+            if not course.goal:
+                modes.search(run)
         may_adapt = len(course.adaptations) < MOST_ADAPTATIONS
         try:
             with run.timed("sampling"):
@@ -120,13 +131,20 @@ def _complete(run: Run) -> Sample:
         run.progress.say(f"Adapting again, after {reason}.")
         course.adaptations.append(reason)
         with run.timed("warm-up"):
-            if reason == SLOW and run.kernel.holds_z:
-                run.kernel = run.kernel.with_moves(
-                    run.kernel.whole_moves._replace(pace=run.layout.blocks.real[:, None] * 1.0)
-                )
-            learn_from_draws(run, refine=True)
-        last = run.kernel.stages[-1]
-        course.stages, course.stage, course.goal = [last, 2 * last], 0, 0
+            _adapt_again(run, reason)
+
+
+def _adapt_again(run: Run, reason: str) -> None:
+    course, kernel = run.course, run.kernel
+    course.goal = 0
+    if course.valley:
+        modes.adapt_again(run)
+    elif not modes.search(run):
+        if reason == SLOW and kernel.holds_z:
+            pace = run.layout.blocks.real[:, None] * 1.0
+            run.kernel = kernel.with_moves(kernel.whole_moves._replace(pace=pace))
+        learn_from_draws(run, refine=True)
+        course.stages, course.stage = [kernel.stages[-1], 2 * kernel.stages[-1]], 0
 
 
 def _result(run: Run, error: Error, faults: list[str]) -> Sample:
@@ -148,6 +166,7 @@ def _result(run: Run, error: Error, faults: list[str]) -> Sample:
         "rule": asdict(course.rule),
         "quadrature_error": error._asdict(),
         "adaptations": course.adaptations,
+        "bimodal_parameter": course.valley and course.valley[0],
         "step_size": course.tuning.step.tolist(),
         "seconds": run.seconds,
         "devices": f"{run.kernel.placement.shards} {jax.devices()[0].device_kind}",

@@ -6,19 +6,20 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from jointfit.arrays.layout import Layout
 from jointfit.catalog.backend import float64
+from jointfit.quadrature.time import Rule
 from jointfit.sampling import course as checkpoints
 from jointfit.sampling import outcome
 from jointfit.sampling.accuracy import Auditor, Paired
 from jointfit.sampling.chain import Chain, Kept
 from jointfit.sampling.course import Course, Learned
-from jointfit.sampling.kernels.kernel import Kernel
+from jointfit.sampling.kernels.kernel import Kernel, Metric
 from jointfit.sampling.progress import Progress
 from jointfit.sampling.settings import Settings
 
@@ -26,7 +27,16 @@ T = TypeVar("T")
 CHECKPOINT_SECONDS = 60.0
 
 
+class Start(NamedTuple):
+    """Before anything has been learned from draws."""
+
+    kernel: Kernel
+    metric: Metric
+    rule: Rule
+
+
 class Run:
+    start: Start
     kernel: Kernel
     course: Course
 

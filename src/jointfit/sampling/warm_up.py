@@ -25,8 +25,7 @@ _STRONG_SELECTION = (
 )
 
 
-def begin(run: Run, metric: Metric, rule: Rule) -> Course:
-    seed = run.settings.seed
+def begin(run: Run, metric: Metric, rule: Rule, seed: int | None) -> Course:
     if seed is None:
         if jax.process_count() > 1:
             raise InputError("Give every process the same seed.")
@@ -67,7 +66,7 @@ def learn_from_draws(run: Run, refine: bool) -> None:
         for part in outcome.common_draws(course.chains)[:2]
     )
     if refine and run.settings.nodes is None:
-        _use_rule(run, run.auditor.good_rule(course.rule, run.paired(skipped)))
+        use_rule(run, run.auditor.good_rule(course.rule, run.paired(skipped)))
     metric = old._replace(centre=old.theta(x.mean(0)))
     kernel = run.kernel = recentred(run.kernel, metric, 3)
     points = [
@@ -82,11 +81,11 @@ def learn_from_draws(run: Run, refine: bool) -> None:
     metric = metric._replace(cholesky=old.cholesky @ factor)
     for chain, (own, z) in zip(course.chains, points, strict=True):
         chain.state = kernel.state_at(metric, np.linalg.solve(factor, own), z)
-    course.tuning = Tuning(metric, course.tuning.step, reach)
+    course.tuning = course.tuning._replace(metric=metric, reach=reach)
 
 
-def _use_rule(run: Run, rule: Rule) -> None:
-    if rule != run.course.rule:
+def use_rule(run: Run, rule: Rule, anew: bool = False) -> None:
+    if anew or rule != run.course.rule:
         if rule.entry_level > max(run.course.rule.entry_level, 2):
             run.progress.say(_STRONG_SELECTION)
         run.course.rule, blocks = (

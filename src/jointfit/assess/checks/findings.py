@@ -49,6 +49,17 @@ def identification(posterior: Posterior) -> Iterator[Check]:
                 yield finding(
                     f"contraction: {name}: {p.term}", 1 - ratio**2, "at least", 0.5, detail, simpler
                 )
+            if position == posterior.record.get("bimodal_parameter"):
+                positive = float(np.mean(posterior.pooled[:, position] > 0))
+                yield finding(
+                    f"second mode: {name}: {p.term}",
+                    min(positive, 1 - positive),
+                    "at most",
+                    0.005,
+                    "The posterior has a mode on each side of zero. This is the lighter's weight.",
+                    "The markers barely measure this term, so it acts as a frailty of either "
+                    "sign. Report its interval and not its mean, or leave it out.",
+                )
             yield finding(
                 f"information in {_EXTREME_SUBJECTS} subjects: {name}: {p.term}",
                 _concentration(posterior, k, position),

@@ -50,6 +50,7 @@ class Plan(NamedTuple):
     steps: Array
     angle: Array  # of the subjects' own move; 0 for none
     with_value: Array
+    side: Array  # a path is refused if it ends where `side @ theta` is negative
 
 
 class Noise(NamedTuple):
@@ -122,7 +123,8 @@ def _transitions(
             new, slack, gain = jax.lax.cond(kind == 0, of_subjects, along_path, old)
             new = jax.lax.cond(plan.with_value, evaluated, lambda same: same, new)
             error = gain - (new.own - old.own).sum() - (new.rest - old.rest)
-            whole = (kind == 1) & ((error < noise.threshold) | (plan.step == 0))
+            allowed = (error < noise.threshold) & (plan.side @ metric.theta(new.x) >= 0)
+            whole = (kind == 1) & (allowed | (plan.step == 0))
             return old.moved_to(new, new.own - old.own + slack > 0, whole), error
 
         state, error = jax.lax.fori_loop((plan.angle == 0) * 1, 2, move, (state, jnp.zeros(())))
@@ -209,7 +211,8 @@ class HMC(GradientKernel):
         """By a path of no length, so that nothing more is compiled."""
         z, zeros = np.asarray(z), np.zeros(self.z_shape)
         blank = State(x, z, np.zeros(self.z_shape[::2]), np.zeros(()), zeros, 0 * x, zeros)
-        plan = Plan(*(np.full(self.batch, v) for v in (0.0, int(not with_value), 0.0, with_value)))
+        once = 0.0, int(not with_value), 0.0, with_value, np.zeros(len(x))
+        plan = Plan(*(np.repeat([part], self.batch, 0) for part in once))
         noise = Noise(*(np.zeros((self.batch, *s)) for s in _shapes(self.moves, len(x), z.shape)))
         state: State = self._run(metric, blank, (plan, noise), 1)[0]
         return state
@@ -228,7 +231,8 @@ class HMC(GradientKernel):
         step = np.minimum(path / steps, tuning.step)
         if self.holds_z:
             angle *= rng.uniform(size=self.batch) < _COHORT_SHARE
-        return Plan(step, steps, angle * bool(self.form.effects), np.ones(self.batch, bool))
+        side = np.zeros((self.batch, self.form.size)) + (0 if tuning.side is None else tuning.side)
+        return Plan(step, steps, angle * bool(self.form.effects), np.ones(self.batch, bool), side)
 
     def advance(
         self, state: State, tuning: Tuning, rng: np.random.Generator, count: int

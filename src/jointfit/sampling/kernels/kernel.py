@@ -35,6 +35,7 @@ class Tuning(NamedTuple):
     metric: Metric
     step: np.ndarray  # one for each kind of move
     reach: float = 1.0  # the widest posterior SD of x, which sets the length of a path
+    side: np.ndarray | None = None  # theta must keep `side @ theta` positive
 
 
 class State(NamedTuple):
