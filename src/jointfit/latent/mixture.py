@@ -8,10 +8,11 @@ import numpy as np
 from jointfit.catalog.backend import Array, namespace, special
 from jointfit.latent.normal import Expansion, Normal, approximate, sandwich, times, transposed
 from jointfit.likelihood.triangles import inverse_cholesky
-from jointfit.quadrature.effects import sobol
+from jointfit.quadrature.effects import Points, sobol
 
 _STARTS = 6
 _DEFENSIVE = 2  # the last components, which are wide and never fitted
+_STRETCH = 2.0  # of a variance
 _FIT_POINTS = 512
 _GOOD_ENOUGH = 0.6  # effective points, as a share
 
@@ -30,9 +31,9 @@ class Mixture(NamedTuple):
         return cls(weights / weights.sum(0), means, factors, inverses, np.linalg.slogdet(last)[1])
 
     @classmethod
-    def standard(cls, blocks: int, q: int, n: int) -> "Mixture":
-        """By block, in the shapes that `explored` gives."""
-        shape = (blocks, 1 + _STARTS + _DEFENSIVE)
+    def standard(cls, blocks: int, q: int, n: int, is_explored: bool) -> "Mixture":
+        """By block, in the shapes that `explored` or `covering` gives."""
+        shape = (blocks, 1 + _STARTS + _DEFENSIVE if is_explored else 2)
         factors = np.broadcast_to(np.eye(q)[..., None], (*shape, q, q, n))
         equal = np.full((*shape, n), 1 / shape[1])
         return cls(equal, np.zeros((*shape, q, n)), factors, factors, 0 * equal)
@@ -79,6 +80,20 @@ class Mixture(NamedTuple):
             )
         return z, -np.log(count) - self._replace(weights=runs / count).log_density(z)
 
+    def on_each(self, rule: Points) -> tuple[np.ndarray, np.ndarray]:
+        """The same, from a fixed rule around each component that is in use."""
+        used = np.argsort(self.weights == 0, axis=0, kind="stable")[
+            : (self.weights > 0).sum(0).max()
+        ]
+        own = Mixture(
+            *(np.moveaxis(part[used, ..., np.arange(used.shape[1])], 1, -1) for part in self)
+        )
+        z = np.concatenate(
+            own.means[:, None] + np.einsum("kijn,pj->kpin", own.factors, rule.points)
+        )
+        shares = np.log(own.weights + 1e-300)[:, None] + rule.log_weights[:, None]
+        return z, np.concatenate(shares) - own.log_density(z)
+
 
 def normalised(log_weights: np.ndarray) -> np.ndarray:
     """Weights over the second last axis. They are equal where all have underflowed."""
@@ -104,6 +119,35 @@ def defensive(exact: Normal, site: Normal) -> Mixture:
     return Mixture.of(weights, np.zeros((2, *site.linear.shape)), np.stack([axes, axes * wider]))
 
 
+def covering(exact: Normal, site: Normal) -> Mixture:
+    """The approximation, and all that the markers allow, wherever the events may put a mode."""
+    total, (q, n) = exact.plus(site), site.linear.shape
+    mean, factor = _in_z(total, exact)
+    spread, axes = np.linalg.eigh(times(factor, transposed(factor)).T)
+    # It is stretched where the site has narrowed it, since a late event favours the tails.
+    spread = np.maximum(spread, 1)
+    wide = (axes * np.sqrt(spread * (_STRETCH + (1 - _STRETCH) / spread))[:, None]).transpose(
+        1, 2, 0
+    )
+    factors = np.stack([np.broadcast_to(np.eye(q)[..., None], wide.shape), wide])
+    return Mixture.of(np.array([[3.0], [1.0]]).repeat(n, 1), np.stack([0 * mean, mean]), factors)
+
+
+def modes(exact: Normal, site: Normal, expand: Callable[[Normal], Expansion]) -> Mixture:
+    """The approximation, and one from each of several starts, where a repeat has no weight. Last is
+    all that the markers allow, for the ground between modes."""
+    total, (mean, factor), (q, n) = exact.plus(site), exact.moments(), site.linear.shape
+    found = [(np.zeros((q, n)), np.eye(q)[..., None].repeat(n, -1))]
+    for start in 1.3 * sobol(q, max(8, 2 ** q.bit_length() * 2)).points[:_STARTS]:
+        linear = times(total.precision, mean + times(factor, start[:, None] + 0 * mean))
+        own = approximate(exact, site._replace(linear=linear - exact.linear), expand, 12)
+        found.append(_in_z(total, exact.plus(own)))
+    means, factors = map(np.stack, zip(*found, _in_z(total, exact), strict=True))
+    gaps = (np.linalg.norm(means[:k] - means[k], axis=1) for k in range(len(found)))
+    apart = np.array([gap.min(0, initial=np.inf) > 1.5 for gap in gaps])
+    return Mixture.of(np.vstack([apart, apart[1:].any(0)]), means, factors)
+
+
 def explored(
     exact: Normal,
     site: Normal,
@@ -114,21 +158,11 @@ def explored(
 
     `log_density(z, members)` is at points [point, effect, member].
     """
-    total, plain, (q, n) = exact.plus(site), defensive(exact, site), site.linear.shape
-    (mean, factor), found = exact.moments(), [(plain.means[0], plain.factors[0])]
-    for start in 1.3 * sobol(q, max(8, 2 ** q.bit_length() * 2)).points[:_STARTS]:
-        linear = (
-            times(total.precision, mean + times(factor, start[:, None] + 0 * mean)) - exact.linear
-        )
-        found.append(
-            _in_z(total, exact.plus(approximate(exact, site._replace(linear=linear), expand, 12)))
-        )
-    found += [(plain.means[1], 1.3 * plain.factors[1]), _in_z(total, exact)]
-    means, factors = map(np.stack, zip(*found, strict=True))
-    apart = [
-        np.linalg.norm(means[:k] - means[k], axis=1).min(0) > 1.5 for k in range(1, 1 + _STARTS)
-    ]
-    weights = np.vstack([np.full(n, 13.0), 6.0 * np.array(apart), np.full(n, 2.0), np.ones(n)])
+    plain, (q, n), found = defensive(exact, site), site.linear.shape, modes(exact, site, expand)
+    means = np.insert(found.means, -1, plain.means[1], 0)
+    factors = np.insert(found.factors, -1, 1.3 * plain.factors[1], 0)
+    factors[0] = plain.factors[0]
+    weights = np.vstack([np.full(n, 13), 6 * (found.weights[1:-1] > 0), np.full(n, 2), np.ones(n)])
     mixture, members = Mixture.of(weights, means, factors), np.arange(n)
     irregular = np.zeros(n, bool)
     for attempt in range(3):

@@ -17,7 +17,7 @@ from jointfit.arrays.layout import Layout
 from jointfit.catalog.backend import Array
 from jointfit.data.study import Study
 from jointfit.latent.draws import Draws, Found, at_every_draw
-from jointfit.latent.mixture import Mixture, defensive, explored, normalised
+from jointfit.latent.mixture import Mixture, defensive, explored, modes, normalised
 from jointfit.latent.normal import Expansion, Normal, approximate, cross_terms, from_values, stencil
 from jointfit.latent.transport import Site, transported
 from jointfit.likelihood.population import Population
@@ -179,9 +179,18 @@ class SubjectPosteriors:
 
     @cached_property
     def mixture(self) -> Mixture:
-        if self.regular:
+        if self.regular and not self.draws.frozen.has_curved_hazard:
             return defensive(self.exact, self.approximation)
         return explored(self.exact, self.approximation, self._expand, self._typical)[0]
+
+    @cached_property
+    def _modes(self) -> Mixture | None:
+        """Where product rules are used, and someone has more than one."""
+        frozen = self.draws.frozen
+        if not (frozen.has_curved_hazard and frozen.suits_a_product_rule and self.form.effects):
+            return None
+        found = modes(self.exact, self.approximation, self._expand)
+        return found if found.weights[1:].any() else None
 
     @property
     def levels(self) -> list[Points | int]:
@@ -197,6 +206,8 @@ class SubjectPosteriors:
     def _rule(self, level: Points | int, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if isinstance(level, int):
             return self.mixture.members(members).rule(level, self.variants[members])
+        if self._modes is not None:
+            return self._modes.members(members).on_each(level)
         return level.points[..., None], (level.log_weights + 0.5 * (level.points**2).sum(1))[
             :, None
         ]

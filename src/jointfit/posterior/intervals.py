@@ -15,9 +15,14 @@ def tails(level: float) -> np.ndarray:
 
 def interval(draws: np.ndarray, level: float) -> dict[str, np.ndarray]:
     """Equal-tailed."""
-    lower, upper = (np.nanquantile if np.isnan(draws).any() else np.quantile)(
-        draws, tails(level), 0
-    )
+    ordered = np.array(np.moveaxis(draws, 0, -1), order="C")
+    ordered.sort()  # NumPy sorts adjacent numbers several times faster than it finds a quantile
+    if np.isnan(ordered[..., -1]).any():
+        lower, upper = np.nanquantile(ordered, tails(level), -1)
+    else:
+        shares, ranks = np.modf(tails(level) * (len(draws) - 1))
+        pairs = (ordered[..., rank : rank + 2] for rank in ranks.astype(int))
+        lower, upper = (np.quantile(*own, -1) for own in zip(pairs, shares, strict=True))
     return {"lower": lower, "upper": upper}
 
 

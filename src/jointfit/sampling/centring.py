@@ -7,7 +7,7 @@ It is fixed between stages of warm-up and frozen after it, so it changes no post
 import jax
 import numpy as np
 
-from jointfit.latent.mixture import defensive, explored
+from jointfit.latent.mixture import covering, defensive, explored
 from jointfit.latent.normal import Expansion, Normal, approximate, times, transposed
 from jointfit.latent.transport import Site
 from jointfit.likelihood.population import constrain
@@ -103,7 +103,9 @@ class Centring:
                 forces = [kernel.slope(self.metric, self.x, _PROBE * z) for z in (*axes, *-axes)]
                 stiffness = np.linalg.norm(forces, axis=1).max(0) / _PROBE
                 pace = np.nan_to_num(np.minimum(1, np.sqrt(_USUAL_STIFFNESS / stiffness)))
-        if mixture is not None:
+        if mixture is not None and kernel.layout.frozen.is_log_concave:
+            mixture = covering(self.exact, self.site)
+        elif mixture is not None:
             mixture, irregular = explored(self.exact, self.site, self.expand, self._log_density)
             pace = None if pace is None else pace * ~irregular
         return jax.tree.map(

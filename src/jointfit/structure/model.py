@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jointfit.catalog.associations import RANDOM
+from jointfit.catalog.associations import FUNCTIONALS, RANDOM
 from jointfit.spec.expression import Association, associations_in, data_parts, reads_marker
 from jointfit.spec.model import ModelSpec
 from jointfit.structure.constants import Constants
@@ -62,6 +62,17 @@ class FrozenModel:
     def is_log_concave(self) -> bool:
         """In the random effects, as far as the markers go."""
         return all(marker.family.log_concave for marker in self.markers)
+
+    @cached_property
+    def has_curved_hazard(self) -> bool:
+        """Whether a log hazard is not linear in the random effects. An event may then be explained
+        in two ways, as by a high or a low marker under a square."""
+        linear = [RANDOM, *(name for name, f in FUNCTIONALS.items() if not f.on_response_scale)]
+        events = self.spec.events.values()
+        readers = [[f for f in term if reads_marker(f)] for e in events for term in e.terms]
+        return any(reads_marker(node) for e in events for node in e.smooths) or any(
+            len(own) > 1 or not own[0].calls(*linear) for own in readers if own
+        )
 
     @property
     def suits_a_product_rule(self) -> bool:

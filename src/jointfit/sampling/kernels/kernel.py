@@ -110,7 +110,9 @@ class Kernel:
         self.target = Target(shared, *self.placement.put(target[1:]))
         self.z_shape = (layout.blocks.count, self.form.effects, layout.blocks.size)
         pace = None if layout.is_large or not self.has_paces else layout.blocks.real[:, None] * 1.0
-        mixture = None if layout.frozen.is_log_concave else Mixture.standard(*self.z_shape)
+        mixture, is_explored = None, not layout.frozen.is_log_concave
+        if self.form.effects and (is_explored or layout.frozen.has_curved_hazard):
+            mixture = Mixture.standard(*self.z_shape, is_explored)
         # These two are also kept whole and on the host, for warm-up and for checkpoints.
         self.site, self.whole_moves = target.site, SubjectMoves(pace, mixture)
         self.moves = self.placement.put(self.whole_moves)
