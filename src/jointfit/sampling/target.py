@@ -40,7 +40,9 @@ def build_target(layout: Layout, rule: Rule, values: np.ndarray) -> Target:
     """With no site yet."""
     form, (count, size) = layout.frozen.form, layout.blocks.real.shape
     # In a cohort, a subject follows only those parameters that move them most.
-    loose = [k for m in form.markers if not m.conjugate for k in form.predictor(m.name).fixed]
+    curved = layout.frozen.has_curved_hazard
+    markers = [marker for marker in form.markers if curved or not marker.conjugate]
+    loose = [k for marker in markers for k in form.predictor(marker.name).fixed]
     loose += [k for k, p in enumerate(layout.frozen.parameters) if p.kind == "association"]
     crossed = np.array(loose if layout.is_large else range(form.scalars), int)
     each = (form.effects, size)
