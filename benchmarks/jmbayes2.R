@@ -14,7 +14,9 @@ normal <- function(fixed, random = ~ year | id) {
   ))
 }
 binary <- function(fixed) {
-  do.call(mixed_model, list(fixed, ~ year | id, quote(visits), quote(binomial())))
+  do.call(mixed_model, list(
+    fixed = fixed, random = ~ year | id, data = quote(visits), family = quote(binomial())
+  ))
 }
 joint <- function(mixed, ...) jm(cox, mixed, "year", n_chains = 4, cores = 2, ...)
 

@@ -1,5 +1,6 @@
 """Other programs' effective draws per second. Each gives None where it cannot run."""
 
+import os
 import shutil
 import subprocess
 import time
@@ -33,7 +34,9 @@ def _in_r(package, script, arguments, folder, chains):
         return None
     out, start = folder / "draws.csv", time.perf_counter()
     command = ["Rscript", Path(__file__).with_name(script), *_files(folder), *arguments, out]
-    subprocess.run(command, check=True, capture_output=True)
+    # Its chains have a core each. Threads on top of that made JMbayes2 ten times slower.
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=environment)
     seconds, draws = time.perf_counter() - start, pd.read_csv(out).to_numpy().T
     series = draws.reshape(len(draws), chains, -1)
     ess, r_hat = array_stats.ess(series).min(), array_stats.rhat(series).max()

@@ -93,6 +93,7 @@ def compare(name, folder, options):
             cached = medians(runs[options.before, "cached"])["seconds"]
             results["cached: times faster"] = cached / results["cached: seconds"]
         results |= agreement(runs[None, "cold"], runs[options.before, "cold"])
+    print(pd.Series(results, name=name).round(2), file=sys.stderr)
     for peer in options.peers:
         if found := PEERS[peer](name, folder):
             results |= {f"{peer}: {key}": value for key, value in found.items()}
@@ -115,7 +116,6 @@ def main():
     for name in options.workloads or at_hand:
         with tempfile.TemporaryDirectory() as folder:
             results[name] = compare(name, Path(folder), options)
-        print(pd.Series(results[name], name=name).round(2), file=sys.stderr)
     rows = list(dict.fromkeys(row for found in results.values() for row in found))
     print(pd.DataFrame(results).loc[rows].round(2).to_string(na_rep=""))
 
