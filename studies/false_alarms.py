@@ -58,7 +58,7 @@ def ordinary_study(seed, kind="plain"):
     m = b[who, 0] + (b[who, 1] + 0.5 / years) * t
     family, y = [
         ("gaussian", rng.lognormal(m + 2, 0.4).round(2) + 0.01),
-        ("gaussian", (100 + 15 * m + 6 * rng.standard_t(5, len(m))).round()),
+        ("gaussian", abs(100 + 15 * m + 6 * rng.standard_t(5, len(m))).round()),  # a pressure
         ("gamma", rng.gamma(2, np.exp(m))),
         ("negative_binomial", rng.poisson(rng.gamma(2, np.exp(m) / 2))),
         ("bernoulli", rng.binomial(1, 1 / (1 + np.exp(1 - 2 * m)))),

@@ -88,9 +88,15 @@ def test_nor_under_another_name(pbc, copy):
     ],
 )
 def test_a_column_computed_from_the_clock(pbc, made, formula):
-    visits = pbc[0].assign(x=pbc[0].merge(pbc[1]).eval(made).round(4))
+    visits = pbc[0].assign(x=pbc[0].merge(pbc[1]).eval(made, engine="python").round(4))
     description = model("log(bilirubin) ~ x + (1 | id)")
     doubted("computed_from_time: x", re.escape(formula), description, visits, pbc[1])
+
+
+def test_an_infinite_covariate(pbc):
+    subjects = pbc[1].assign(age=pbc[1]["age"].mask(pbc[1]["id"] == 3, np.inf))
+    with pytest.raises(jf.InputError, match="'age' is inf for subjects 3"):
+        model().audit(pbc[0], subjects)
 
 
 def test_a_covariate_that_really_changes_passes(pbc):

@@ -93,6 +93,8 @@ def outlier(reading: Reading) -> Iterator[Doubt]:
                 column.values[~far]
             ).max(initial=0)
             far &= np.mean(far) < 0.02
+        elif np.isfinite(column.values).any():
+            far |= np.isinf(column.values)
         if far.any():
             rest = column.values[~far & np.isfinite(column.values)]
             codes = ", ".join(map(label, np.unique(column.values[far])[:5]))
