@@ -168,6 +168,7 @@ def density_and_gradient(placement):
     return np.hstack([held, value, in_theta, own.unpack(in_z).ravel()])
 
 
+@pytest.mark.slow
 def test_two_processes_each_hold_half_of_the_subjects(folder, plain):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
