@@ -5,7 +5,7 @@ LOWEST ?= $(VENV)/lowest
 # Only the modules that get imported are compiled, and they must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-catalogue test-all test-lowest test-install lint docs limits benchmark calibration
+.PHONY: demo test test-catalogue test-histories test-all test-lowest test-install lint docs limits benchmark calibration
 
 demo: $(VENV)/.installed
 	$(BIN)/jointfit demo
@@ -15,6 +15,10 @@ test: $(VENV)/.installed-dev
 
 test-catalogue: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal -q -m slow tests/api/test_catalogue.py
+
+test-histories: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -n 2 --dist worksteal -q -m slow tests/api/test_histories.py \
+		tests/predict/test_futures.py
 
 test-all: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal -q -m ""

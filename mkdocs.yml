@@ -42,6 +42,8 @@ nav:
       - model.md
       - associations.md
       - censoring.md
+      - histories.md
+      - centres.md
       - sampling.md
       - results.md
       - checks.md

@@ -21,6 +21,7 @@ import numpyro.distributions as dist
 import pandas as pd
 from arviz_stats.base import array_stats
 
+from benchmarks import baseline_histories
 from benchmarks.workloads import WORKLOADS
 
 numpyro.enable_x64()
@@ -79,7 +80,10 @@ def build(workload, visits, subjects):
 
 def main(name, visits, subjects):
     workload, start = WORKLOADS[name], numpyro.infer.init_to_median
-    model = build(workload, pd.read_csv(visits), pd.read_csv(subjects))
+    tables = pd.read_csv(visits), pd.read_csv(subjects)
+    model = (
+        build(workload, *tables) if workload.markers else baseline_histories.build(name, *tables)
+    )
     if workload.subjects > 1000:  # among so many, a chain that starts at the median gets stuck
         flat = {"alpha": np.zeros(1), "gamma": np.zeros(2), "beta": np.zeros(2), "level": -3.0}
         spread = {"sd": np.array([1.0, 0.3]), "root": jnp.eye(2), "sigma0": 1.0, "shape": 1.0}
@@ -94,7 +98,9 @@ def main(name, visits, subjects):
     )
     mcmc.run(jax.random.key(1), extra_fields=["~z.z"])
     draws = mcmc.get_samples(group_by_chain=True)
-    population = [np.reshape(v, (2, 4000, -1)) for k, v in draws.items() if k not in ("z", "root")]
+    population = [
+        np.reshape(v, (2, 4000, -1)) for k, v in draws.items() if not k.startswith(("z", "root"))
+    ]
     series = np.moveaxis(np.concatenate(population, -1), -1, 0)
     if (r_hat := array_stats.rhat(series).max()) > 1.05:
         raise SystemExit(f"The peer's R-hat is {r_hat:.2f}, so a ratio to it would mean nothing.")

@@ -11,11 +11,12 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 import jointfit as jf
 from benchmarks.process import measure
-from benchmarks.workloads import WORKLOADS, tables, written
+from benchmarks.workloads import FILES, WORKLOADS, tables, written
 
 LOST = "status != 'dead' & years < 4"
 
@@ -77,7 +78,31 @@ def seconds(count, folder):
     return pd.DataFrame(found)
 
 
+def one_patient():
+    """Milliseconds for a patient's states, counts or risk, after a first patient's."""
+    found = {}
+    for name in ("oak_states", "centres_value", "colorectal_recurrent"):
+        if name in FILES and "STUDIES_FOLDER" not in os.environ:
+            continue
+        data = tables(WORKLOADS[name])
+        fit = jf.JointModel.from_toml(WORKLOADS[name].path).fit(*data, seed=1, progress=False)
+        for call in ("predict", "state_probabilities", "expected_events"):
+            times = []
+            for k in data[1]["id"].unique()[:41]:
+                own, start = [table[table["id"] == k] for table in data], time.perf_counter()
+                if getattr(fit, call)(*own, landmark=0.5, horizon=1.5)["mcse"].max() > 0:
+                    times.append(1000 * (time.perf_counter() - start))
+            found[name, call] = {
+                "first": times[0],
+                "median": np.median(times[1:]),
+                "most": max(times[1:]),
+            }
+    return pd.DataFrame(found).T
+
+
 if __name__ == "__main__":
+    if not sys.argv[1:]:
+        print(one_patient().round().to_string())
     results = {}
     for count in map(int, sys.argv[1:] or (300, 30_000)):
         with tempfile.TemporaryDirectory() as folder:

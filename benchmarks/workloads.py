@@ -18,6 +18,7 @@ class Workload(NamedTuple):
     covariates: tuple[str, ...] = ("treated", "age")
     slope_by: str | None = None  # a covariate that changes the first marker's slope
     subjects: int = 0  # to simulate; 0 is a real study
+    centres: int = 0
 
     @property
     def path(self):
@@ -43,11 +44,13 @@ COHORTS = (1000, 5000, 10_000, 100_000)
 WORKLOADS |= {f"cohort_{n}": Workload("cohort", (("y", False),), subjects=n) for n in COHORTS}
 WORKLOADS["square_100000"] = Workload("cohort_square", (("y", False),), True, subjects=100_000)
 WORKLOADS["cohort_1000000"] = Workload("cohort", subjects=1_000_000)
+WORKLOADS["centres_20000"] = Workload("cohort_centres", subjects=20_000, centres=500)
 WORKLOADS |= {
     name: Workload(name)
     for name in (
         *("pbc_plain", "pbc_spline", "pbc_five", "renal_three"),
         *("threec_entry", "paquid_entry", "epileptic_slope", "nafld"),
+        *("oak_states", "centres_value", "colorectal_recurrent", "prothro_states", "nafld_states"),
     )
 }
 # The studies that are not bundled, as files in STUDIES_FOLDER: visits, and then any subjects.
@@ -58,7 +61,11 @@ FILES = {
     "paquid_entry": ("paquid.csv",),
     "epileptic_slope": ("epileptic.csv",),
     "nafld": ("nafld_labs.csv.gz", "nafld_subjects.csv"),
+    "nafld_states": ("nafld_labs.csv.gz", "nafld_subjects.csv", "nafld_diagnoses.csv.gz"),
+    "colorectal_recurrent": ("colorectal_visits.csv", "colorectal_subjects.csv"),
+    "prothro_states": ("prothro_visits.csv", "prothro_transitions.csv"),
 }
+BUNDLED = {"oak_states": "oak", "centres_value": "centres"}
 
 
 def truth(workload):
@@ -68,10 +75,25 @@ def truth(workload):
         "cor(Intercept, year)": 0.07 / 0.033**0.5,
     }
     association = {"I(value(m)**2)": 0.4} if workload.squared else {"value(m)": 1.3}
+    if workload.centres:
+        spread["sd(Intercept | centre)"], association["sd(Intercept | centre)"] = 0.5, 0.4
     return {
         "m": {"Intercept": 0.5, "year": 0.18, "sigma": 0.35} | spread,
         "death": {"Intercept": -4.6, "shape": 1.1, "treated": -0.3, "age": 0.6} | association,
     }
+
+
+def _with_diabetes(subjects, diagnoses):
+    """A diagnosis on the last day counts as half a day before it."""
+    first = subjects["id"].map(diagnoses.query("event == 'diabetes'").groupby("id")["days"].min())
+    new = (first > 0) & (first <= subjects["futime"])
+    return subjects.assign(
+        state=np.where(first <= 0, "diabetic", "free"),
+        diabetes=new * 1,
+        diabetes_days=np.where(
+            new, np.minimum(first, subjects["futime"] - 0.5), subjects["futime"]
+        ),
+    )
 
 
 def tables(workload):
@@ -83,9 +105,11 @@ def tables(workload):
         visits, *subjects = (pd.read_csv(folder / name) for name in FILES[workload.model])
         if workload.model == "nafld":  # it has impossible pressures
             visits = visits[(visits["test"] != "sbp") | visits["value"].between(50, 300)]
+        if workload.model == "nafld_states":
+            return visits[visits["test"] == "hdl"], _with_diabetes(*subjects)
         return visits, *subjects
     if not (n := workload.subjects):
-        return jf.datasets.pbc()
+        return getattr(jf.datasets, BUNDLED.get(workload.model, "pbc"))()
     rng = np.random.default_rng(1)
     subjects = pd.DataFrame(
         {
@@ -95,6 +119,9 @@ def tables(workload):
             "closes": rng.uniform(2, 12, n),
         }
     )
+    if workload.centres:
+        shares = rng.dirichlet(np.full(workload.centres, 3))
+        subjects["centre"] = rng.choice(workload.centres, n, p=shares)
     times = np.arange(13) + rng.uniform(-0.3, 0.3, (n, 13)) * (np.arange(13) > 0)
     schedule = pd.DataFrame({"id": np.repeat(np.arange(n), 13), "year": times.ravel()})
     model = jf.JointModel.from_toml(workload.path)

@@ -39,20 +39,64 @@ CASES = {
 }
 
 
+SHAPE = {"shape": "lognormal(-0.1, 0.25)", "value(m)": "normal(0.5, 0.25)"}
+CENTRE = {"sd(Intercept | centre)": "lognormal(-0.9, 0.4)"}
+
+
+def _hazard(record, terms, priors, **options):
+    formula = f"Surv({record}) ~ treated + value(m){terms}"
+    return jf.Event(formula, "weibull", priors=HAZARD_PRIORS | SHAPE | priors, **options)
+
+
+def _model(case):
+    markers, often = (
+        {"m": jf.Marker(LINE, priors=MARKER_PRIORS)},
+        {"Intercept": "normal(-1.7, 0.3)"},
+    )
+    if case == "recurrent":
+        frailty, shared = {"sd(Intercept)": "lognormal(-0.7, 0.3)"}, "random(relapse, 'Intercept')"
+        events = {
+            "relapse": _hazard(
+                "start, stop, relapse",
+                " + (1 | id)",
+                often | frailty,
+                recurrent=True,
+                clock="reset",
+            ),
+            "death": _hazard("start, stop, died", f" + {shared}", {shared: "normal(0.7, 0.3)"}),
+        }
+    elif case == "illness-death":
+        events = {
+            "illness": _hazard("onset, ill", "", often, transition=["well", "ill"]),
+            "early": _hazard("end, died", "", {}, transition=["well", "dead"]),
+            "late": _hazard("end, died", "", often, transition=["ill", "dead"], clock="reset"),
+        }
+    elif case == "centres":
+        markers = {"m": jf.Marker(f"{LINE} + (1 | centre)", priors=MARKER_PRIORS | CENTRE)}
+        events = {"death": _hazard("end, died", " + (1 | centre)", often | CENTRE)}
+    else:
+        term, baseline, priors = CASES[case]
+        events = {
+            "death": jf.Event(
+                f"Surv(end, died) ~ treated + {term}", baseline, priors=HAZARD_PRIORS | priors
+            )
+        }
+    return jf.JointModel(markers, events, "t")
+
+
+def _people(n):
+    return people(n).assign(centre=np.arange(n) // 2 % 10)
+
+
 @cache
 def model_and_constants(case):
     """Knots and scales come from one separate study, and then stay fixed."""
-    term, baseline, priors = CASES[case]
-    markers, formula = (
-        {"m": jf.Marker(LINE, priors=MARKER_PRIORS)},
-        f"Surv(end, died) ~ treated + {term}",
-    )
-    model = jf.JointModel(
-        markers, {"death": jf.Event(formula, baseline, priors=HAZARD_PRIORS | priors)}, "t"
-    )
-    plain = jf.JointModel(markers, {"death": jf.Event(formula, "exponential")}, "t")
-    truth = {"m": MARKER, "death": {"Intercept": -2.7, "treated": 0, term: 0.4}}
-    separate = plain.simulate(people(500), truth, visits=VISITS, follow_up="closes", seed=10**6)
+    model = plain = _model(case)
+    truth = "prior"
+    if case in CASES:
+        plain = model.update(events={"death": {"baseline": "exponential", "priors": {}}})
+        truth = {"m": MARKER, "death": {"Intercept": -2.7, "treated": 0, CASES[case][0]: 0.4}}
+    separate = plain.simulate(_people(500), truth, visits=VISITS, follow_up="closes", seed=10**6)
     return model, model.constants(*separate[:2])
 
 
@@ -60,7 +104,12 @@ def one(job):
     case, seed = job
     model, constants = model_and_constants(case)
     study = model.simulate(
-        people(SUBJECTS), "prior", visits=VISITS, follow_up="closes", constants=constants, seed=seed
+        _people(SUBJECTS),
+        "prior",
+        visits=VISITS,
+        follow_up="closes",
+        constants=constants,
+        seed=seed,
     )
     result, summary = fit(model, study, seed, constants=constants)
     table, posterior = with_truth(summary, study), result.to_arviz()["posterior"]
@@ -88,9 +137,9 @@ def uniformity(ranks):
     return np.mean(null <= extremeness(np.asarray(ranks)))
 
 
-def main():
+def main(cases=(*CASES, "recurrent", "illness-death", "centres")):
     passed = True
-    for case in CASES:
+    for case in cases:
         table = each(one, [(case, seed) for seed in range(DATA_SETS)])
         p = table.groupby(["submodel", "term"], sort=False)["rank"].apply(uniformity).rename("p")
         failed = round((~table["converged"]).sum() / len(p))

@@ -168,7 +168,7 @@ def test_start_stop_rows_and_a_coefficient_that_varies_with_time():
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"start": 0.7}, "overlap or leave a gap"), ({"died": 1}, "Recurrent events")],
+    [({"start": 0.7}, "overlap or leave a gap"), ({"died": 1}, "recurrent = true")],
 )
 def test_start_stop_rows_that_are_refused(change, message):
     rows = start_stop()[1]
@@ -181,7 +181,7 @@ def test_start_stop_rows_that_are_refused(change, message):
     ("second", "message"),
     [
         ("Surv(end, right, type='interval')", "together with competing"),
-        ("Surv(later, died)", "Multi-state"),
+        ("Surv(later, died)", "give it a 'transition'"),
     ],
 )
 def test_combinations_that_are_refused(second, message):

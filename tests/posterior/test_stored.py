@@ -60,6 +60,17 @@ def test_a_fit_keeps_its_subjects(version, tmp_path):
     assert jf.load(tmp_path / "again.nc").summary().equals(fit.summary())
 
 
+@pytest.mark.parametrize("name", ["fit.nc", "model.nc"])
+def test_histories_and_centres_stay_whole(name):
+    folder = STORED / "format_3_histories"
+    loaded = jf.load(folder / name)
+    assert_as_stored(loaded.summary(everything=True), "3_histories", "summary", rtol=1e-10)
+    if name == "fit.nc":
+        study = assemble(loaded.model, folder / "subjects.csv", None)[0]
+        assert len(study.past.gaps.time) > 0
+        np.testing.assert_equal(vars(loaded._posterior.study), vars(study))
+
+
 def external_link(file, other):
     file["data/more"] = h5py.ExternalLink(other, "/")
 

@@ -1,4 +1,4 @@
-"""Posteriors on PBC against those of an independent program, through the command line."""
+"""Posteriors against those of an independent program, through the command line."""
 
 import io
 from importlib.resources import files
@@ -8,8 +8,6 @@ import pytest
 from support import MODELS, assert_meets_reference
 
 from jointfit.cli.main import run
-
-DATA = files("jointfit.data") / "pbc"
 
 
 @pytest.mark.parametrize(
@@ -23,17 +21,16 @@ DATA = files("jointfit.data") / "pbc"
         ("pbc_value", "nuts", 1000),
         pytest.param("pbc_square", "nuts", 1000, marks=pytest.mark.slow),
         pytest.param("pbc_square", "metropolis", 4000, marks=pytest.mark.slow),
+        ("cgd_frailties", "hmc", 1500),
+        pytest.param("oak_states", "hmc", 1000, marks=pytest.mark.slow),
+        pytest.param("centres_value", "hmc", 1000, marks=pytest.mark.slow),
+        pytest.param("centres_value", "nuts", 1000, marks=pytest.mark.slow),
     ],
 )
 def test_reference_posterior(case, sampler, draws, tmp_path, capsys):
-    paths = [
-        "--visits",
-        DATA / "visits.csv",
-        "--subjects",
-        DATA / "subjects.csv",
-        "--out",
-        tmp_path / "fit.nc",
-    ]
+    folder = files("jointfit.data") / case.partition("_")[0]
+    paths = [f"--{table.stem}={table}" for table in folder.glob("*.csv")]
+    paths += ["--out", tmp_path / "fit.nc"]
     options = ["--sampler", sampler, "--draws", draws, "--seed", 1, "--format", "csv", "--quiet"]
     assert run(list(map(str, ["fit", MODELS / f"{case}.toml", *paths, *options]))) == 0
     assert_meets_reference(pd.read_csv(io.StringIO(capsys.readouterr().out)), case)

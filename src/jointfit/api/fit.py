@@ -134,11 +134,13 @@ class Fit(Predictor):
     ) -> Simulation:
         """A new study under one posterior draw. The arguments are `JointModel.simulate`'s."""
         from jointfit.learning.learn import with_constants
+        from jointfit.simulate.parameter_values import with_new_centres
         from jointfit.simulate.simulation import simulate
 
         plan, rng = read_plan(self.model, subjects, visits, follow_up), stream(seed)
         frozen = with_constants(self.model, plan.study, self.constants)
-        return simulate(frozen, plan, rng.choice(self._shown().pooled), dropout, rng)
+        values = with_new_centres(frozen, rng.choice(self._shown().pooled), rng)
+        return simulate(frozen, plan, values, dropout, rng)
 
     def sensitivity(
         self,
@@ -206,6 +208,7 @@ class Fit(Predictor):
         """Leave-one-subject-out cross-validation by PSIS, and WAIC.
 
         elpd = Σᵢ log p(yᵢ, Tᵢ | the other subjects), with their random effects integrated out.
+        The other subjects of their centre stay in.
         """
         from jointfit.assess.comparison import loo
 
@@ -236,6 +239,7 @@ class Fit(Predictor):
         *,
         landmark: Times,
         horizon: Times,
+        event: str | None = None,
         folds: int = 5,
         executor: Executor | None = None,
         censoring: str = "marker",
@@ -251,6 +255,7 @@ class Fit(Predictor):
             subjects: The new subjects, with their outcomes.
             landmark: The time of prediction, or several.
             horizon: The time by which an event counts, for each landmark.
+            event: One event or absorbing state to score. The default is every event.
             folds: How many folds, each of which is a refit.
             executor: Any `concurrent.futures` executor to run the folds on.
             censoring: Whether its weights follow the markers' last values (`marker`) or not
@@ -262,6 +267,8 @@ class Fit(Predictor):
         self.model.require("events", "Validation")
         require_choice("kind of censoring", censoring, ("marker", "independent"))
         starts, ends = as_times(landmark, "landmark"), as_times(horizon, "horizon")
+        if not self.model.markers and visits is None:
+            visits, subjects = subjects, None
         if len({len(starts), len(ends)} - {1}) > 1 or (visits is None and subjects is not None):
             raise InputError(
                 "Give one horizon for each landmark, and new subjects only with their visits."
@@ -276,6 +283,7 @@ class Fit(Predictor):
             self._shown(),
             new,
             windows,
+            event,
             folds,
             executor,
             censoring == "marker",

@@ -51,12 +51,14 @@ class JointModel(ModelSpec):
 
     Attributes:
         markers: A `Marker` for each name.
-        events: An `Event` for each name. Several are competing hazards.
+        events: An `Event` for each name. Several compete, unless they recur or are transitions.
         time: The visits' time column. In an event's terms, this name is the study's clock.
         functions: JAX functions that the formulas may call, by name.
         correlated: Whether random effects are correlated across markers.
         origin: When the hazard starts. The default is 0, or the earliest entry.
         subject_id: The subjects' id column, if its name differs from the visits'.
+        initial_state: The state that subjects start in, or a column that holds it. The default is
+            the one that no transition leads to.
         long: For a long visits table, the columns that hold a test's name and its value.
         late_visits: What to do with visits after follow-up ends: `error`, `keep` or `drop`.
         incomplete: What to do with subjects who lack a covariate: `error` or `drop`.

@@ -13,6 +13,7 @@ from jointfit.data.history import LAST, read_history
 from jointfit.data.sources import Visits
 from jointfit.data.table import TableLike
 from jointfit.display import estimates as draw
+from jointfit.display import histories
 from jointfit.display.figures import mark
 from jointfit.errors import InputError, listing
 from jointfit.posterior import tables
@@ -54,12 +55,30 @@ class Plots:
         return self._marked(draw.traces(found.values[..., shown], [found.names[k] for k in shown]))
 
     def population(self, table: pd.DataFrame) -> Figure:
-        """A table from `population_survival` or `population_trajectory`."""
-        return self._marked(
-            draw.population(
-                table, ["marker"] if "marker" in table else ["quantity", "event"], self._clock
-            )
+        """A table from `population_survival`, or from any other `population_` method."""
+        by = [name for name in ("marker", "quantity", "event", "state") if name in table]
+        return self._marked(draw.population(table, by, self._clock))
+
+    def states(self, table: pd.DataFrame) -> Figure:
+        """Stacked probabilities, from `state_probabilities` or `population_states`."""
+        return self._marked(histories.stacked_states(table, self._clock))
+
+    def counts(self, table: pd.DataFrame) -> Figure:
+        """Cumulative counts, from `expected_events` or `population_events`."""
+        return self._marked(histories.counts(table, self._clock))
+
+    def diagram(self) -> Figure:
+        """The states, with an arrow for each hazard and its number of events."""
+        frozen = self._found.frozen
+        frozen.spec.require("events", "A diagram of states")
+        return histories.state_diagram(
+            frozen.spec, {h.name: sum(h.constants.events) for h in frozen.hazards}
         )
+
+    def centres(self, level: float = 0.95) -> Figure:
+        """Each centre's effects, in order."""
+        table = tables.centre_effects(self._found, level)
+        return self._marked(histories.centres(table, str(self._found.frozen.spec.centre)))
 
     def calibration(self, table: pd.DataFrame) -> Figure:
         """Observed against predicted risks, from the table that `validate` returned."""

@@ -1,26 +1,20 @@
 """A fitted model that needs no subject's data."""
 
-import warnings
 from collections.abc import Sequence
-from copy import deepcopy
-from html import escape
-from os import PathLike
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import pandas as pd
 
+from jointfit.api.summaries import Summaries
 from jointfit.data.history import History, read_history
 from jointfit.data.sources import Visits
 from jointfit.data.study import Study
 from jointfit.data.table import TableLike
-from jointfit.display.text import as_text
-from jointfit.errors import ConvergenceWarning, InputError
-from jointfit.posterior import estimates, tables
+from jointfit.errors import InputError
+from jointfit.posterior import estimates
 from jointfit.posterior.estimates import Estimates
-from jointfit.posterior.expressions import estimate
 from jointfit.predict.scenarios import Scenarios, checked_scenarios, scenario_studies
-from jointfit.spec.model import ModelSpec
 
 if TYPE_CHECKING:  # these need JAX or matplotlib, which are imported on first use
     from jointfit.api.plots import Plots
@@ -30,52 +24,15 @@ FEW = 16
 Times = float | Sequence[float]
 
 
-class Predictor:
+class Predictor(Summaries):
     """Draws of the population parameters: an exported model, or pooled fits. A `Fit` is one too.
 
     If it did not converge, every method that returns its numbers warns.
     """
 
     def __init__(self, found: Estimates) -> None:
-        self._estimates = found
+        super().__init__(found)
         self._prepared: dict[int, Draws] = {}
-
-    @property
-    def model(self) -> ModelSpec:
-        """The `JointModel` that was fitted."""
-        return self._estimates.frozen.spec
-
-    @property
-    def problems(self) -> list[str]:
-        """Why the draws cannot be trusted. Empty if they can."""
-        return self._estimates.problems
-
-    @property
-    def converged(self) -> bool:
-        return not self.problems
-
-    @property
-    def verdict(self) -> str:
-        """One sentence on whether the fit converged."""
-        found = self._estimates
-        if self.problems:
-            return f"NOT CONVERGED: {'; '.join(self.problems)}. Do not report these numbers."
-        chains, draws, _ = found.values.shape
-        return (
-            f"Converged: {chains} {'fits' if 'pooled' in found.record else 'chains'} of {draws} "
-            f"draws, R-hat at most {found.diagnostics.r_hat.max():.3f}, effective sample size at "
-            f"least {found.diagnostics.least_ess.min():.0f}."
-        )
-
-    @property
-    def sampling(self) -> dict[str, Any]:
-        """The settings and seed, the quadrature rule and its error, adaptations and timings."""
-        return deepcopy(self._estimates.record)
-
-    @property
-    def constants(self) -> dict[str, Any]:
-        """The levels, knots, centres and scales that were fixed before sampling."""
-        return self._estimates.frozen.constants.to_dict()
 
     @property
     def plot(self) -> "Plots":
@@ -83,14 +40,6 @@ class Predictor:
         from jointfit.api.plots import Plots
 
         return Plots(self._shown(), self.predict, self.forecast)
-
-    def _warn(self, stacklevel: int = 4) -> None:
-        if self.problems:
-            warnings.warn(self.verdict, ConvergenceWarning, stacklevel=stacklevel)
-
-    def _shown(self) -> Estimates:
-        self._warn()
-        return self._estimates
 
     def _draws(self, few: int, study: Study) -> "Draws":
         from jointfit.latent.draws import Draws
@@ -103,32 +52,6 @@ class Predictor:
         if few not in self._prepared:
             self._prepared[few] = Draws(frozen, self._estimates.pooled, few)
         return self._prepared[few]
-
-    def draws(self) -> pd.DataFrame:
-        """A row for each draw: `chain`, `draw`, and columns such as `death: age`."""
-        return tables.all_draws(self._shown())
-
-    def summary(self, level: float = 0.95, *, everything: bool = False) -> pd.DataFrame:
-        """The population parameters, in the user's units. `everything` adds spline coefficients."""
-        return tables.summary(self._shown(), level, everything)
-
-    def hazard_ratios(self, level: float = 0.95) -> pd.DataFrame:
-        """The posterior median of exp(coefficient), for one unit of each term of a hazard."""
-        return tables.hazard_ratios(self._shown(), level)
-
-    def baseline_hazard(
-        self, times: Sequence[float] | None = None, level: float = 0.95, *, centred: bool = False
-    ) -> pd.DataFrame:
-        """The posterior median hazard when every term is 0, or if `centred`, at its mean."""
-        return tables.baseline_hazard(self._shown(), times, level, centred)
-
-    def priors(self) -> pd.DataFrame:
-        """Every prior, in the user's units."""
-        return tables.priors(self._estimates.frozen)
-
-    def estimate(self, *expressions: str, level: float = 0.95) -> pd.DataFrame:
-        """Expressions in the coefficients, such as "exp(10 * age)" or "`death: Intercept` + 1"."""
-        return estimate(self._shown(), expressions, level)
 
     def _history(
         self,
@@ -177,14 +100,15 @@ class Predictor:
     ) -> pd.DataFrame:
         """Each subject's risk of each event by each horizon, if event-free at the landmark.
 
-        It is P(T ≤ horizon | T > landmark, measurements), over the subject's random effects.
+        It is P(T ≤ horizon | T > landmark, measurements), over the subject's random effects. With
+        transitions or recurrent events, T is the next such event, given the history so far.
 
         Example:
             `fit.predict(visits, subjects, landmark=2, horizon=[5, 8])`
 
         Args:
             visits: Their visits, or None if there are none. Later ones are ignored.
-            subjects: Their covariates, unless the visits carry them.
+            subjects: Their covariates and past events, unless the visits carry them.
             landmark: The time of the prediction, or `"last"` for each subject's last visit.
             horizon: Times on the study's clock.
             ahead: Instead of `horizon`, distances from the landmark.
@@ -199,7 +123,68 @@ class Predictor:
         history, grid = self._history(
             visits, subjects, landmark, horizon, ahead, "horizon", extrapolate, confirmed
         )
-        return risk_table(self._draws(draws, history.study), history, grid, level, with_effects)
+        own = self._draws(draws, history.study)
+        return risk_table(own, history, grid, level, with_effects, "risks")
+
+    def state_probabilities(
+        self,
+        visits: Visits | None = None,
+        subjects: TableLike | None = None,
+        *,
+        landmark: float | Literal["last"],
+        horizon: Times | None = None,
+        ahead: Times | None = None,
+        level: float = 0.95,
+        with_effects: bool = False,
+        extrapolate: bool = False,
+        confirmed: Sequence[str] = (),
+        draws: int = FEW,
+    ) -> pd.DataFrame:
+        """Each subject's chance of being in each state at each horizon, given their history.
+
+        The arguments are `predict`'s.
+
+        Example:
+            `fit.state_probabilities(visits, subjects, landmark=0.5, horizon=[1, 2])`
+        """
+        from jointfit.predict.patients import risk_table
+
+        self.model.require("events", "A prediction of states")
+        history, grid = self._history(
+            visits, subjects, landmark, horizon, ahead, "horizon", extrapolate, confirmed
+        )
+        own = self._draws(draws, history.study)
+        return risk_table(own, history, grid, level, with_effects, "states")
+
+    def expected_events(
+        self,
+        visits: Visits | None = None,
+        subjects: TableLike | None = None,
+        *,
+        landmark: float | Literal["last"],
+        horizon: Times | None = None,
+        ahead: Times | None = None,
+        level: float = 0.95,
+        with_effects: bool = False,
+        extrapolate: bool = False,
+        confirmed: Sequence[str] = (),
+        draws: int = FEW,
+    ) -> pd.DataFrame:
+        """How many of each event a subject can expect from the landmark to each horizon.
+
+        The arguments are `predict`'s.
+
+        Example:
+            `fit.expected_events(visits, subjects, landmark=0.5, horizon=[1, 2])`
+        """
+        from jointfit.predict.patients import risk_table
+
+        self.model.require("events", "A prediction of counts")
+        history, grid = self._history(
+            visits, subjects, landmark, horizon, ahead, "horizon", extrapolate, confirmed
+        )
+        own = self._draws(draws, history.study)
+        return risk_table(own, history, grid, level, with_effects, "counts")
 
     def forecast(
         self,
@@ -242,7 +227,7 @@ class Predictor:
             advice = " Set it in every scenario, or give a table of subjects as 'over'."
         try:
             return read_history(
-                self.model, None, over, "last", self._estimates.frozen.constants, confirmed
+                self.model, None, over, "last", self._estimates.frozen.constants, confirmed, False
             ).study
         except InputError as error:
             raise InputError(f"{error}{advice * ('confirmed' not in str(error))}") from None
@@ -290,10 +275,51 @@ class Predictor:
                 too.
             over: The subjects over whom other covariates are averaged. A fit's default is its own.
         """
-        from jointfit.predict.populations import survival_table
+        from jointfit.predict.survival import survival_table
 
         self.model.require("events", "A survival curve")
         return survival_table(
+            *self._population_inputs(times, scenarios, over, extrapolate, confirmed, draws), level
+        )
+
+    def population_states(
+        self,
+        times: Times | None = None,
+        scenarios: Scenarios | None = None,
+        *,
+        over: TableLike | None = None,
+        level: float = 0.95,
+        extrapolate: bool = False,
+        confirmed: Sequence[str] = (),
+        draws: int = FEW,
+    ) -> pd.DataFrame:
+        """The share in each state, and the restricted mean time in it, from the origin.
+
+        The arguments are `population_survival`'s.
+        """
+        from jointfit.predict.survival import states_table
+
+        self.model.require("events", "A prediction of states")
+        return states_table(
+            *self._population_inputs(times, scenarios, over, extrapolate, confirmed, draws), level
+        )
+
+    def population_events(
+        self,
+        times: Times | None = None,
+        scenarios: Scenarios | None = None,
+        *,
+        over: TableLike | None = None,
+        level: float = 0.95,
+        extrapolate: bool = False,
+        confirmed: Sequence[str] = (),
+        draws: int = FEW,
+    ) -> pd.DataFrame:
+        """The mean cumulative count of each event. See `population_survival`."""
+        from jointfit.predict.survival import counts_table
+
+        self.model.require("events", "A prediction of counts")
+        return counts_table(
             *self._population_inputs(times, scenarios, over, extrapolate, confirmed, draws), level
         )
 
@@ -315,21 +341,6 @@ class Predictor:
         return trajectory_table(
             *self._population_inputs(times, scenarios, over, extrapolate, confirmed, draws), level
         )
-
-    def export(self, path: str | PathLike[str]) -> None:
-        """Write a small file that predicts, and holds no subject's rows, ids or random effects."""
-        from jointfit.posterior import storage
-
-        storage.export(self._shown(), path)
-
-    def __repr__(self) -> str:
-        return f"{as_text(tables.summary(self._estimates, 0.95, False))}\n{self.verdict}"
-
-    def _repr_html_(self) -> str:
-        table = tables.summary(self._estimates, 0.95, False).to_html(
-            index=False, float_format="{:.4g}".format
-        )
-        return f"{table}<p><strong>{escape(self.verdict)}</strong></p>"
 
 
 def pool(fits: Sequence[Predictor]) -> Predictor:

@@ -18,6 +18,7 @@ from jointfit.display import diagnostics, estimates
 from jointfit.display.report import equations, picture, render
 from jointfit.errors import InputError
 from jointfit.files import replacing, require_writable
+from jointfit.likelihood.forward import RISKS, TIME_IN_STATES, Forward
 from jointfit.posterior.posterior import Posterior
 from jointfit.predict.curve import association_curve, readings_of
 from jointfit.simulate.results import stream
@@ -66,6 +67,14 @@ def _total_effects(fit: Predictor, posterior: Posterior) -> pd.DataFrame:
     return pd.concat(tables).drop(columns="quantity") if tables else pd.DataFrame()
 
 
+def _can_predict(posterior: Posterior) -> bool:
+    try:
+        Forward.of(posterior.frozen, RISKS, TIME_IN_STATES)
+    except InputError:
+        return False
+    return True
+
+
 def _curves(fit: Predictor, posterior: Posterior) -> tuple[list[tuple[str, str]], list[str]]:
     pictures, notes = [], []
     for k, event in enumerate(fit.model.events):
@@ -85,6 +94,11 @@ def _curves(fit: Predictor, posterior: Posterior) -> tuple[list[tuple[str, str]]
 
 def _estimate_pictures(fit: Predictor) -> Iterator[tuple[str, str]]:
     model = fit.model
+    if model.centre:
+        yield (
+            f"The effects of each {model.centre}, with 95% intervals.",
+            picture(fit.plot.centres()),
+        )
     for marker, rows in (
         fit.population_trajectory().groupby("marker", sort=False) if model.markers else ()
     ):
@@ -128,11 +142,19 @@ def write_report(
         verdict=fit.verdict,
         raised=list(checks[checks["verdict"].isin(["fail", "warning"])].itertuples()),
         ratios=ratios,
-        totals=_total_effects(fit, posterior),
+        totals=_total_effects(fit, posterior) if _can_predict(posterior) else pd.DataFrame(),
+        diagram=[("The states, and the number of each event.", picture(fit.plot.diagram()))]
+        if model.has_history
+        else [],
         ratio_pictures=forest + curves,
         curve_notes=notes,
         audit=shareable(model, posterior.study, posterior.audit).sections,
-        equations=list(equations(posterior.frozen)),
+        equations=list(
+            equations(
+                posterior.frozen,
+                bool((posterior.study.records.entry > posterior.frozen.origin).any()),
+            )
+        ),
         has_events=bool(model.events),
         summary=fit.summary(),
         estimate_pictures=list(_estimate_pictures(fit)),

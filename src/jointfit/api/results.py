@@ -39,7 +39,8 @@ class PredictiveCheck:
 class Residuals:
     """A row for each subject and hazard in `events`, and for each measurement in `markers`.
 
-    `periods` has the observed and the expected events in stretches of time.
+    A subject who is at risk again after an event has a further row. `periods` has the observed and
+    the expected events in stretches of time.
     """
 
     events: pd.DataFrame

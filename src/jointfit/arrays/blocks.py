@@ -78,9 +78,11 @@ class Blocks:
         def rows_of(width: int) -> np.ndarray:
             return -(-counts.reshape(self.count, self.size) // width)
 
-        costs = {
-            w: rows_of(w).sum(1).max() * (w + row_cost) for w in (1, 2, 4, 8, 16, 32) if w < longest
-        }
+        # In a large block, it may pay to leave out the subjects who have no item.
+        widths = [
+            w for w in (1, 2, 4, 8, 16, 32) if w < longest + (row_cost < 1 and self.size > 512)
+        ]
+        costs = {w: rows_of(w).sum(1).max() * (w + row_cost) for w in widths}
         if self.dense or not costs or self.size * longest <= min(costs.values()):
             if self.dense and slots > 1:
                 longest = max(slots, 1 << (longest - 1).bit_length())

@@ -8,7 +8,9 @@ import numpy as np
 
 from jointfit.catalog.associations import FUNCTIONALS, RANDOM
 from jointfit.catalog.backend import Array
-from jointfit.data.study import Covariates, Study
+from jointfit.data.centres import centre_numbers
+from jointfit.data.paths import ZERO, capped, clock_path
+from jointfit.data.study import Covariates, Rows, Study
 from jointfit.spec.expression import Association, reads_marker
 from jointfit.spec.predictor import MAIN
 from jointfit.structure.form import Key
@@ -21,6 +23,7 @@ class SubjectFeatures(NamedTuple):
     own: dict[Key, Array]  # [column that has one, subject]
     strata: dict[str, Array]  # [stratum, subject or 1]
     smooths: dict[str, tuple[tuple[Array, Array], ...]]  # the knots and the mixing of each
+    centre: Array  # each one's position, or None
 
 
 Parts = dict[str, tuple[Array, ...]]
@@ -38,7 +41,7 @@ class Features:
     """In every method, `subject` is [row] and `t` is [node, row or 1]."""
 
     def __init__(self, frozen: FrozenModel, study: Study) -> None:
-        self.frozen, self.study = frozen, study
+        self.frozen, self.study = frozen, (study := capped(study, frozen.constants.highest_counts))
         self.lines = {
             m.name: self._line(m.coding, study.markers[m.name].covariates) for m in frozen.markers
         }
@@ -79,7 +82,27 @@ class Features:
                 )
                 for h in hazards
             },
+            self.centres[subject] if self.frozen.form.centres else None,
         )
+
+    @cached_property
+    def centres(self) -> np.ndarray:
+        """Each subject's position among them."""
+        numbers = centre_numbers(self.frozen.spec, self.study, self.frozen.constants.centres)
+        assert (numbers >= 0).all()
+        return numbers.astype(np.int32)
+
+    @cached_property
+    def _clocks(self) -> dict[str, Rows]:
+        spec, origin = self.frozen.spec, self.frozen.origin
+        resetting = (name for name, event in spec.events.items() if event.resets)
+        return {name: clock_path(spec, self.study, name, origin) for name in resetting}
+
+    def zero(self, hazard: str, subject: np.ndarray, t: np.ndarray) -> np.ndarray:
+        """When the clock that its baseline reads stood at 0."""
+        if hazard not in self._clocks:
+            return np.zeros((1, 1))
+        return self._clocks[hazard].at(ZERO, subject[None], t)
 
     def at(
         self,
@@ -105,7 +128,10 @@ class Features:
                 }
                 for h in own
             },
-            {h.name: h.baseline.basis(h.constants.baseline, t) for h in own},
+            {
+                h.name: h.baseline.basis(h.constants.baseline, t - self.zero(h.name, subject, t))
+                for h in own
+            },
         )
 
     def _reading(self, association: Association, subject: np.ndarray, t: np.ndarray) -> Parts:
@@ -139,6 +165,12 @@ class Features:
         for hazard in frozen.hazards:
             plain = [factor for factor in hazard.spec.factors if not reads_marker(factor)]
             parts.append(self.lines[hazard.name].breaks(plain, 1))
-            parts.append(Breaks(np.array(hazard.baseline.jumps(hazard.constants.baseline))))
+            knots = np.array(hazard.baseline.jumps(hazard.constants.baseline))
+            if (clock := self._clocks.get(hazard.name)) is None:
+                parts.append(Breaks(knots))
+                continue
+            times = clock.columns[ZERO][:, None] + knots
+            row, knot = np.nonzero(times < clock.ends(np.full(len(self.study), np.inf))[:, None])
+            parts.append(Breaks(subject=clock.subject[row], time=times[row, knot]))
         found = Breaks.union(parts)
         return found._replace(shared=np.unique(found.shared[found.shared > frozen.origin]))

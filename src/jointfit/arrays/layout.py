@@ -48,7 +48,7 @@ class Layout:
     def is_delayed(self) -> bool:
         """Whether late entry selects among the random effects."""
         late = (self.study.records.entry > self.frozen.origin).any()
-        return bool(late and self.frozen.events and self.frozen.effects)
+        return bool(late and self.frozen.spec.selecting)
 
     @cached_property
     def features(self) -> Features:

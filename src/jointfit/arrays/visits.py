@@ -84,7 +84,7 @@ def sums(layout: Layout, marker: FrozenMarker, anchor: np.ndarray, each: bool) -
     """With `each`, the squares are kept for each subject."""
     study, blocks, predictor = layout.study, layout.blocks, marker.predictors[MAIN]
     rows, n = study.markers[marker.name].visits, len(study)
-    x, z = (predictor.matrix(c, rows, study.ids) for c in (predictor.fixed, predictor.random))
+    x, z = (predictor.matrix(c, rows, study.ids) for c in (predictor.fixed, predictor.varying))
     both = np.vstack([marker.rough(marker.observed(rows, study.ids)) - anchor @ x, x])
     zz, zb = (blocks.pack(by_subject(z, right, rows.subject, n)) for right in (z, both))
     if each:

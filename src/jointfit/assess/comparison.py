@@ -9,6 +9,7 @@ import pandas as pd
 from jointfit.assess.loo import Loo, standard_error
 from jointfit.assess.marginal import gathered, marginal
 from jointfit.assess.psis import left_out
+from jointfit.data.episodes import observed_episodes
 from jointfit.errors import InputError
 from jointfit.latent.draws import Draws, Found, evenly
 from jointfit.posterior.posterior import Posterior
@@ -51,7 +52,7 @@ def _digest(*arrays: np.ndarray) -> str:
 
 def _outcomes(posterior: Posterior) -> dict[str, object]:
     """What the likelihood is a density of. The names and the order of submodels do not matter."""
-    study, responses = posterior.study, []
+    spec, study, responses = posterior.frozen.spec, posterior.study, []
     for marker in posterior.frozen.markers:
         rows = study.markers[marker.name].visits
         at = marker.observed(rows, study.ids)
@@ -64,7 +65,10 @@ def _outcomes(posterior: Posterior) -> dict[str, object]:
         ),
         "follow-up times": _digest(*study.records[:3]),
         "sets of events": sorted(
-            _digest(study.records.cause == k) for k in range(len(posterior.frozen.hazards))
+            _digest(*study.events_of(k)[:2]) for k in range(len(posterior.frozen.hazards))
+        ),
+        "times at risk": sorted(
+            _digest(*observed_episodes(spec, study, name)[0].joined()) for name in spec.events
         ),
     }
 

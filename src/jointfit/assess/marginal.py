@@ -1,14 +1,13 @@
 """Each subject's likelihood, with their random effects integrated out."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
 import pandas as pd
 
 from jointfit.arrays.layout import Layout
-from jointfit.data.study import NO_EVENT, Records, Study
+from jointfit.data.study import Study
 from jointfit.latent.draws import Draws, Found
 from jointfit.latent.posterior import SubjectPosteriors, in_groups
 from jointfit.quadrature.refine import refine
@@ -39,9 +38,7 @@ def marginal(
         own = study.of(subjects)
         found = integrals(own, subjects)
         if Layout.of(frozen, own).is_delayed:  # the divisor is the likelihood of surviving to entry
-            entry = own.records.entry
-            before = Records(entry, entry, entry, np.full(len(own), NO_EVENT))
-            divisor = integrals(replace(own.without_visits(), records=before), subjects)
+            divisor = integrals(own.at_entry(own.records.entry), subjects)
             found = Found(found.draws - divisor.draws, found.error - divisor.error)
         return finish(found)
 

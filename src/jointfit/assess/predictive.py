@@ -7,25 +7,51 @@ from typing import TypeAlias
 import numpy as np
 import pandas as pd
 
-from jointfit.data.nonparametric import kaplan_meier
-from jointfit.data.study import NO_EVENT, RESPONSE, Records, Rows
+from jointfit.data.episodes import observed_episodes
+from jointfit.data.nonparametric import aalen_johansen, kaplan_meier, mean_count, nelson_aalen
+from jointfit.data.study import NO_EVENT, RESPONSE, Past, Records, Rows, Study
 from jointfit.errors import InputError
 from jointfit.posterior.intervals import interval
 from jointfit.posterior.posterior import Posterior
 from jointfit.simulate.measuring import Measuring
 from jointfit.simulate.replicates import Replicate, observed_records, replicate_visits, replicates
+from jointfit.spec.model import ModelSpec
 
 # The statistic, its submodel, the group, the time (or NaN), and the value.
 Statistic: TypeAlias = tuple[str, str, str, float, float]
 _WINDOWS = 6
 
 
-def _of_records(
-    names: list[str], records: Records, groups: dict[str, np.ndarray], grid: np.ndarray
+def _of_histories(
+    spec: ModelSpec, study: Study, group: str, grid: np.ndarray
 ) -> Iterator[Statistic]:
-    for group, members in groups.items() if names else ():
-        entry, exit_time, _, cause = (values[members] for values in records)
-        for k, name in enumerate(names):
+    def curve(statistic: str, name: str, values: np.ndarray) -> Iterator[Statistic]:
+        return ((statistic, name, group, t, value) for t, value in zip(grid, values, strict=True))
+
+    for name, event in spec.events.items():
+        (subject, start, stop), has_event = observed_episodes(spec, study, name)
+        yield "events", name, group, np.nan, has_event.sum()
+        if event.recurrent:
+            counts = np.bincount(subject[has_event], minlength=len(study))
+            yield "SD of events per subject", name, group, np.nan, counts.std()
+            yield from curve("mean cumulative count", name, mean_count(spec, study, name, grid))
+        else:
+            yield from curve("Nelson-Aalen", name, nelson_aalen(start, stop, has_event, grid))
+    if spec.states.real > 1:
+        for name, shares in zip(
+            spec.states.names, aalen_johansen(spec, study, grid).T, strict=False
+        ):
+            yield from curve("state occupation", name, shares)
+
+
+def _of_records(
+    spec: ModelSpec, study: Study, groups: dict[str, np.ndarray], grid: np.ndarray
+) -> Iterator[Statistic]:
+    for group, members in groups.items() if spec.events else ():
+        entry, exit_time, _, cause = (values[members] for values in study.records)
+        if study.past:
+            yield from _of_histories(spec, study.of(np.flatnonzero(members)), group, grid)
+        for k, name in enumerate(() if study.past else spec.events):
             yield "events", name, group, np.nan, (cause == k).sum()
             curve = kaplan_meier(entry, exit_time, cause == k, grid)[0]
             yield from (
@@ -90,8 +116,10 @@ def predictive_table(
         window = np.searchsorted(edges, seen[-1].time)
         windows.append((edges, np.bincount(window, seen[-1].time) / np.bincount(window)))
 
-    def statistics(records: Records, visits: list[Rows]) -> list[Statistic]:
-        found = list(_of_records(list(frozen.spec.events), records, groups, grid))
+    def statistics(records: Records, past: Past | None, visits: list[Rows]) -> list[Statistic]:
+        found = list(
+            _of_records(frozen.spec, Study.of_outcomes(study.ids, records, past), groups, grid)
+        )
         for name, rows, window in zip(frozen.spec.markers, visits, windows, strict=True):
             found += _of_marker(name, rows, groups, *window)
         return found
@@ -101,12 +129,14 @@ def predictive_table(
             replicate_visits(posterior, measuring, k, observed, replicate, rng)
             for k in range(len(seen))
         ]
-        return [statistic[-1] for statistic in statistics(replicate.records, visits)]
+        return [
+            statistic[-1] for statistic in statistics(replicate.records, replicate.past, visits)
+        ]
 
     with warnings.catch_warnings():  # an empty window has no mean, and shows as NaN
         warnings.simplefilter("ignore", RuntimeWarning)
         table = pd.DataFrame(
-            statistics(observed, seen),
+            statistics(observed, study.past, seen),
             columns=["statistic", "submodel", "group", "time", "observed"],
         )
         copies = np.array(replicates(posterior, count, rng, of_replicate), float)

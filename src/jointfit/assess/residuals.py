@@ -5,6 +5,7 @@ import pandas as pd
 from scipy import special
 
 from jointfit.arrays.visits import one_by_one
+from jointfit.data.episodes import Episodes, episodes_of
 from jointfit.likelihood.batch import Batch
 from jointfit.posterior.posterior import Posterior
 from jointfit.simulate.measuring import Measuring
@@ -18,56 +19,54 @@ def _batch(posterior: Posterior, calls: int = 1) -> Batch:
     return Batch(posterior.frozen, posterior.study, *posterior.paired(draws), calls=calls)
 
 
-def _expected_until(posterior: Posterior, batch: Batch, t: np.ndarray) -> np.ndarray:
-    """Each subject's cumulative hazards from entry, as [hazard, subject]."""
-    (entry, exit_time, upper, _), rule = posterior.study.records, posterior.rule.own_nodes()
-    totals = batch.cumulative(entry, np.clip(t, entry, exit_time), rule)
-    if (within := (upper > exit_time) & (upper <= t)).any():
-        # Add the expected H up to an event that lies in the interval.
-        window = np.clip(batch.cumulative(exit_time, upper, rule), 1e-8, 500)
-        totals = totals + within * (1 - window / np.expm1(window))
-    return np.asarray(totals.mean(0))
+def _expected_until(posterior: Posterior, episodes: Episodes, edges: np.ndarray) -> np.ndarray:
+    """Each episode's cumulative hazards up to some times, as [time, hazard, episode]."""
+    ((subject, start, stop), upper, _), rule = episodes, posterior.rule.own_nodes()
+    batch, found = _batch(posterior.of(subject), len(edges)), []
+    for t in edges:
+        totals = batch.cumulative(start, np.clip(t, start, stop), rule)
+        if (within := (upper > stop) & (upper <= t)).any():
+            # Add the expected H up to an event that lies in the interval.
+            window = np.clip(batch.cumulative(stop, upper, rule), 1e-8, 500)
+            totals = totals + within * (1 - window / np.expm1(window))
+        found.append(totals.mean(0))
+    return np.array(found)
 
 
 def event_residuals(posterior: Posterior) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """By subject, and by period of time.
+    """By subject, with a further row after each of their events; and by period of time.
 
     A subject's martingale residual falls with their own time by construction. Sums over periods
     are level under the model.
     """
-    study, names, (_, _, upper, cause) = (
-        posterior.study,
-        list(posterior.frozen.spec.events),
-        posterior.study.records,
-    )
-    events = pd.DataFrame(columns=["id", "event", "time", "status", "cox_snell", "martingale"])
-    periods = pd.DataFrame(columns=["event", "start", "stop", "observed", "expected"])
-    if not names:
-        return events, periods
-    edges = np.unique(np.quantile(upper[cause >= 0], np.arange(1, _PERIODS) / _PERIODS))
-    edges, batch = (
-        np.r_[posterior.frozen.origin, edges[edges < upper.max()], upper.max()],
-        _batch(posterior, _PERIODS),
-    )
-    until = np.array([_expected_until(posterior, batch, edge + 0 * upper) for edge in edges[1:]])
-    status = (cause == np.arange(len(names))[:, None]) * 1
-    head = {
-        "id": np.tile(study.ids, len(names)),
-        "event": np.repeat(names, len(study)),
-        "time": np.tile(upper, len(names)),
-    }
-    found = {"status": status, "cox_snell": until[-1], "martingale": status - until[-1]}
-    events = pd.DataFrame(head | {name: values.ravel() for name, values in found.items()})
-    observed = np.diff(status @ (upper[:, None] <= edges[1:]), prepend=0)
-    head = {
-        "event": np.repeat(names, len(until)),
-        "start": np.tile(edges[:-1], len(names)),
-        "stop": np.tile(edges[1:], len(names)),
-    }
-    return events, pd.DataFrame(
-        head
-        | {"observed": observed.ravel(), "expected": np.diff(until.sum(2).T, prepend=0).ravel()}
-    )
+    spec, study, end = posterior.frozen.spec, posterior.study, posterior.study.records.upper.max()
+    if not spec.events:
+        return (
+            pd.DataFrame(columns=["id", "event", "time", "status", "cox_snell", "martingale"]),
+            pd.DataFrame(columns=["event", "start", "stop", "observed", "expected"]),
+        )
+    edges = np.unique(np.quantile(study.events.time, np.arange(1, _PERIODS) / _PERIODS))
+    edges, tables = np.r_[posterior.frozen.origin, edges[edges < end], end], {}
+    for episodes in episodes_of(spec, study):
+        until = _expected_until(posterior, episodes, edges[1:])
+        subject, upper = episodes.at_risk.subject, episodes.upper
+        for name, has_event in episodes.events.items():
+            own, last = (
+                until[:, list(spec.events).index(name)],
+                has_event | (np.diff(subject, append=-1) != 0),
+            )
+            status, total = has_event[last] * 1, np.bincount(np.cumsum(last) - last, own[-1])
+            head = {"id": study.ids[subject[last]], "event": name, "time": upper[last]}
+            found = {"status": status, "cox_snell": total, "martingale": status - total}
+            sums = {
+                "observed": (upper[has_event, None] <= edges[1:]).sum(0),
+                "expected": own.sum(1),
+            }
+            periods = {"event": name, "start": edges[:-1], "stop": edges[1:]}
+            periods |= {key: np.diff(running, prepend=0) for key, running in sums.items()}
+            tables[name] = pd.DataFrame(head | found), pd.DataFrame(periods)
+    events, by_period = zip(*(tables[name] for name in spec.events), strict=True)
+    return pd.concat(events, ignore_index=True), pd.concat(by_period, ignore_index=True)
 
 
 def marker_residuals(posterior: Posterior, rng: np.random.Generator) -> pd.DataFrame:

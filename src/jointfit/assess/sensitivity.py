@@ -14,7 +14,8 @@ import pandas as pd
 from scipy import stats
 
 from jointfit.data.nonparametric import kaplan_meier
-from jointfit.data.study import NO_EVENT, Records
+from jointfit.data.paths import with_past
+from jointfit.data.study import NO_EVENT, Records, Study
 from jointfit.errors import InputError, listing
 from jointfit.learning.learn import pilot_for
 from jointfit.likelihood.batch import Batch
@@ -24,7 +25,7 @@ from jointfit.posterior.posterior import Posterior
 from jointfit.posterior.tables import in_reading_order, labels
 from jointfit.sampling.progress import Progress
 from jointfit.sampling.settings import Settings
-from jointfit.simulate.event_times import event_times
+from jointfit.simulate.histories import continued
 from jointfit.simulate.results import stream
 from jointfit.spec.expression import is_text
 
@@ -78,45 +79,37 @@ def scenario(
     return Scenario(chosen, end, weight, event)
 
 
-def completed_records(
+def completed_studies(
     posterior: Posterior, case: Scenario, delta: float, imputations: int, seed: int
-) -> list[Records]:
+) -> list[Study]:
     """One seed gives the same random numbers at every delta."""
-    rng, records, lost = (
-        stream(seed),
-        posterior.study.records,
-        np.flatnonzero(case.lost),
-    )
+    rng, study, lost = stream(seed), posterior.study, np.flatnonzero(case.lost)
     values, b = posterior.paired(imputations)
     if len(values) < imputations:
         raise InputError(
             f"This fit keeps {len(values)} whole draws of the random effects, which is the most "
             "imputations possible."
         )
-    batch, shape = (
-        Batch(posterior.frozen, posterior.study.of(lost), values, b[..., lost]),
-        (imputations, len(lost)),
-    )
+    batch = Batch(posterior.frozen, study.of(lost), values, b[..., lost])
     multipliers = np.ones((len(posterior.frozen.hazards), len(lost)))
     multipliers[case.event] = np.exp(delta * case.weight[lost])
-    times, causes = event_times(
-        batch,
-        records.exit[lost],
-        case.end[lost],
-        rng.standard_exponential(shape),
-        rng.uniform(size=shape),
-        multipliers,
-    )
-    completed = [Records(*(part.copy() for part in records)) for _ in range(imputations)]
-    for own, time, cause in zip(completed, times, causes, strict=True):
-        own.exit[lost], own.upper[lost], own.cause[lost] = time, time, cause
+    completed, ends = [], np.tile(case.end[lost], (imputations, 1))
+    for found, past in continued(batch, ends, rng, multipliers):
+        own = replace(study, records=Records(*(part.copy() for part in study.records)))
+        for whole, part in zip(own.records, found, strict=True):
+            whole[lost] = part
+        if past and study.past:
+            kept = study.past.events.where(~case.lost[study.past.events.subject])
+            events = kept.plus(past.events._replace(subject=lost[past.events.subject]))
+            own = with_past(posterior.frozen.spec, own, study.past._replace(events=events))
+        completed.append(own)
     return completed
 
 
 def pooled_survival(
     completed: list[Records], groups: dict[str, np.ndarray], times: np.ndarray, level: float
 ) -> pd.DataFrame:
-    """Kaplan-Meier curves for the first event of any kind, combined by Rubin's rules."""
+    """Kaplan-Meier curves for any event that ends follow-up, combined by Rubin's rules."""
     tables, count = [], len(completed)
     for group, members in groups.items():
         curves = [
@@ -164,11 +157,11 @@ def sensitivity(
     coefficients, survival, problems = [], [], posterior.problems
     progress.begin("Refitting", len(set(deltas)) * imputations, unit="fits")
     for delta in sorted(set(deltas)):
-        completed, draws = completed_records(posterior, case, delta, imputations, seed), []
-        for m, records in enumerate(completed):
+        completed, draws = completed_studies(posterior, case, delta, imputations, seed), []
+        for m, own in enumerate(completed):
             refit = draw_posterior(
                 frozen,
-                replace(study, records=records),
+                own,
                 posterior.audit,
                 pilot,
                 replace(settings, seed=seed + m),
@@ -206,7 +199,7 @@ def sensitivity(
         coefficients.append(
             pd.DataFrame({"delta": float(delta), **labels(frozen, rows), **moments})
         )
-        survival.append(pooled_survival(completed, groups, times, level))
+        survival.append(pooled_survival([own.records for own in completed], groups, times, level))
         survival[-1].insert(0, "delta", float(delta))
     progress.close()
     return Outcome(

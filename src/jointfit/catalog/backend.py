@@ -3,7 +3,7 @@
 import functools
 import importlib
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
@@ -67,6 +67,31 @@ def stored(arrays: Any) -> Any:
 
     on_host = namespace(*jax.tree.leaves(arrays)) is np
     return arrays if on_host else jax.lax.optimization_barrier(arrays)
+
+
+def mapped(xp: Any, function: Callable[[Any], Array], stacked: Any) -> Array:
+    """`function` of each entry along the first axis of some arrays."""
+    import jax
+
+    count = len(jax.tree.leaves(stacked)[0])
+    if xp is not np and count > 1:
+        return jax.vmap(function)(stacked)
+    return xp.stack([function(jax.tree.map(operator.itemgetter(k), stacked)) for k in range(count)])
+
+
+def scanned(
+    xp: Any, step: Callable[[Any, Any], tuple[Any, Array]], carried: Any, stacked: Any
+) -> Array:
+    """The same, where each step hands something on to the next."""
+    import jax
+
+    if xp is not np:
+        return jax.lax.scan(step, carried, stacked)[1]
+    (leaves, tree), results = jax.tree.flatten(stacked), []
+    for own in zip(*leaves, strict=True):
+        carried, result = step(carried, jax.tree.unflatten(tree, own))
+        results.append(result)
+    return np.stack(results)
 
 
 def total(terms: Iterable[Array]) -> Array:

@@ -183,7 +183,7 @@ def summary(
     /,
     *,
     table: Literal[
-        "estimates", "hazard-ratios", "baseline", "random-effects", "priors", "audit"
+        "estimates", "hazard-ratios", "baseline", "random-effects", "centres", "priors", "audit"
     ] = "estimates",
     level: float = 0.95,
     format: Format = "table",
@@ -201,6 +201,7 @@ def summary(
         "hazard-ratios": lambda: result.hazard_ratios(level),
         "baseline": lambda: result.baseline_hazard(level=level),
         "random-effects": lambda: result.random_effects(),
+        "centres": lambda: result.centre_effects(level),
         "priors": result.priors,
         "audit": lambda: result.audit.to_frame(),
     }

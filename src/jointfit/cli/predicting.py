@@ -20,7 +20,7 @@ def predict(
     landmark: str,
     horizon: Annotated[list[float] | None, Numbers] = None,
     ahead: Annotated[list[float] | None, Numbers] = None,
-    table: Literal["risk", "markers"] = "risk",
+    table: Literal["risk", "states", "counts", "markers"] = "risk",
     with_effects: bool = False,
     extrapolate: bool = False,
     level: float = 0.95,
@@ -28,16 +28,16 @@ def predict(
     confirmed: list[str] | None = None,
     format: Format = "table",
 ) -> int:
-    """Predict subjects' risks, or their markers, from what is known at a landmark.
+    """Predict subjects' risks, states, counts or markers, from what is known at a landmark.
 
     Args:
         fit: A saved fit or an exported model.
         visits: The subjects' visits. Those after the landmark are ignored.
-        subjects: Their covariates, unless the visits carry them.
+        subjects: Their covariates and past events, unless the visits carry them.
         landmark: The time of the prediction, or "last" for each subject's last visit.
         horizon: Times on the study's clock.
         ahead: Instead of --horizon, distances from the landmark.
-        table: The risks, or the markers' forecasts at those times.
+        table: The risks, the states' probabilities, expected counts, or the markers' forecasts.
         with_effects: Include the spread of the random effects in a risk's interval.
         extrapolate: Allow a horizon past the study's last follow-up.
         confirmed: A guard's name, to let data pass that it doubts.
@@ -56,9 +56,14 @@ def predict(
     }
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ConvergenceWarning)
-        if table == "risk":
+        if table != "markers":
+            methods = {
+                "risk": model.predict,
+                "states": model.state_probabilities,
+                "counts": model.expected_events,
+            }
             show(
-                model.predict(
+                methods[table](
                     tables, subjects, horizon=horizon, with_effects=with_effects, **options
                 ),
                 format,
@@ -85,6 +90,7 @@ def validate(
     horizon: Annotated[list[float], Numbers],
     visits: list[str] | None = None,
     subjects: Path | None = None,
+    event: str | None = None,
     folds: int = 5,
     censoring: Literal["marker", "independent"] = "marker",
     level: float = 0.95,
@@ -101,6 +107,7 @@ def validate(
         horizon: The time by which an event counts, for each landmark.
         visits: New subjects' visits. Without them, the fit's own subjects are cross-validated.
         subjects: The new subjects, with their outcomes.
+        event: One event or absorbing state to score. The default is every event.
         folds: How many folds, each of which is a refit.
         censoring: Whether the censoring weights depend on the markers' last values.
         level: The probability of the intervals.
@@ -117,6 +124,7 @@ def validate(
                 subjects,
                 landmark=landmark,
                 horizon=horizon,
+                event=event,
                 folds=folds,
                 censoring=censoring,
                 level=level,

@@ -3,12 +3,17 @@
 from collections import Counter
 from collections.abc import Sequence
 
+import pandas as pd
+
 from jointfit.data.agreement import require_agreement
 from jointfit.data.audit import Audit, audit
+from jointfit.data.centres import read_centres, require_suitable_centres
 from jointfit.data.clock import on_the_clock
+from jointfit.data.events import read_events
 from jointfit.data.guards.doubt import Fitted, Reading
 from jointfit.data.guards.run import guard_study, guard_tables
 from jointfit.data.measurements import read_measurements
+from jointfit.data.paths import with_past
 from jointfit.data.profile import held_columns, observed_levels
 from jointfit.data.records import Spells, read_records, without_empty_rows
 from jointfit.data.sources import IncompleteError, Sources, Visits, link
@@ -16,7 +21,7 @@ from jointfit.data.study import Study
 from jointfit.data.table import TableLike
 from jointfit.data.wanted import Wanted, factor_columns
 from jointfit.errors import InputError, listing
-from jointfit.spec.expression import columns_in, compared_texts, is_text
+from jointfit.spec.expression import columns_in, compared_texts, is_text, labels
 from jointfit.spec.model import ModelSpec
 from jointfit.spec.wording import require_clear_formulas
 
@@ -53,29 +58,32 @@ def assemble(
         counts["subjects"]["rows of no length, merged"] = merged
     for name, own in left_out.items():
         counts[name].update(own)
-    _require_matches(spec, study)
-    _require_information(spec, study, left_out)
+    _require_matches(spec, study, timed)
+    _require_information(spec, study, timed, left_out)
+    if fitted is None:
+        require_suitable_centres(spec, study)
     require_agreement(spec, study, timed)
     passed += guard_study(Reading(spec, study, timed, fitted), confirmed)
     return study, audit(spec, study, counts, passed)
 
 
 def _read(spec: ModelSpec, sources: Sources) -> tuple[Study, dict[str, Counter[str]]]:
-    spells = Spells.of(spec, sources, has_starts=True)
-    records = read_records(spells)
+    centres, spells = read_centres(spec, sources), Spells.of(spec, sources, has_starts=True)
+    records, past = read_events(spells) if spec.has_history else (read_records(spells), None)
     markers, left_out = {}, {}
     for name in spec.markers:
         markers[name], left_out[name] = read_measurements(
             spec, sources, name, records.upper, spec.late_visits
         )
     outcomes = {
-        name: spells.column(name, may_be_missing=True)[spells.is_last]
+        name: spells.last_row(name) if past else spells.column(name, True)[spells.is_last]
         for event in spec.events.values()
         for node in event.surv.parts
         for name in columns_in(node)
     }
     levels = declared_levels(spec, sources)
-    return Study(sources.ids, markers, spells.covariates(), records, outcomes, levels), left_out
+    study = Study(sources.ids, markers, spells.covariates(centres), records, outcomes, levels)
+    return with_past(spec, study, past) if past else study, left_out
 
 
 def declared_levels(spec: ModelSpec, sources: Sources) -> dict[str, list[str]]:
@@ -93,14 +101,26 @@ def declared_levels(spec: ModelSpec, sources: Sources) -> dict[str, list[str]]:
 def categorical_columns(spec: ModelSpec, study: Study) -> list[str]:
     """The covariates that hold levels."""
     declared = factor_columns(spec.expressions)
-    held = (column for column in held_columns(spec, study) if not column.marker)
+    held = (
+        column
+        for column in held_columns(spec, study)
+        if not column.marker and column.name != spec.centre
+    )
     return sorted(c.name for c in held if is_text(c.values) or c.name in declared)
 
 
-def _require_matches(spec: ModelSpec, study: Study) -> None:
+def _levels(study: Study, sources: Sources, column: str) -> set[str]:
+    """A status may take a value only before a subject's last row."""
+    table = sources.subjects.table
+    if study.past and column in study.outcomes:
+        return set(labels(pd.unique(table.values(column))))
+    return observed_levels(study, column)
+
+
+def _require_matches(spec: ModelSpec, study: Study, sources: Sources) -> None:
     for root in spec.expressions:
         for node, column, text in compared_texts(root):
-            values = observed_levels(study, column)
+            values = _levels(study, sources, column)
             if text not in values:
                 raise InputError(
                     f"In {node.text}, '{text}' matches nothing: '{column}' has the values "
@@ -108,11 +128,19 @@ def _require_matches(spec: ModelSpec, study: Study) -> None:
                 )
 
 
-def _require_information(spec: ModelSpec, study: Study, counts: dict[str, Counter[str]]) -> None:
+def _require_information(
+    spec: ModelSpec, study: Study, sources: Sources, counts: dict[str, Counter[str]]
+) -> None:
     for k, (name, event) in enumerate(spec.events.items()):
-        if not (study.records.cause == k).any():
+        if not len(study.events_of(k).time):
+            if event.transition:
+                source, target = event.transition
+                raise InputError(
+                    f"No subject goes from '{source}' to '{target}', so '{name}' cannot be "
+                    "estimated. Check its Surv() and the initial state, or remove it."
+                )
             node = event.surv.status or event.surv.parts[-1]
-            values = sorted(observed_levels(study, columns_in(node)[0]))
+            values = sorted(_levels(study, sources, columns_in(node)[0]))
             raise InputError(
                 f"No subject has the event '{name}': {node.text} matches nothing among the values "
                 f"{listing(values, 12)}. A hazard cannot be estimated without events."

@@ -9,14 +9,18 @@ import pandas as pd
 
 from jointfit.catalog.functions import FACTOR
 from jointfit.catalog.splines import rounded
+from jointfit.data.episodes import observed_episodes
+from jointfit.data.paths import STATE, gaps_of, state_path
 from jointfit.data.profile import held_columns
 from jointfit.data.study import NO_EVENT, Study
 from jointfit.data.wanted import factor_columns
-from jointfit.errors import listing
+from jointfit.errors import InputError, listing
 from jointfit.spec.expression import columns_in, compared_texts, is_text, labels
 from jointfit.spec.model import ModelSpec
+from jointfit.spec.states import STAYS
 
-SUBJECTS, COLUMNS = "(subjects)", "(columns)"
+SUBJECTS, TRANSITIONS, COLUMNS = "(subjects)", "(transitions)", "(columns)"
+_ARROW, _CENSORED = " -> ", "(censored)"
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,15 @@ class Audit:
     def to_frame(self) -> pd.DataFrame:
         rows = [(name, *item) for name, items in self.sections.items() for item in items.items()]
         return pd.DataFrame(rows, columns=["section", "item", "value"])
+
+    def transitions(self) -> pd.DataFrame:
+        """How often subjects went from each state (rows) to each (columns), or were censored."""
+        if TRANSITIONS not in self.sections:
+            raise InputError("The model has no transitions.")
+        counts = {tuple(k.split(_ARROW, 1)): n for k, n in self[TRANSITIONS].items() if _ARROW in k}
+        sources, targets = (list(dict.fromkeys(side)) for side in zip(*counts, strict=True))
+        rows = [[counts.get((a, b), 0) for b in targets] for a in sources]
+        return pd.DataFrame(rows, pd.Index(sources, name="from"), pd.Index(targets, name="to"))
 
     def __repr__(self) -> str:
         width = max(len(item) for items in self.sections.values() for item in items)
@@ -100,22 +113,36 @@ def _described(spec: ModelSpec, study: Study, style: type[_Exact]) -> dict[str, 
         subjects["entry"] = style.range(records.entry)
     if (records.upper == records.entry).any():
         subjects["censored with no time at risk"] = int((records.upper == records.entry).sum())
-    if study.covariates.paths:
+    if changing := [name for name in study.covariates.paths if name not in spec.counted]:
         subjects["covariates that change"] = (
-            f"{listing(study.covariates.paths)} (the first value also holds before entry)"
+            f"{listing(changing)} (the first value also holds before entry)"
         )
+    if spec.centre:
+        sizes = np.bincount(pd.factorize(study.covariates.fixed[spec.centre])[0])
+        subjects |= {f"levels of {spec.centre}": len(sizes), "subjects in each": style.range(sizes)}
     sections = {SUBJECTS: subjects}
+    if any(event.transition for event in spec.events.values()):
+        sections[TRANSITIONS] = _transitions(spec, study)
 
     for k, name in enumerate(spec.events):
-        has_event = records.cause == k
-        times = records.exit[has_event & (records.upper == records.exit)]
+        own = study.events_of(k)
+        times = own.time[(records.upper == records.exit)[own.subject]]
         counts = np.unique(times, return_counts=True)[1]
+        reading = _status_reading(spec, study, name, records.cause == k, style.hides)
         sections[name] = {
-            "events": int(has_event.sum()),
-            "status read as": "; ".join(_status_reading(spec, study, name, has_event, style.hides)),
+            "events": len(own.time),
+            "status read as": "; ".join(reading),
             "events tied with another": int(counts[counts > 1].sum()),
             "censorings tied with an event": int(np.isin(records.exit[censored], times).sum()),
         }
+        if study.past:
+            subject, start, stop = observed_episodes(spec, study, name)[0]
+            sections[name] |= {
+                "subjects ever at risk": len(np.unique(subject)),
+                "time at risk": f"{(stop - start).sum():.5g}",
+                "events per subject": style.range(np.bincount(own.subject, minlength=len(study))),
+                "gaps, or early ends of its follow-up": len(gaps_of(study, k).time),
+            }
 
     for name, (visits, covariates) in study.markers.items():
         per_subject = np.bincount(visits.subject, minlength=len(study))
@@ -153,6 +180,29 @@ def _described(spec: ModelSpec, study: Study, style: type[_Exact]) -> dict[str, 
     return sections
 
 
+def _transitions(spec: ModelSpec, study: Study) -> dict[str, int]:
+    states, events, path = spec.states, study.events, state_path(spec, study)
+    assert study.past is not None
+    censored = np.flatnonzero(study.records.cause == NO_EVENT)
+    last = path.at(STATE, censored, np.nextafter(study.records.exit[censored], np.inf))
+    source = path.at(STATE, events.subject, events.time)
+    target = np.array(states.targets)[events.columns["hazard"]]
+    found = {
+        f"start in {states.names[s]}": int((study.past.initial == s).sum())
+        for s in states.transient
+    }
+    for s in states.transient:
+        for t in sorted(
+            set(np.array(states.targets)[states.acts_in(np.array([s]))[:, 0]]) - {STAYS}
+        ):
+            found[states.names[s] + _ARROW + states.names[t]] = int(
+                ((source == s) & (target == t)).sum()
+            )
+    return found | {
+        states.names[s] + _ARROW + _CENSORED: int((last == s).sum()) for s in states.transient
+    }
+
+
 def _counts(spec: ModelSpec, column: str, values: np.ndarray, hides: bool) -> str:
     counts = pd.Series(labels(values)).value_counts().sort_index()
     fitted = any(
@@ -181,7 +231,7 @@ def _status_reading(
         return
     columns = columns_in(status)
     values = labels(study.outcomes[columns[0]])
-    if len(columns) > 1 or len(set(values)) > 12:
+    if study.past or len(columns) > 1 or len(set(values)) > 12:
         yield f"an event where {status.text}"
         return
     for meaning, where in (("event", has_event), ("no event", ~has_event)):

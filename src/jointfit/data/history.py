@@ -8,10 +8,13 @@ import numpy as np
 import pandas as pd
 
 from jointfit.data.agreement import require_agreement
+from jointfit.data.centres import centre_numbers, read_centres
 from jointfit.data.clock import on_the_clock
+from jointfit.data.events import read_events, recorded_events
 from jointfit.data.guards.doubt import Fitted, Reading
 from jointfit.data.guards.run import guard_study, guard_tables
 from jointfit.data.measurements import read_measurements
+from jointfit.data.paths import with_past
 from jointfit.data.records import Spells, without_empty_rows
 from jointfit.data.sources import IncompleteError, Linked, Sources, Visits, link
 from jointfit.data.study import NO_EVENT, Covariates, Measurements, Records, Rows, Study
@@ -28,9 +31,12 @@ LAST = "last"
 
 class History(NamedTuple):
     study: Study  # in which everyone is censored at their landmark
-    # What the tables say of the outcome, if anything. It never changes a risk.
-    ended: np.ndarray  # an event came by the landmark
+    cause: np.ndarray  # of an event that ended follow-up by the landmark, or NO_EVENT
     notes: np.ndarray
+
+    @property
+    def ended(self) -> np.ndarray:
+        return np.asarray(self.cause != NO_EVENT)
 
 
 def read_history(
@@ -40,6 +46,7 @@ def read_history(
     landmark: float | str,
     fitted: Fitted,
     confirmed: Sequence[str] = (),
+    with_outcomes: bool = True,
 ) -> History:
     origin = fitted.origin
     require_no_outcome_on_the_right(spec)
@@ -59,15 +66,18 @@ def read_history(
     def opened(outcomes: bool) -> tuple[Sources, list[_Outcome]]:
         wanted = replace(Wanted.of(spec, outcomes), new=True)
         sources = without_empty_rows(spec, on_the_clock(wanted, link(wanted, visits, subjects)))[0]
-        return sources, list(_outcomes(spec, sources)) if outcomes else []
+        return sources, list(_outcomes(spec, sources)) if outcomes and not spec.has_history else []
 
     try:
         try:
-            (sources, outcomes), note = opened(True), ""
-        except InputError:  # a prediction needs no outcome, so a fault in one must not stop it
+            (sources, outcomes), note = opened(with_outcomes), ""
+        except InputError:
+            if spec.has_history:
+                raise
+            # The prediction needs no outcome, so a fault in one must not stop it.
             (sources, outcomes), note = opened(False), "the outcome could not be read"
         guard_tables(spec, sources, confirmed)
-        study = _read(spec, sources, landmark, origin)
+        study, told = _read(spec, sources, landmark, origin)
         require_agreement(spec, study, sources)
         asked = 0.0 if landmark == LAST else float(landmark)
         guard_study(Reading(spec, study, sources, fitted, asked), confirmed)
@@ -76,23 +86,43 @@ def read_history(
             f"'{gap.column}' is missing for subjects {listing(gap.ids)}, who cannot be predicted "
             "without it."
         ) from None
-    ended, notes = np.zeros(len(study), bool), np.full(len(study), note, object)
-    for name, followed, event_time in outcomes:
-        notes[(followed < study.records.exit) & ~ended] = "not followed to the landmark"
+    if told is not None:
+        outcomes = [
+            _Outcome(k, told.exit, np.where(told.cause == k, told.exit, np.nan))
+            for k in range(len(spec.events))
+        ]
+    cause, notes = np.full(len(study), NO_EVENT), np.full(len(study), note, object)
+    for k, followed, event_time in outcomes:
+        notes[(followed < study.records.exit) & (cause == NO_EVENT)] = (
+            "not followed to the landmark"
+        )
         gone = event_time <= study.records.exit
-        ended[gone], notes[gone] = True, f"had the event '{name}' by the landmark"
-    return History(study, ended, notes)
+        cause[gone], notes[gone] = k, f"had the event '{list(spec.events)[k]}' by the landmark"
+    for name, ends in zip(spec.events, spec.states.is_terminal, strict=True):
+        if not ends and name not in recorded_events(spec, sources):
+            _add(
+                notes,
+                study.records.exit > study.records.entry,
+                f"'{name}' is not given: taken as none",
+            )
+    if spec.centre:
+        _add(notes, centre_numbers(spec, study, fitted.centres) < 0, f"a new {spec.centre}")
+    return History(study, cause, notes)
+
+
+def _add(notes: np.ndarray, where: np.ndarray, note: str) -> None:
+    notes[where] = [f"{old}; {note}" if old else note for old in notes[where]]
 
 
 class _Outcome(NamedTuple):
-    event: str
+    hazard: int
     followed: np.ndarray  # until when; NaN if the table does not say
     event_time: np.ndarray  # when; NaN if never
 
 
 def _outcomes(spec: ModelSpec, sources: Sources) -> Iterator[_Outcome]:
     table, subject = sources.subjects
-    for name, event in spec.events.items():
+    for k, event in enumerate(spec.events.values()):
         stop, status = event.surv.upper or event.surv.exit, event.surv.status
         columns = [c for node in (stop, status) if node for c in columns_in(node)]
         if event.role == "censoring" or not all(c in table for c in columns):
@@ -104,7 +134,7 @@ def _outcomes(spec: ModelSpec, sources: Sources) -> Iterator[_Outcome]:
         followed, event_time = np.full((2, len(sources.ids)), np.nan)
         np.fmax.at(followed, subject, time)
         np.fmin.at(event_time, subject[had], time[had])
-        yield _Outcome(name, followed, event_time)
+        yield _Outcome(k, followed, event_time)
 
 
 def _until(linked: Linked, column: str, end: np.ndarray) -> Linked:
@@ -130,8 +160,11 @@ def _without_later_rows(
     )
 
 
-def _read(spec: ModelSpec, sources: Sources, landmark: float | str, origin: float) -> Study:
-    n = len(sources.ids)
+def _read(
+    spec: ModelSpec, sources: Sources, landmark: float | str, origin: float
+) -> tuple[Study, Records | None]:
+    """Also returns what the tables say of follow-up, where past events matter."""
+    n, centres = len(sources.ids), read_centres(spec, sources, required=False)
     end = np.full(n, np.inf if landmark == LAST else landmark, float)
     sources = replace(
         sources,
@@ -141,6 +174,10 @@ def _read(spec: ModelSpec, sources: Sources, landmark: float | str, origin: floa
     starts = columns_in(spec.surv.entry) if spec.surv.entry else []
     needed = any(event.role == "censoring" for event in spec.events.values())
     has_starts = bool(starts) and (needed or all(name in sources.subjects.table for name in starts))
+    told, past = None, None
+    if spec.has_history:
+        _require_whole_records(spec, sources)
+        told, past = read_events(Spells.of(spec, sources, has_starts), end)
     if sources.one_table:
         sources = _without_later_rows(spec, sources, end, has_starts)
     markers = {
@@ -150,9 +187,11 @@ def _read(spec: ModelSpec, sources: Sources, landmark: float | str, origin: floa
     spells = Spells.of(spec, sources, has_starts)
     entry = np.maximum(spells.start[np.roll(spells.is_last, 1)], origin)
     if landmark == LAST:
-        end = entry.copy()
-        for marker in markers.values():
-            np.maximum.at(end, marker.visits.subject, marker.visits.time)
+        end = entry.copy() if told is None or markers else np.maximum(entry, told.exit)
+        for rows in [marker.visits for marker in markers.values()] + (
+            [past.events] if past else []
+        ):
+            np.maximum.at(end, rows.subject, rows.time)
     if (entry > end).any():
         raise InputError(
             f"The landmark is before the entry of {sources.named(np.flatnonzero(entry > end))}. "
@@ -166,12 +205,23 @@ def _read(spec: ModelSpec, sources: Sources, landmark: float | str, origin: floa
     study = Study(
         sources.ids,
         markers,
-        spells.covariates(),
+        spells.covariates(centres),
         Records(entry, end, end, np.full(n, NO_EVENT)),
         {},
         {},
     )
-    return known_at(study, end)
+    return known_at(with_past(spec, study, past) if past else study, end), told
+
+
+def _require_whole_records(spec: ModelSpec, sources: Sources) -> None:
+    """Half of a record would otherwise pass for a history with no events."""
+    table = sources.subjects.table
+    for name in (name for name in spec.events if name not in recorded_events(spec, sources)):
+        event = spec.events[name]
+        assert event.surv.status is not None
+        if event.role == "event" and any(c in table for c in columns_in(event.surv.status)):
+            for column in (c for node in event.surv.parts for c in columns_in(node)):
+                table.cells(column)
 
 
 def known_at(study: Study, landmark: np.ndarray) -> Study:
@@ -193,5 +243,10 @@ def known_at(study: Study, landmark: np.ndarray) -> Study:
     }
     records = Records(study.records.entry, landmark, landmark, np.full(len(study), NO_EVENT))
     return replace(
-        study, markers=markers, covariates=until(study.covariates), records=records, outcomes={}
+        study,
+        markers=markers,
+        covariates=until(study.covariates),
+        records=records,
+        outcomes={},
+        past=study.past and study.past.until(landmark),
     )

@@ -8,13 +8,16 @@ import numpy as np
 import pandas as pd
 
 from jointfit.data.assemble import declared_levels
+from jointfit.data.centres import read_centres
 from jointfit.data.clock import on_the_clock, planned_origins
+from jointfit.data.events import initial_states
 from jointfit.data.measurements import read_covariates
 from jointfit.data.opening import open_table
+from jointfit.data.paths import with_past
 from jointfit.data.readers.read import is_table
 from jointfit.data.records import Spells
 from jointfit.data.sources import link
-from jointfit.data.study import NO_EVENT, Measurements, Records, Rows, Study
+from jointfit.data.study import NO_EVENT, Measurements, Past, Records, Rows, Study
 from jointfit.data.table import Table, TableLike
 from jointfit.data.wanted import Use, Wanted
 from jointfit.errors import InputError
@@ -58,6 +61,10 @@ def read_plan(
         roster = replace(
             roster, frame=roster.frame.assign(**{subject_id: np.arange(1, len(roster.frame) + 1)})
         )
+    start = spec.surv.entry
+    if spec.has_history and start and start.kind == "name" and start.value not in roster:
+        zero = roster.cells(spec.dates["origin"]) if spec.dated else spec.origin or 0.0
+        roster = replace(roster, frame=roster.frame.assign(**{start.value: zero}))
     if schedule is None:
         if spec.markers:
             raise InputError("Give the visits: times since entry, or a table of ids and times.")
@@ -66,7 +73,8 @@ def read_plan(
         schedule = _everyones_schedule(wanted, roster, np.array(schedule, float, ndmin=1))
     given = link(wanted, schedule, roster)  # type: ignore[arg-type]
     sources = on_the_clock(wanted, given)
-    spells = Spells.of(spec, sources, has_starts=True)
+    centres, spells = read_centres(spec, sources), Spells.of(spec, sources, has_starts=True)
+    _require_one_row(spells)
     entry = spells.start[np.roll(spells.is_last, 1)]
     table, subject = linked = next(iter(sources.visits.values()))
     time = table.values(spec.time)
@@ -90,20 +98,35 @@ def read_plan(
         markers[name] = Measurements(Rows(subject, time, columns).where(order), covariates)
     records = Records(entry, end, end, np.full(len(end), NO_EVENT))
     study = Study(
-        sources.ids, markers, spells.covariates(), records, {}, declared_levels(spec, sources)
+        sources.ids,
+        markers,
+        spells.covariates(centres),
+        records,
+        {},
+        declared_levels(spec, sources),
     )
+    if spec.has_history:
+        study = with_past(spec, study, Past.uneventful(initial_states(spells)))
     written = {c for marker in spec.markers.values() for c in columns_in(marker.response)}
     outcomes = {
         c for e in spec.events.values() for node in e.surv[1:] if node for c in columns_in(node)
     }
     return Plan(
         study,
-        _without(given.subjects.table, outcomes).iloc[np.argsort(spells.of_row)],
+        _without(
+            given.subjects.table,
+            outcomes - {*(columns_in(spec.initial_column) if spec.initial_column else ())},
+        ).iloc[np.argsort(spells.of_row)],
         Rows(spells.subject, spells.start, {}),
         _without(table, written).iloc[order],
         Rows(subject[order], time[order], {}),
         planned_origins(spec, given) if spec.dated else None,
     )
+
+
+def _require_one_row(spells: Spells) -> None:
+    twice = spells.subject[np.bincount(spells.of_row) > 1]
+    spells.sources.refuse(twice, "An id appears more than once", "Keep one row each.")
 
 
 def _own_codes(spec: ModelSpec) -> dict[str, Sequence[float | str]]:
@@ -119,6 +142,7 @@ def _everyones_schedule(wanted: Wanted, roster: Table, times: np.ndarray) -> pd.
     spec = wanted.spec
     subject_id = spec.roster_id
     sources = on_the_clock(wanted, link(wanted, pd.DataFrame({spec.id: []}), roster))
+    read_centres(spec, sources)  # which explains ids that repeat
     spells = Spells.of(spec, sources, has_starts=True)
     first = np.argsort(spells.of_row)[np.roll(spells.is_last, 1)]
     ids = sources.subjects.table.cells(subject_id).to_numpy()[first]

@@ -46,7 +46,8 @@ def held_columns(spec: ModelSpec, study: Study) -> list[Held]:
         for name, values in covariates.fixed.items():
             add(name, "", everyone, values)
     for name, path in study.covariates.paths.items():
-        add(name, "", path.subject, path.columns[name])
+        if name not in spec.counted:
+            add(name, "", path.subject, path.columns[name])
     for marker, (visits, covariates) in study.markers.items():
         responses = columns_in(spec.markers[marker].response)
         for name, values in visits.columns.items():

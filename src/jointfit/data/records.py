@@ -10,9 +10,15 @@ from jointfit.catalog.splines import rounded
 from jointfit.data.sources import Linked, Sources, one_per_group
 from jointfit.data.study import NO_EVENT, Covariates, Records, Rows
 from jointfit.errors import InputError, listing
+from jointfit.spec.event import Surv
 from jointfit.spec.expression import columns_in, is_text, labels, on_columns
 from jointfit.spec.model import ModelSpec
 from jointfit.spec.syntax import Node
+
+FIRST_DAY = (
+    "Give its real time. If it came on the first day, add half a day: leaving these subjects out "
+    "would lose their events."
+)
 
 
 class Spells(NamedTuple):
@@ -31,11 +37,10 @@ class Spells(NamedTuple):
         if has_starts and spec.surv.entry is not None:
             for name in columns_in(spec.surv.entry):
                 sources.require_complete(name, table.values(name), subject)
-            start = _numbers(
+            start = as_time(
                 spec.surv.entry, on_columns(spec.surv.entry, table.values, spec.functions)
             )
-            _refuse(
-                sources,
+            sources.refuse(
                 subject[~np.isfinite(start)],
                 f"'{spec.surv.entry.text}' is not finite",
                 "Correct it.",
@@ -44,9 +49,9 @@ class Spells(NamedTuple):
             subject + 1j * start, return_inverse=True, return_counts=True
         )
         spells = cls(spec, sources, of_row, keys.real.astype(int), keys.imag)
-        if not sources.one_table:
-            _refuse(
-                sources,
+        # A multi-state table may have a row for each transition. Its own reader checks them.
+        if not sources.one_table and not spec.has_history:
+            sources.refuse(
                 spells.subject[counts > 1],
                 f"An id appears more than once in {table.title}",
                 "Keep one row each. For covariates that change, write Surv(start, stop, status).",
@@ -75,7 +80,7 @@ class Spells(NamedTuple):
             varying = self.subject[varying]
         if len(varying):
             fault = f"'{name}' varies within a subject"
-            _refuse(self.sources, varying, fault, _when_it_varies(self.spec, name))
+            self.sources.refuse(varying, fault, _when_it_varies(self.spec, name))
         if not may_be_missing:
             self.sources.require_complete(name, values, self.subject)
         return values
@@ -83,10 +88,16 @@ class Spells(NamedTuple):
     def evaluate(self, node: Node, may_be_missing: bool = False) -> np.ndarray:
         return on_columns(node, lambda name: self.column(name, may_be_missing), self.spec.functions)
 
-    def covariates(self) -> Covariates:
+    def last_row(self, name: str) -> np.ndarray:
+        rows = np.argsort(self.of_row, kind="stable")
+        last = np.diff(self.subject[self.of_row[rows]], append=-1) != 0
+        return np.asarray(self.sources.subjects.table.values(name)[rows[last]])
+
+    def covariates(self, centres: dict[str, np.ndarray]) -> Covariates:
         factors = [factor for event in self.spec.events.values() for factor in event.factors]
-        covariates = Covariates({}, {})
-        for name in dict.fromkeys(n for f in factors for n in columns_in(f) if n != self.spec.time):
+        covariates = Covariates(dict(centres), {})
+        derived = (self.spec.time, *self.spec.counted, *centres)
+        for name in dict.fromkeys(n for f in factors for n in columns_in(f) if n not in derived):
             values = self.column(name, may_be_missing=True)
             require_time_of_change(self.spec, name, values, self.subject, self.sources)
             self.sources.require_complete(name, values, self.subject)
@@ -103,18 +114,12 @@ def require_time_of_change(
 ) -> None:
     """Dropping those who never had the change would keep only subjects who lived to have it."""
     if name in spec.change_times:
-        _refuse(
-            sources,
+        sources.refuse(
             subject[pd.isna(values)],
             f"'{name}' is compared with the clock, and is empty",
             "If that means it never happened, write Inf there, or any time after their follow-up "
             "ends. Leaving these subjects out would bias its effect.",
         )
-
-
-def _refuse(sources: Sources, subjects: np.ndarray, fault: str, remedy: str) -> None:
-    if len(subjects):
-        raise InputError(f"{fault}, for {sources.named(subjects)}. {remedy}")
 
 
 def _when_it_varies(spec: ModelSpec, column: str) -> str:
@@ -130,7 +135,7 @@ def _when_it_varies(spec: ModelSpec, column: str) -> str:
     )
 
 
-def _numbers(node: Node, values: np.ndarray) -> np.ndarray:
+def as_time(node: Node, values: np.ndarray) -> np.ndarray:
     if is_text(values):
         raise InputError(
             f"'{node.text}' must be a time, but it holds text: {listing(pd.unique(values), 4)}."
@@ -143,7 +148,7 @@ def without_empty_rows(spec: ModelSpec, sources: Sources) -> tuple[Sources, int]
     (table, subject), surv = sources.subjects, spec.surv
     statuses = [event.surv.status for event in spec.events.values() if event.surv.status]
     names = [c for node in (surv.entry, surv.exit, *statuses) if node for c in columns_in(node)]
-    if surv.entry is None or not statuses or not all(name in table for name in names):
+    if spec.has_history or not (surv.entry and statuses and all(name in table for name in names)):
         return sources, 0
     start, stop = (on_columns(n, table.values, spec.functions) for n in (surv.entry, surv.exit))
     if is_text(start) or is_text(stop):
@@ -173,13 +178,13 @@ def read_records(spells: Spells) -> Records:
         return _until_last_visit(sources, spec)
 
     def refuse(where: np.ndarray, fault: str, remedy: str) -> None:
-        _refuse(sources, subject[where], fault, remedy)
+        sources.refuse(subject[where], fault, remedy)
 
-    stop = _numbers(surv.exit, spells.evaluate(surv.exit, may_be_missing=surv.upper is not None))
+    stop = as_time(surv.exit, spells.evaluate(surv.exit, may_be_missing=surv.upper is not None))
     if surv.upper is None:
         cause, upper = _causes(spells), stop
     else:
-        upper = _numbers(surv.upper, spells.evaluate(surv.upper, may_be_missing=True))
+        upper = as_time(surv.upper, spells.evaluate(surv.upper, may_be_missing=True))
         sources.require_complete(
             f"{surv.exit.text}' or '{surv.upper.text}", np.fmin(stop, upper), subject
         )
@@ -205,13 +210,12 @@ def read_records(spells: Spells) -> Records:
     refuse(
         (cause != NO_EVENT) & (upper == start),
         f"An event is recorded at {entry_name}, with no time at risk",
-        "Give its real time. If it came on the first day, add half a day: leaving these subjects "
-        "out would lose their events.",
+        FIRST_DAY,
     )
     refuse(
         (cause != NO_EVENT) & ~last,
         "Follow-up goes on after an event",
-        "Recurrent events and multi-state models are not supported: end it at the first event.",
+        "End it at the first event, set recurrent = true, or give each event a 'transition'.",
     )
     refuse(
         ~last & ~np.isclose(stop, np.roll(start, -1), rtol=1e-9, atol=0),
@@ -224,7 +228,7 @@ def read_records(spells: Spells) -> Records:
 def _until_last_visit(sources: Sources, spec: ModelSpec) -> Records:
     last, first = np.full(len(sources.ids), -np.inf), np.inf
     for table, subject in sources.visits.values():
-        time = _numbers(spec.surv.exit, table.values(spec.time))
+        time = as_time(spec.surv.exit, table.values(spec.time))
         np.fmax.at(last, subject, np.where(np.isfinite(time), time, np.nan))
         first = min(first, time[np.isfinite(time)].min(initial=np.inf))
     if not np.isfinite(first):
@@ -236,25 +240,26 @@ def _until_last_visit(sources: Sources, spec: ModelSpec) -> Records:
     return Records(np.full(len(last), start), last, last, np.full(len(last), NO_EVENT))
 
 
+def require_indicator(surv: Surv, status: np.ndarray) -> None:
+    assert surv.status is not None
+    if is_text(status) or not np.isin(status, (0, 1)).all():
+        values, text = sorted(set(labels(status))), surv.status.text
+        example = f"'{values[-1]}'" if is_text(status) else values[-1]
+        remedy = f"Say which one is the event, as in Surv({surv.exit.text}, {text} == {example})."
+        if len(values) > 12 and not is_text(status):
+            remedy = "In Surv(), the times come first and the status last."
+        raise InputError(
+            f"The status '{text}' has the values {listing(values)}, not 0 and 1. {remedy}"
+        )
+
+
 def _causes(spells: Spells) -> np.ndarray:
     names = list(spells.spec.events)
     cause = np.full(len(spells.subject), NO_EVENT)
     for k, event in enumerate(spells.spec.events.values()):
-        node = event.surv.status
-        assert node is not None
-        status = spells.evaluate(node)
-        if is_text(status) or not np.isin(status, (0, 1)).all():
-            values = sorted(set(labels(status)))
-            example = f"'{values[-1]}'" if is_text(status) else values[-1]
-            remedy = (
-                f"Say which one is the event, as in Surv({event.surv.exit.text}, {node.text} == "
-                f"{example})."
-            )
-            if len(values) > 12 and not is_text(status):
-                remedy = "In Surv(), the times come first and the status last."
-            raise InputError(
-                f"The status '{node.text}' has the values {listing(values)}, not 0 and 1. {remedy}"
-            )
+        assert event.surv.status is not None
+        status = spells.evaluate(event.surv.status)
+        require_indicator(event.surv, status)
         twice = (status == 1) & (cause != NO_EVENT)
         if twice.any():
             raise InputError(

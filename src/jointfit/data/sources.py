@@ -55,6 +55,11 @@ class Sources:
         """For a message: the ids of some subjects."""
         return f"subjects {listing(self.ids[np.unique(subjects)])}"
 
+    def refuse(self, subjects: np.ndarray, fault: str, remedy: str) -> None:
+        """Unless there are no such subjects."""
+        if len(subjects):
+            raise InputError(f"{fault}, for {self.named(subjects)}. {remedy}")
+
     def require_complete(self, column: str, values: np.ndarray, subject: np.ndarray) -> None:
         missing = pd.isna(values)
         if missing.any():
@@ -126,8 +131,9 @@ def link(wanted: Wanted, visits: Visits | None, subjects: TableLike | Table | No
         roster, roster_key = open_table(subjects, "subjects", wanted), subject_id
         whole = roster
         if subject_id not in roster:
+            whose = "visits'" if spec.markers else "model's"
             raise InputError(
-                f"The visits' id column is '{spec.id}', but {roster.title} has no '{subject_id}': "
+                f"The {whose} id column is '{spec.id}', but {roster.title} has no '{subject_id}': "
                 f"it has {listing(roster.header, 20)}. Name its id column by setting "
                 'subject_id = "..." in the model.'
             )
@@ -168,7 +174,9 @@ def _only_table(wanted: Wanted, visits: Any, subjects: TableLike | Table | None)
     if source is None:
         raise InputError("Give the subjects: a data frame or a file with a row for each.")
     table = open_table(source, "subjects", wanted)
-    if spec.roster_id in table or spec.subject_id or spec.has_effects:
+    starts = columns_in(spec.surv.entry) if spec.has_history and spec.surv.entry else []
+    several_rows = any(name in table for name in starts) and not wanted.planned
+    if spec.roster_id in table or spec.subject_id or spec.has_effects or several_rows:
         return table
     return replace(
         table, frame=table.frame.assign(**{spec.roster_id: np.arange(1, len(table.frame) + 1)})

@@ -1,6 +1,6 @@
 """A study after the audit: plain arrays, with subjects numbered in the order of their ids."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -28,6 +28,32 @@ class Rows(NamedTuple):
         owner, rank = unrolled(counts)
         return self.where(first[owner] + rank)._replace(subject=owner)
 
+    def plus(self, other: "Rows") -> "Rows":
+        """Sorted, with these first at a tie."""
+        both = Rows(
+            np.append(self.subject, other.subject),
+            np.append(self.time, other.time),
+            {name: np.append(own, other.columns[name]) for name, own in self.columns.items()},
+        )
+        return both.where(np.lexsort((both.time, both.subject)))
+
+    @property
+    def keys(self) -> np.ndarray:
+        """Complex numbers sort by their real part first, so these sort by (subject, time)."""
+        return np.asarray(self.subject + 1j * self.time)
+
+    def ends(self, last: np.ndarray) -> np.ndarray:
+        """Of each row: the time of the subject's next, or else their `last`."""
+        more = np.diff(self.subject, append=-1) == 0
+        return np.where(more, np.roll(self.time, -1), last[self.subject])
+
+    def at(self, name: str, subject: np.ndarray, t: np.ndarray) -> np.ndarray:
+        """Each row's value holds from just after its time. The first also holds before that."""
+        row = np.searchsorted(self.keys, subject + 1j * t) - 1
+        return np.asarray(
+            self.columns[name][np.maximum(row, np.searchsorted(self.subject, subject))]
+        )
+
 
 def unrolled(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For counts (2, 1): the owners (0, 0, 1) and the ranks (0, 1, 0)."""
@@ -44,20 +70,13 @@ class Covariates(NamedTuple):
     """Each subject's covariates at any time."""
 
     fixed: dict[str, np.ndarray]
-    # A covariate that changes takes each row's value just after the row's time. Its first
-    # value also holds before that.
-    paths: dict[str, Rows]
+    paths: dict[str, Rows]  # of those that change
 
     def at(self, name: str, subject: np.ndarray, t: np.ndarray | None = None) -> np.ndarray:
         if name in self.fixed:
             return np.asarray(self.fixed[name][subject])
-        path = self.paths[name]
         assert t is not None
-        # Complex numbers sort by their real part first, which gives a search by (subject, time).
-        row = np.searchsorted(path.subject + 1j * path.time, subject + 1j * t) - 1
-        return np.asarray(
-            path.columns[name][np.maximum(row, np.searchsorted(path.subject, subject))]
-        )
+        return self.paths[name].at(name, subject, t)
 
     def of(self, subjects: np.ndarray) -> "Covariates":
         return Covariates(
@@ -75,12 +94,35 @@ class Measurements(NamedTuple):
 
 
 class Records(NamedTuple):
-    """Each subject is event-free from `entry` to `exit`."""
+    """Each subject is followed from `entry` to `exit`."""
 
     entry: np.ndarray
     exit: np.ndarray
     upper: np.ndarray  # the event lies in (exit, upper]; equal to `exit` unless interval-censored
-    cause: np.ndarray  # the position of the hazard that struck, or NO_EVENT
+    cause: np.ndarray  # the position of the hazard that ended it, or NO_EVENT
+
+
+class Past(NamedTuple):
+    """What happened during follow-up, short of ending it."""
+
+    initial: np.ndarray  # each subject's state at entry
+    events: Rows  # with the position of their "hazard"
+    gaps: Rows  # from their time to their "stop", a subject is not at risk of their "hazard"
+
+    @classmethod
+    def uneventful(cls, initial: np.ndarray) -> "Past":
+        events = Rows(np.arange(0), np.empty(0), {"hazard": np.arange(0)})
+        return cls(initial, events, events._replace(columns=events.columns | {"stop": np.empty(0)}))
+
+    def of(self, subjects: np.ndarray) -> "Past":
+        return Past(self.initial[subjects], self.events.of(subjects), self.gaps.of(subjects))
+
+    def until(self, end: np.ndarray) -> "Past":
+        gaps = self.gaps.where(self.gaps.time < end[self.gaps.subject])
+        gaps.columns["stop"] = np.minimum(gaps.columns["stop"], end[gaps.subject])
+        return Past(
+            self.initial, self.events.where(self.events.time <= end[self.events.subject]), gaps
+        )
 
 
 @dataclass(frozen=True)
@@ -91,6 +133,11 @@ class Study:
     records: Records
     outcomes: dict[str, np.ndarray]  # the columns inside Surv(), from each subject's last row
     levels: dict[str, list[str]]  # the order of categories, where the user declared one
+    past: Past | None = None  # with transitions or recurrent events
+
+    @classmethod
+    def of_outcomes(cls, ids: np.ndarray, records: Records, past: Past | None) -> "Study":
+        return cls(ids, {}, Covariates({}, {}), records, {}, {}, past)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -99,6 +146,30 @@ class Study:
     def scopes(self) -> list[Covariates]:
         """The hazards' covariates, and then each marker's."""
         return [self.covariates, *(marker.covariates for marker in self.markers.values())]
+
+    @property
+    def events(self) -> Rows:
+        """All of them, with their "hazard". An interval-censored one is at its upper end."""
+        _, _, upper, cause = self.records
+        ended = Rows(np.arange(len(self)), upper, {"hazard": cause}).where(cause != NO_EVENT)
+        return ended if self.past is None else self.past.events.plus(ended)
+
+    def events_of(self, hazard: int) -> Rows:
+        events = self.events
+        return events.where(events.columns["hazard"] == hazard)
+
+    def at_entry(self, entry: np.ndarray) -> "Study":
+        """Of subjects who have just entered at these times, and of whom nothing else is known."""
+        return replace(
+            self.without_visits(),
+            records=Records(entry, entry, entry, np.full(len(self), NO_EVENT)),
+            past=self.past and Past.uneventful(self.past.initial),
+        )
+
+    def with_paths(self, paths: Mapping[str, Rows]) -> "Study":
+        return replace(
+            self, covariates=self.covariates._replace(paths={**self.covariates.paths, **paths})
+        )
 
     def without_visits(self) -> "Study":
         none = np.arange(0)
@@ -109,7 +180,7 @@ class Study:
 
     def patterns(self, scopes: Sequence[Covariates] | None = None) -> np.ndarray:
         """A number for each subject, which those with the same covariates share."""
-        pattern = np.zeros(len(self), int)
+        pattern = np.zeros(len(self), int) if self.past is None else self.past.initial
         for scope in self.scopes if scopes is None else scopes:
             columns = list(scope.fixed.values())
             for name, path in scope.paths.items():
@@ -133,4 +204,5 @@ class Study:
             covariates=self.covariates.of(subjects),
             records=Records(*(values[subjects] for values in self.records)),
             outcomes={name: values[subjects] for name, values in self.outcomes.items()},
+            past=self.past and self.past.of(subjects),
         )

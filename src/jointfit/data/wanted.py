@@ -16,6 +16,7 @@ from jointfit.spec.tables import wide_pattern
 
 # The columns that say what kind of row each is, in CDISC's standards. A guard looks at them.
 CDISC_KINDS = re.compile(r"PARAMCD|DTYPE|[A-Z]{2}TESTCD", re.IGNORECASE)
+FROM, TO = "from", "to"  # the states of each row, as R's mstate names them
 
 
 class Use(Enum):
@@ -71,7 +72,12 @@ class Wanted:
             ]
             roots += [(node, use) for node, use in record[: 4 if outcomes else 1] if node]
             roots += [(node, Use.TERM) for node in event.factors]
-        uses = _gathered(spec, roots)
+        roots += [(spec.initial_column, Use.TERM)] if spec.initial_column else []
+        uses = {c: own for c, own in _gathered(spec, roots).items() if c not in spec.counted}
+        if spec.centre:
+            uses[spec.centre] = {Use.ID}
+        if outcomes and any(event.transition for event in spec.events.values()):
+            uses = {FROM: {Use.ID}, TO: {Use.ID}} | uses
         uses[spec.time] = {Use.TIME}
         if spec.long:
             uses |= {spec.long[0]: {Use.CATEGORY}, spec.long[1]: {Use.NUMBER}}
@@ -102,7 +108,7 @@ class Wanted:
         return self.planned or self.reads(column) or bool(CDISC_KINDS.fullmatch(column.strip()))
 
     def may_be_numeric(self, column: str) -> bool:
-        ids = (self.spec.id, self.spec.roster_id)
+        ids = (self.spec.id, self.spec.roster_id, self.spec.centre or "")
         return self.reads(column) and column.casefold() not in map(str.casefold, ids)
 
 

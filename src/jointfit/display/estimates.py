@@ -50,7 +50,8 @@ def baseline(table: pd.DataFrame, clock: str) -> Figure:
         if axes.get_legend_handles_labels()[0]:
             axes.legend(frameon=False, fontsize="small")
         ratio_axis(axes)
-        name(axes, event, clock, "baseline hazard")
+        resets = "clock" in rows and (rows["clock"] == "reset").all()
+        name(axes, event, f"{clock} since the reset" if resets else clock, "baseline hazard")
     return figure
 
 
@@ -149,7 +150,7 @@ def patient(
             band(right, rows, "horizon", "risk", SERIES[(k + 1) % len(SERIES)], label=plain(event))
             right.legend(frameon=False, fontsize="small", loc="upper left")
             right.set_ylim(0, 1)
-            name(right, f"risk, if event-free at {landmark:.3g}", clock)
+            name(right, f"risk, from {landmark:.3g} on", clock)
         for axes, top in zip(own_axes, grid, strict=False):
             axes.axvline(landmark, color=MUTED, linestyle=":")
             axes.sharex(grid[0])

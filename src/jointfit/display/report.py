@@ -12,30 +12,44 @@ from matplotlib import pyplot as plt
 from matplotlib.figure import Figure
 
 from jointfit.display.text import cell_text
+from jointfit.spec.predictor import MAIN
 from jointfit.structure.model import FrozenModel
+from jointfit.structure.predictors import LinearPredictor
 from jointfit.terms.coding import product_text
 
 
-def equations(frozen: FrozenModel) -> Iterator[tuple[str, list[str]]]:
+def _varying(predictor: LinearPredictor) -> list[str]:
+    levels = ("b", predictor.random), ("u", predictor.varying[len(predictor.random) :])
+    return [
+        f"{symbol}{k}" + f" · {column.name.partition(' | ')[0]}" * bool(column.pieces)
+        for symbol, columns in levels
+        for k, column in enumerate(columns)
+    ]
+
+
+def equations(frozen: FrozenModel, is_delayed: bool) -> Iterator[tuple[str, list[str]]]:
     for marker in frozen.markers:
         name, lines = marker.name, []
         for key, predictor in marker.predictors.items():
             terms = [
-                f"{symbol}{k} · {product_text(c.pieces) if key else c.name}"
-                if c.pieces
-                else f"{symbol}{k}"
-                for symbol, columns in (("β", predictor.fixed), ("b", predictor.random))
-                for k, c in enumerate(columns)
+                f"β{k} · {product_text(c.pieces) if key else c.name}" if c.pieces else f"β{k}"
+                for k, c in enumerate(predictor.fixed)
             ]
-            lines.append(f"{key or name + '(t)'} = {' + '.join(terms)}")
+            lines.append(f"{key or name + '(t)'} = {' + '.join(terms + _varying(predictor))}")
         eta = " + ".join([f"{name}(t)", *(node.text for node in marker.spec.offsets)])
         lines.append(marker.family.equation(marker.spec.family, marker.spec.response.text, eta))
         yield (
             f"Marker {name}",
             lines + [f"{key}: {node.text}" for key, node in marker.spec.known.items()],
         )
-    if frozen.effects:
-        yield "Random effects", ["b ~ Normal(0, D), for each subject"]
+    lines = ["b ~ Normal(0, D), for each subject"] * bool(frozen.effects)
+    lines += ["A hazard's b is independent of all the others."] * bool(frozen.spec.frail)
+    if frozen.spec.centre:
+        lines.append(
+            f"u ~ Normal(0, Σ), for each {frozen.spec.centre}, and independent between formulas"
+        )
+    if lines:
+        yield "Random effects", lines
     for hazard in frozen.hazards:
         event = hazard.spec
         terms = [
@@ -43,13 +57,21 @@ def equations(frozen: FrozenModel) -> Iterator[tuple[str, list[str]]]:
             for k, c in enumerate(hazard.columns[: len(hazard.columns) - len(event.smooths)])
         ]
         strata = "".join(f", for each {node.text}" for node in event.strata)
+        terms += [*(node.text for node in event.smooths), *_varying(hazard.predictors[MAIN])]
         lines = [
-            "log h(t) = "
-            f"{' + '.join(['log h₀(t)', *terms, *(node.text for node in event.smooths)])}",
+            f"log h(t) = {' + '.join(['log h₀(t − s)' if event.resets else 'log h₀(t)', *terms])}",
             f"log h₀(t) = {hazard.baseline.equation}{strata}",
             f"Records: {event.formula.partition('~')[0].strip()}",
         ]
-        if event.surv.entry is not None and event.role == "event" and frozen.effects:
+        if event.transition:
+            lines.append("It acts in the state {}, and leads to {}.".format(*event.transition))
+            lines += ["s is when the subject entered that state."] * event.resets
+        if event.recurrent:
+            lines.append("It recurs. A gap between a subject's rows is time not at risk.")
+            lines += [
+                "s is the entry, or when the subject was at risk again after the last."
+            ] * event.resets
+        if hazard.name in frozen.spec.selecting and is_delayed:
             lines.append(
                 f"Delayed entry: H runs from {frozen.origin:.3g}, and each subject's likelihood is "
                 "divided by their chance of surviving to entry."

@@ -11,6 +11,8 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from jointfit.data.centres import centre_numbers
+from jointfit.data.study import Study
 from jointfit.errors import InputError
 from jointfit.likelihood.population import Population, constrain, population, unconstrain
 from jointfit.quadrature.refine import refine
@@ -38,6 +40,21 @@ class Draws:
 
     def __len__(self) -> int:
         return len(self.values)
+
+    @cached_property
+    def for_new_centre(self) -> "Draws":
+        frozen = self.frozen.for_new_centre
+        return Draws(frozen, self.values[:, : frozen.form.size], max(FEW, len(self.few)))
+
+    def by_centre(self, study: Study) -> list[tuple["Draws", np.ndarray]]:
+        """The subjects of known centres and those of new ones, each with the draws for them."""
+        if not self.frozen.form.centres:
+            return [(self, np.arange(len(study)))]
+        is_new = centre_numbers(self.frozen.spec, study, self.frozen.constants.centres) < 0
+        return [
+            (self.for_new_centre if kind else self, np.flatnonzero(is_new == kind))
+            for kind in np.unique(is_new)
+        ]
 
     def given(self, positions: np.ndarray | int) -> Population:
         return Population(*(part[positions] for part in self._given))

@@ -171,3 +171,10 @@ def cross_terms(total: Normal, slopes: np.ndarray, steps: np.ndarray) -> np.ndar
         change = np.nan_to_num((slopes[1:] - slopes[0]) / steps[:, None, None], posinf=0, neginf=0)
     cholesky = times(total.precision, total.moments()[1])
     return np.asarray(np.einsum("ijn,cjn->cin", cholesky, change))
+
+
+def newtons_rule(total: Normal, hessian: np.ndarray) -> np.ndarray:
+    """What turns a change of the slope in z into the change of the linear term that follows it."""
+    curvature, axes = np.linalg.eigh(-(hessian + transposed(hessian)).T / 2)
+    inverse = (axes / np.maximum(abs(curvature), 0.7)[:, None] @ axes.mT).T
+    return times(times(total.precision, total.moments()[1]), inverse)

@@ -38,6 +38,7 @@ class Quantity(NamedTuple):
 
     function: Callable[..., Array]
     arrays: Any  # for one block, with the subject axis last
+    is_costly: bool = False  # beside the density, so that no call should compute it for nothing
 
 
 @compiled
@@ -93,7 +94,7 @@ class SubjectPosteriors:
             self.site = self.site._replace(cross=self._cross_terms())
 
     def _site(self, site: Normal) -> Site:
-        anchor = self.draws.given(-1).values
+        anchor = self.draws.typical[: self.form.scalars]
         return Site(
             *site, np.zeros((len(anchor), *site.linear.shape)), anchor, np.arange(len(anchor))
         )
@@ -118,20 +119,27 @@ class SubjectPosteriors:
         return self._placed[members.tobytes()]  # type: ignore[no-any-return]
 
     def evaluate(
-        self, given: Population, z: np.ndarray, members: np.ndarray, site: Site | None = None
+        self,
+        given: Population,
+        z: np.ndarray,
+        members: np.ndarray,
+        site: Site | None = None,
+        density_alone: bool = False,
     ) -> tuple[np.ndarray, np.ndarray]:
         """At z [draw or 1, point, effect, member or 1], in calls that all have one shape."""
         site, (count, points), results = site or self.site, (len(given.values), z.shape[1]), []
         runs, size = -(-points // self.width), self.lanes
         if len(members) < size / 2 and count * runs > 32:
             size = min(size, _FEW_LANES)
-        slots = min(512 // size, 128)
+        function, slots = self.quantity and self.quantity.function, min(512 // size, 128)
+        if self.quantity and self.quantity.is_costly:
+            function, slots = (None, slots) if density_alone else (function, min(slots, 16))
         slot = np.arange(-(-count * runs // slots) * slots).reshape(-1, slots) % (count * runs)
         draw, point = (
             slot // runs,
             ((slot % runs)[..., None] * self.width + np.arange(self.width)) % points,
         )
-        static = self.form, self.quantity and self.quantity.function
+        static = self.form, function
         for first in range(0, len(members), size):
             lanes = np.minimum(first + np.arange(size), len(members) - 1)
             (block, arrays), own = self._arrays(members[lanes]), z[..., lanes * (z.shape[-1] > 1)]
@@ -157,7 +165,7 @@ class SubjectPosteriors:
         return np.where(np.isnan(log_density), -np.inf, log_density), quantity
 
     def _typical(self, z: np.ndarray, members: np.ndarray, site: Site | None = None) -> np.ndarray:
-        return self.evaluate(self.draws.given(np.array([-1])), z[None], members, site)[0][0]  # type: ignore[no-any-return]
+        return self.evaluate(self.draws.given(np.array([-1])), z[None], members, site, True)[0][0]  # type: ignore[no-any-return]
 
     def _expand(self, site: Normal) -> Expansion:
         z = stencil(self.form.effects).points[..., None]
@@ -167,8 +175,8 @@ class SubjectPosteriors:
         scalars, (z, log_weights) = self.form.scalars, sigma_points(self.form.effects)
         steps = 1e-5 * np.array([p.scale for p in self.draws.frozen.parameters[:scalars]])
         given = self.draws.given(np.full(scalars + 1, -1))
-        given.values[1:] += np.diag(steps)
-        values = self.evaluate(given, z[None, ..., None], self.everyone)[0]
+        given.values[1:, :scalars] += np.diag(steps)
+        values = self.evaluate(given, z[None, ..., None], self.everyone, density_alone=True)[0]
         with np.errstate(invalid="ignore"):
             # A point that the posterior all but excludes must not steer the others.
             heights = values[0] + 0.5 * (z**2).sum(1)[:, None]

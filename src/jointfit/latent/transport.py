@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jointfit.catalog.backend import Array, stored, total, weighted_rows
+from jointfit.likelihood import centres
 from jointfit.likelihood.population import Population
 from jointfit.likelihood.target import Block, normal_part, other_part
 from jointfit.likelihood.trajectory import Subjects, subjects_given
@@ -27,6 +28,7 @@ class Site(NamedTuple):
     cross: Array  # [parameter, effect, subject]: how the linear term moves with some of them
     anchor: Array
     position: Array  # of those parameters
+    by_centre: Array = None  # [centre's effect, effect, subject]: the same for those, from 0
 
 
 class Density(NamedTuple):
@@ -41,8 +43,11 @@ def transported(form: Form, population: Population, block: Block, site: Site, z:
     if form.effects:
         # By a mask, since JAX cannot index a shared array with a shard's own.
         followed = site.position[:, None] == np.arange(form.scalars)
-        change = (followed * population.values).sum(1) - site.anchor
+        change = (followed * population.values[: form.scalars]).sum(1) - site.anchor
         moved = site.linear + weighted_rows(change, site.cross)
+        if site.by_centre is not None:
+            u = centres.of_subjects(form, population.values, block.features)
+            moved += total(site.by_centre * u[:, None])
         b, log_integral = transport(precision + site.precision, linear + moved, z)
         own += log_integral - total(0.5 * z * z + b * moved) + _half_square(site.precision, b)
     subjects = subjects_given(form, population.values, b, block.features)

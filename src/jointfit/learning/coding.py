@@ -7,11 +7,14 @@ import numpy as np
 from jointfit.catalog.baselines import BASELINES
 from jointfit.catalog.families import FAMILIES
 from jointfit.catalog.functions import FACTOR
+from jointfit.catalog.splines import rounded
+from jointfit.data.episodes import Intervals, observed_episodes, on_own_clock
 from jointfit.data.guards.clock import line_between
-from jointfit.data.study import NO_EVENT, RESPONSE, Study
+from jointfit.data.study import RESPONSE, Study
 from jointfit.errors import InputError, listing
 from jointfit.spec.expression import columns_in, is_text, reads_marker
 from jointfit.spec.model import ModelSpec
+from jointfit.spec.predictor import MAIN
 from jointfit.structure.constants import HazardConstants, MarkerConstants
 from jointfit.structure.predictors import stratum_labels
 from jointfit.terms.bases import MAX_BASIS, are_apart
@@ -60,17 +63,28 @@ def require_fixed_strata(spec: ModelSpec, study: Study) -> None:
 
 
 def hazard_constants(spec: ModelSpec, name: str, study: Study, origin: float) -> HazardConstants:
-    event, records, end = spec.events[name], study.records, study.records.upper.max()
-    # A planned study has no events yet, and its ends of follow-up stand in for them.
-    planned = (records.cause == NO_EVENT).all()
-    cases = np.flatnonzero(planned | (records.cause == list(spec.events).index(name)))
+    event, records = spec.events[name], study.records
+    if len(study.events.time):
+        at_risk, has_event = observed_episodes(spec, study, name)
+    else:  # a planned study, whose ends of follow-up stand in for its events
+        at_risk, has_event = (
+            Intervals.of_everyone(records.entry, records.upper),
+            np.ones(len(study), bool),
+        )
+    cases = at_risk.where(has_event)
     coding = _hazard_coding(spec, name, study, origin, cases)
+    own, end, longest = on_own_clock(spec, study, name, at_risk, origin), records.upper.max(), None
+    if event.resets:  # rounded, since it is one subject's own
+        origin, end = 0.0, own.stop.max()
+        longest = float(rounded(end, end, np.ceil))
     if isinstance(event.knots, Sequence) and not are_apart([origin, *event.knots, end]):
         raise InputError(
             f"The knots of '{name}' must lie apart, strictly between {origin:g} and {end:g}."
         )
-    baseline, times = BASELINES[event.baseline], (records.exit + records.upper)[cases] / 2
-    state, strata, events = baseline.learn(times, origin, float(end), event.knots), [], [len(cases)]
+    # An interval-censored event counts as at its middle.
+    times = own.stop[has_event] - (records.upper - records.exit)[cases.subject] / 2
+    baseline = BASELINES[event.baseline]
+    state, strata, events = baseline.learn(times, origin, float(end), event.knots), [], [len(times)]
     if event.strata:
         require_fixed_strata(spec, study)
         stratum = stratum_labels(event.strata, coding, study.covariates.fixed.__getitem__)
@@ -79,23 +93,28 @@ def hazard_constants(spec: ModelSpec, name: str, study: Study, origin: float) ->
             raise InputError(
                 f"The strata of '{name}' need over {MAX_COLUMNS} baseline parameters. Use fewer."
             )
-        events = [int((stratum[cases] == level).sum()) for level in strata]
-    follow_up = float(np.mean(records.upper - records.entry))
+        events = [int((stratum[cases.subject] == level).sum()) for level in strata]
+    follow_up = float(np.mean(at_risk.stop - at_risk.start))
     return HazardConstants(
-        coding.states, strata=strata, baseline=state, follow_up=follow_up, events=events
+        coding.states,
+        strata=strata,
+        baseline=state,
+        follow_up=follow_up,
+        events=events,
+        longest=longest,
     )
 
 
 def _hazard_coding(
-    spec: ModelSpec, name: str, study: Study, origin: float, cases: np.ndarray
+    spec: ModelSpec, name: str, study: Study, origin: float, cases: Intervals
 ) -> Coding:
     event, records, paths = spec.events[name], study.records, study.covariates.paths
     coding = Coding({}, spec.functions)
-    for factor in dict.fromkeys(f for term in event.terms for f in term if not reads_marker(f)):
+    for factor in (f for f in event.predictors[MAIN].factors if not reads_marker(f)):
         subject, t = np.arange(len(study)), records.upper
         if columns_in(factor) == [spec.time]:  # knots in time go where the events are
             ends = [origin + 1e-9 * (t.max() - origin), t.max()]
-            subject, t = np.append(cases, [0, 0]), np.append(t[cases], ends)
+            subject, t = np.append(cases.subject, [0, 0]), np.append(cases.stop, ends)
         for path in (paths[column] for column in columns_in(factor) if column in paths):
             subject, t = (
                 np.append(subject, path.subject),

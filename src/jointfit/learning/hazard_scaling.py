@@ -9,6 +9,7 @@ import numpy as np
 from jointfit.arrays.features import Features
 from jointfit.catalog.backend import float64
 from jointfit.catalog.splines import penalised_basis
+from jointfit.data.episodes import observed_episodes
 from jointfit.data.study import Study
 from jointfit.errors import InputError, listing
 from jointfit.learning.pilot import Pilot
@@ -18,26 +19,57 @@ from jointfit.spec.predictor import MAIN
 from jointfit.spec.syntax import Node, literal
 from jointfit.structure.constants import HazardConstants
 from jointfit.structure.model import FrozenModel
+from jointfit.structure.predictors import FrozenHazard, LinearPredictor
 from jointfit.terms.bases import MAX_BASIS
 from jointfit.terms.coding import Column, Piece
 from jointfit.terms.scaling import learn_scaling, override
 
-_SHARES = np.array([0.1, 0.3, 0.5, 0.7, 0.9, 1.0])[:, None]  # of each subject's follow-up
+_SHARES = np.array([0.1, 0.3, 0.5, 0.7, 0.9, 1.0])[:, None]  # of each episode
 _MOST_POINTS = 100_000
 
 
+def scale_effects(predictor: LinearPredictor, z: np.ndarray, where: str) -> dict[str, list[float]]:
+    """`z` holds its random columns, as [column, point]."""
+    scaling: dict[str, list[float]] = {}
+    for blocks in (predictor.blocks, predictor.centre_blocks):
+        columns, among = [c for block in blocks for c in block], f"the random effects of {where}"
+        learn_scaling(columns, z[: len(columns)], any(not c.pieces for c in columns), among)
+        for block in blocks:
+            scaling |= learn_scaling(block, z[: len(block)], not block[0].pieces, among)
+            z = z[len(block) :]
+    return scaling
+
+
 def scale_hazards(draft: FrozenModel, study: Study, pilot: Pilot) -> Iterator[HazardConstants]:
-    """Arrays are [variant of the random effects, time, subject]; the last time is the exit."""
-    form, records, features = draft.form, study.records, Features(draft, study)
-    subject = np.flatnonzero(records.upper > records.entry)
-    t = records.entry[subject] + _SHARES * (records.upper - records.entry)[subject]
-    own, at = features.of(subject), features.at(subject, t, draft.spec.events)
-    mean, factor = (part[..., subject] for part in pilot.effects.moments())
+    # A frailty counts as standard normal.
+    q, n, known = draft.form.effects, len(study), len(pilot.effects.linear)
+    mean, factor = np.zeros((q, n)), np.eye(q)[..., None].repeat(n, -1)
+    mean[:known], factor[:known, :known] = pilot.effects.moments()
+    values = np.append(pilot.values, np.zeros(draft.form.size - len(pilot.values)))
+    features = Features(draft, study)
+    return (_scale_hazard(hazard, features, values, mean, factor) for hazard in draft.hazards)
+
+
+def _scale_hazard(
+    hazard: FrozenHazard,
+    features: Features,
+    values: np.ndarray,
+    mean: np.ndarray,
+    factor: np.ndarray,
+) -> HazardConstants:
+    """Arrays are [variant of the random effects, time, episode]; the last time is its end."""
+    form, study, name = features.frozen.form, features.study, hazard.name
+    episodes, has_event = observed_episodes(features.frozen.spec, study, name)
+    subject, start, stop = episodes.where(followed := episodes.stop > episodes.start)
+    if not has_event.any():
+        raise InputError(f"No subject has the event '{name}'.")
+    t = start + _SHARES * (stop - start)
+    own, at = features.of(subject), features.at(subject, t, [name])
+    mean, factor = mean[..., subject], factor[..., subject]
     offsets = np.concatenate([factor, -factor], 1).swapaxes(0, 1) * len(factor) ** 0.5
     if len(offsets) * t.size > _MOST_POINTS:  # two variants each will do
         turn = np.arange(len(subject)) % len(factor)
         offsets = np.stack([sign * offsets[turn, :, np.arange(len(subject))].T for sign in (1, -1)])
-    values = np.append(pilot.values, np.zeros(form.scalars - len(pilot.values)))
     variants = mean + offsets if len(offsets) else [mean]
     readers = [reader(form, subjects_given(form, values, b, own), at) for b in variants]
 
@@ -53,27 +85,33 @@ def scale_hazards(draft: FrozenModel, study: Study, pilot: Pilot) -> Iterator[Ha
             )
         return found
 
-    shape = (len(readers), *t.shape)
-    for k, hazard in enumerate(draft.hazards):
-        name, predictor, where = hazard.name, hazard.predictors[MAIN], f"the hazard '{hazard.name}'"
-        parts, rows = hazard_parts(form, name, at, read), iter(own.own[predictor.key])
-        matrix = np.empty((len(hazard.columns), *shape))
-        for column, part, product in zip(matrix, predictor.part_of, predictor.own, strict=False):
-            column[:] = parts[part] * (next(rows) if product else 1.0)
-        matrix = matrix.reshape(len(matrix), np.prod(shape))
-        scaling = learn_scaling(hazard.columns, matrix, True, where)
-        if len(hazard.strata) > 1:  # each stratum has an intercept of its own
-            pieces = (Piece(hazard.spec.strata[0], 0),)
-            strata = [Column(f"the stratum {suffix}", "", pieces) for suffix in hazard.strata[1:]]
-            members = [np.broadcast_to(row, shape).ravel() for row in own.strata[name][1:]]
-            learn_scaling(strata + hazard.columns, np.vstack([members, matrix]), True, where)
-        override(scaling, hazard.spec.scaling, name)
-        smooths = {}
-        for node in hazard.spec.smooths:
-            found = read(node.args[0])
-            at_events = found[:, -1, records.cause[subject] == k]
-            smooths[node.key] = _learn_smooth(node, found.ravel(), at_events.ravel())
-        yield replace(hazard.constants, scaling=scaling, smooths=smooths)
+    shape, predictor, where = (
+        (len(readers), *t.shape),
+        hazard.predictors[MAIN],
+        f"the hazard '{name}'",
+    )
+    parts, rows = hazard_parts(form, name, at, read), iter(own.own[predictor.key])
+    matrix = np.empty((len(predictor.own), *shape))
+    for column, part, product in zip(matrix, predictor.part_of, predictor.own, strict=True):
+        column[:] = parts[part] * (next(rows) if product else 1.0)
+    matrix, z = np.split(matrix.reshape(len(matrix), np.prod(shape)), [len(hazard.columns)])
+    scaling = learn_scaling(hazard.columns, matrix, True, where)
+    if len(hazard.strata) > 1:  # each stratum has an intercept of its own
+        pieces = (Piece(hazard.spec.strata[0], 0),)
+        strata = [Column(f"the stratum {suffix}", "", pieces) for suffix in hazard.strata[1:]]
+        members = [np.broadcast_to(row, shape).ravel() for row in own.strata[name][1:]]
+        learn_scaling(strata + hazard.columns, np.vstack([members, matrix]), True, where)
+    override(scaling, hazard.spec.scaling, name)
+    smooths = {}
+    for node in hazard.spec.smooths:
+        found = read(node.args[0])
+        smooths[node.key] = _learn_smooth(
+            node, found.ravel(), found[:, -1, has_event[followed]].ravel()
+        )
+    random_scaling = scale_effects(predictor, z, where)
+    return replace(
+        hazard.constants, scaling=scaling, random_scaling=random_scaling, smooths=smooths
+    )
 
 
 def _learn_smooth(node: Node, values: np.ndarray, at_events: np.ndarray) -> dict[str, Any]:

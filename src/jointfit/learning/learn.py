@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from jointfit.data.paths import capped, highest_counts
 from jointfit.data.profile import profile_of
 from jointfit.data.study import Study
 from jointfit.errors import InputError
 from jointfit.learning.coding import hazard_constants, marker_constants, response_levels
-from jointfit.learning.hazard_scaling import scale_hazards
+from jointfit.learning.hazard_scaling import scale_effects, scale_hazards
 from jointfit.learning.pilot import Pilot, fit_pilot
 from jointfit.spec.model import ModelSpec
 from jointfit.structure.constants import Constants, MarkerConstants
@@ -73,6 +74,7 @@ def with_constants(spec: ModelSpec, study: Study, constants: Mapping[str, Any]) 
         frozen = FrozenModel(spec, own).with_constants(
             changing=changing_columns(spec, study),
             end=float(study.records.upper.max()),
+            centres=_centres(spec, study),
             profile=own.profile or profile_of(spec, study),
         )
         _ = frozen.form
@@ -109,12 +111,15 @@ def _description(spec: ModelSpec) -> str:
     events = [
         [name, e.formula, e.baseline, e.knots, dict(e.scaling)] for name, e in spec.events.items()
     ]
+    for row, e in zip(events, spec.events.values(), strict=True):
+        row += [e.transition, e.recurrent, e.clock] * spec.has_history
     return json.dumps([markers, events, spec.origin], default=float)
 
 
 def _draft(spec: ModelSpec, study: Study, levels: Mapping[str, list[str]]) -> FrozenModel:
     """With levels, knots and baselines, but no scales."""
     origin = float(study.records.entry.min() if spec.origin is None else spec.origin)
+    study = capped(study, highest := highest_counts(spec, study))
     constants = Constants(
         model=_description(spec),
         origin=origin,
@@ -123,8 +128,16 @@ def _draft(spec: ModelSpec, study: Study, levels: Mapping[str, list[str]]) -> Fr
         profile=profile_of(spec, study),
         markers={name: marker_constants(spec, name, study, levels[name]) for name in spec.markers},
         events={name: hazard_constants(spec, name, study, origin) for name in spec.events},
+        centres=_centres(spec, study),
+        highest_counts=highest,
     )
     return FrozenModel(spec, constants, draft=True)
+
+
+def _centres(spec: ModelSpec, study: Study) -> list[str]:
+    """Shorter names first, so that whole numbers are in numerical order."""
+    names = set(study.covariates.fixed[spec.centre]) if spec.centre else set()
+    return sorted(names, key=lambda name: (len(name) * name.isdecimal(), name))
 
 
 def changing_columns(spec: ModelSpec, study: Study) -> dict[str, list[str]]:
@@ -143,11 +156,7 @@ def _scale_marker(marker: FrozenMarker, study: Study) -> MarkerConstants:
         scaling |= learn_scaling(
             p.fixed, p.matrix(p.fixed, visits, study.ids), () in p.spec.fixed, where
         )
-        z, among = p.matrix(p.random, visits, study.ids), f"the random effects of {where}"
-        learn_scaling(p.random, z, any(not column.pieces for column in p.random), among)
-        for block in p.blocks:
-            random_scaling |= learn_scaling(block, z[: len(block)], not block[0].pieces, among)
-            z = z[len(block) :]
+        random_scaling |= scale_effects(p, p.matrix(p.varying, visits, study.ids), where)
     size = max(marker.family.link.least_scale, float(rough.std()))
     scaling["(response)"] = [0.0 if marker.family.ordered else float(rough.mean()), size]
     override(scaling, marker.spec.scaling, marker.name)

@@ -56,10 +56,12 @@ class _MarkerFit:
         self.observed, self.count = marker.observed(visits, study.ids), len(study)
         self.x = [p.matrix(p.fixed, visits, study.ids) for p in own]
         self.z = [p.matrix(p.random, visits, study.ids) for p in own]
-        self.fixed, self.effects = (
-            [np.array(getattr(frozen.form.predictor(*p.key), part), int) for p in own]
-            for part in ("fixed", "effects")
-        )
+        forms = [frozen.form.predictor(*p.key) for p in own]
+        self.fixed = [np.array(form.fixed, int) for form in forms]
+        # The subjects' effects absorb their centres'.
+        self.effects = [
+            np.array(f.effects[: len(z)], int) for f, z in zip(forms, self.z, strict=True)
+        ]
         self.extras = [k for k in self.form.extras if isinstance(k, int)]
         self.centres, self.sizes = np.array([marker.typical(name) for name in marker.predictors]).T
 

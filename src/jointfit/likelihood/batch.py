@@ -13,7 +13,7 @@ from jointfit.arrays.compiling import compiled
 from jointfit.arrays.features import SubjectFeatures, TimeFeatures
 from jointfit.arrays.layout import Layout
 from jointfit.arrays.spans import Span, span
-from jointfit.catalog.backend import Array
+from jointfit.catalog.backend import Array, float64
 from jointfit.data.episodes import Intervals
 from jointfit.data.study import Study
 from jointfit.likelihood.hazard import increments, log_hazards
@@ -52,9 +52,8 @@ def _one(
     """`data` has a block axis, which may run over (draw, block)."""
     xp, blocks = (np if isinstance(k, int) else jnp), b.shape[1]
     features, data = jax.tree.map(lambda x: x[k % len(x)], (features, data))
-    results = function(
-        form, subjects_given(form, values[k // blocks], b[k // blocks, k % blocks], features), data
-    )
+    own = values[k // blocks] if values.ndim == 2 else values[k // blocks, k % blocks]
+    results = function(form, subjects_given(form, own, b[k // blocks, k % blocks], features), data)
     return xp.stack(xp.broadcast_arrays(*results, xp.zeros((1, b.shape[-1])))[:-1])
 
 
@@ -69,7 +68,8 @@ def _all(
 class Batch:
     """Results are [draw, hazard or reading, subject].
 
-    Times are [subject] if all the draws share them, and otherwise [draw, subject].
+    Times are [subject] if all the draws share them, and otherwise [draw, subject]. The values
+    are [draw, parameter], or have a last axis if each subject has their own.
     """
 
     def __init__(
@@ -91,7 +91,7 @@ class Batch:
             frozen, study, min(len(study), _LARGEST_BLOCK) if among is not None else None, dense
         )
         work = calls * len(values) * max(1, len(study) / 300)
-        self.on_host = (
+        self.on_host = values.ndim > 2 or (
             work < 3 * _WORTH_COMPILING and not frozen.form.steps and not frozen.form.functions
         )
 
@@ -113,9 +113,10 @@ class Batch:
         """[draw, result, node, subject]."""
         blocks, form = self.layout.blocks, self.frozen.form
         features = (self.layout if self.among is None else self._repeated).subjects
-        arguments = self.values, blocks.pack(self.b).swapaxes(0, 1), features, data
+        values = self.values if self.values.ndim == 2 else blocks.pack(self.values).swapaxes(0, 1)
+        arguments = values, blocks.pack(self.b).swapaxes(0, 1), features, data
         if self.on_host:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), float64():
                 found = np.array(
                     [
                         _one(form, function, k, *arguments)

@@ -16,7 +16,7 @@ from jointfit.arrays.features import SubjectFeatures
 from jointfit.arrays.layout import Layout
 from jointfit.arrays.spans import Span, span
 from jointfit.catalog.backend import Array
-from jointfit.data.episodes import Intervals
+from jointfit.data.episodes import episodes_of
 from jointfit.likelihood.hazard import cumulative_hazards
 from jointfit.likelihood.population import Population
 from jointfit.likelihood.trajectory import subjects_given
@@ -30,7 +30,7 @@ _BLOCK_NUMBERS = 400_000
 
 class Entry(NamedTuple):
     features: SubjectFeatures
-    span: Span
+    spans: tuple[Span, ...]
     weight: Array  # [subject]
     points: Array
     log_weights: Array
@@ -41,14 +41,18 @@ def entry_arrays(layout: Layout, rule: Rule) -> Entry | None:
         return None
     frozen, (subject, time, weight) = layout.frozen, _stand_ins(layout, rule.panels)
     study, points = (
-        layout.study.without_visits().of(subject),
+        layout.study.without_visits().of(subject).at_entry(time),
         entry_rule(frozen.form.effects, rule.entry_level),
     )
     most = max(8, _BLOCK_NUMBERS // (len(points.points) * rule.nodes))
     size = 8 * -(-len(study) // -(-len(study) // most) // 8)
     blocks = Blocks(len(study), size, placement=layout.blocks.placement)
     own = replace(layout, study=study, blocks=blocks)
-    before = span(own, frozen.events, Intervals.of_everyone(frozen.origin, time), rule.own_nodes())
+    before = tuple(
+        span(own, episodes.events, episodes.at_risk, rule.own_nodes())
+        for episodes in episodes_of(frozen.spec, study, frozen.origin)
+        if (episodes.at_risk.stop > episodes.at_risk.start).any()
+    )
     return Entry(own.subjects, before, blocks.pack(weight), *blocks.stack(lambda _: points))
 
 
@@ -86,7 +90,8 @@ def log_entry_probability(form: Form, population: Population, entry: Entry) -> A
     def given(point: Array) -> Array:
         b = (population.cholesky * point).sum(1)[:, None] + 0 * entry.weight
         subjects = subjects_given(form, population.values, b, entry.features)
-        return -sum(cumulative_hazards(form, subjects, entry.span).values())
+        totals = (cumulative_hazards(form, subjects, own).values() for own in entry.spans)
+        return -sum(map(sum, totals))
 
     logs = jax.nn.logsumexp(jax.vmap(given)(entry.points) + entry.log_weights[:, None], axis=0)
     return (entry.weight * logs).sum()

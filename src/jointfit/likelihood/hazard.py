@@ -64,13 +64,28 @@ def hazard_parts(
     return parts
 
 
-def _levels(hazard: HazardForm, values: Array) -> Array:
-    """The Intercept and the baseline's coefficients, as [coefficient, stratum]."""
-    return cut(values, hazard.levels).reshape(hazard.strata, -1).T
+def _of_levels(
+    hazard: HazardForm, subjects: Subjects, function: Callable[[Array], Array] = lambda x: x
+) -> Array:
+    """A function of the Intercept and the baseline's coefficients, as [..., subject or 1]."""
+    own, strata = cut(subjects.values, hazard.levels), subjects.features.strata[hazard.name]
+    if own.ndim > 1:
+        return function((own.reshape(hazard.strata, -1, own.shape[1]) * strata[:, None]).sum(0))
+    found = function(own.reshape(hazard.strata, -1).T)
+    return found if len(strata) == 1 else found @ strata
 
 
-def _by_stratum(table: Array, strata: Array) -> Array:
-    return table if len(strata) == 1 else table @ strata
+def log_baseline(hazard: HazardForm, subjects: Subjects, basis: Array) -> Array:
+    levels = _of_levels(hazard, subjects)
+    return stored(levels[0] + BASELINES[hazard.baseline].curve(levels[1:], basis))
+
+
+def node_weights(hazard: HazardForm, subjects: Subjects, span: Span) -> Array:
+    if hazard.name not in span.from_zero:
+        return span.weights
+    factors = stored(_of_levels(hazard, subjects, lambda x: power_law_factors(x[1], *span.panel)))
+    own = namespace(factors).where(span.from_zero[hazard.name][:, None], factors, 1.0)
+    return span.weights * own.reshape(span.weights.shape)
 
 
 def log_hazards(
@@ -80,18 +95,20 @@ def log_hazards(
     live: Array = True,
     forced: Forced | None = None,
 ) -> dict[str, Array]:
-    """log h of each hazard that `at` is for, as [node, row]. It has meaning only where `live`."""
+    """log h of each hazard that `at` is for, as [node, row]. It has meaning only where `live`.
+
+    Where `at` has no baseline, it is the relative hazard.
+    """
     read, results = reader(form, subjects, at, live, forced), {}
     for hazard in (hazard for hazard in form.hazards if hazard.name in at.hazards):
         name = hazard.name
-        levels = _by_stratum(_levels(hazard, subjects.values), subjects.features.strata[name])
-        total = stored(levels[0] + BASELINES[hazard.baseline].curve(levels[1:], at.baselines[name]))
+        total = log_baseline(hazard, subjects, at.baselines[name]) if at.baselines else 0.0
         parts = hazard_parts(form, name, at, read)
         for coefficient, part in zip(subjects.coefficients[name, MAIN], parts, strict=True):
             total = total + coefficient * part
         smooths = zip(hazard.smooths, subjects.features.smooths[name], strict=True)
         for (argument, penalised), (knots, mixing) in smooths:
-            weights = cut(subjects.values, penalised) @ mixing
+            weights = (cut(subjects.values, penalised).T @ mixing).T
             total = total + truncated_cubics(read(argument), knots, weights)
         results[name] = total
     return results
@@ -114,16 +131,11 @@ def increments(form: Form, subjects: Subjects, span: Span) -> dict[str, Array]:
         for name, log_hazard in log_hazards(form, rows, span.at, live, sides).items():
             rate = share * xp.exp(xp.where(live, log_hazard, 0.0))
             totals[name] = totals[name] + rate if name in totals else rate
-    for hazard in (hazard for hazard in form.hazards if hazard.name in totals):
-        weights = span.weights
-        if BASELINES[hazard.baseline].power_law and span.from_zero is not None:
-            factors = power_law_factors(_levels(hazard, subjects.values)[1], *span.panel)
-            factors = stored(_by_stratum(factors, rows.features.strata[hazard.name]))
-            weights = weights * xp.where(span.from_zero[:, None], factors, 1.0).reshape(
-                weights.shape
-            )
-        totals[hazard.name] = stored(totals[hazard.name]) * weights
-    return totals
+    return {
+        hazard.name: stored(totals[hazard.name]) * node_weights(hazard, rows, span)
+        for hazard in form.hazards
+        if hazard.name in totals
+    }
 
 
 def cumulative_hazards(form: Form, subjects: Subjects, span: Span) -> dict[str, Array]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jointfit.catalog.backend import Array, namespace, softplus
 from jointfit.catalog.priors import DISTRIBUTIONS
+from jointfit.likelihood import centres
 from jointfit.structure.coordinates import Coordinates, Shrunk
 from jointfit.structure.form import Form
 
@@ -16,7 +17,7 @@ from jointfit.structure.form import Form
 class Population(NamedTuple):
     """The parameters as the likelihood uses them. The random effects have covariance D."""
 
-    values: Array  # all but the SDs and correlations
+    values: Array  # only the scalars, unless there are centres
     cholesky: Array  # a factor of D, which is triangular for the standardised effects
     precision: Array
     log_determinant: Array  # of the cholesky
@@ -47,15 +48,15 @@ def _narrowing(shrunk: Shrunk, sd: Array) -> Array:
 
 def _placement(form: Form) -> np.ndarray:
     """[pair, effect, effect], with a 1 at each free correlation."""
-    place = np.zeros((len(form.pairs), form.effects, form.effects))
+    place = np.zeros((len(form.pairs), form.varying, form.varying))
     for k, pair in enumerate(form.pairs):
         place[k][pair] = 1
     return place
 
 
 def constrain(form: Form, coordinates: Coordinates, theta: Array) -> Constrained:
-    xp, n, q = namespace(theta), form.scalars, form.effects
-    x, log_sd, angles = theta[..., :n], theta[..., n : n + q], theta[..., n + q :]
+    xp, n, q = namespace(theta), form.scalars, form.varying
+    x, log_sd, angles = theta[..., :n], theta[..., n : n + q], theta[..., n + q : form.population]
     logs = xp.where(coordinates.positive, x, 0.0)
     standard, adjustment = xp.where(coordinates.positive, xp.exp(logs), x), logs.sum(-1)
     if (shrunk := coordinates.shrunk) is not None:
@@ -86,15 +87,34 @@ def constrain(form: Form, coordinates: Coordinates, theta: Array) -> Constrained
         -1
     )
     log_pivots = log_sd + log_sech.sum(-1) + xp.log(xp.diagonal(coordinates.effect_basis))
-    return Constrained(
-        xp.concatenate([scalars, sd, correlations], -1), lower, log_pivots, adjustment
-    )
+    values = [scalars, sd, correlations]
+    if coordinates.centres is not None:
+        precision = _precision(coordinates, lower, np.s_[form.effects :])
+        effects, log_kernel = centres.transported(
+            coordinates.centres,
+            precision,
+            theta[..., : form.population],
+            theta[..., form.population :],
+        )
+        values.append(effects)
+        adjustment += log_kernel - form.centres * log_pivots[..., form.effects :].sum(-1)
+    return Constrained(xp.concatenate(values, -1), lower, log_pivots, adjustment)
+
+
+def _precision(coordinates: Coordinates, standard: Array, own: slice) -> Array:
+    """Of the subject's effects or of the centre's, which are independent of each other."""
+    inverse = _inverse_triangle(standard[..., own, own]) @ coordinates.inverse_basis[own, own]
+    return inverse.mT @ inverse
+
+
+def centre_precision(form: Form, values: np.ndarray) -> np.ndarray:
+    return np.linalg.inv(covariance(form, values)[..., form.effects :, form.effects :])
 
 
 def log_prior(form: Form, coordinates: Coordinates, values: Array, log_pivots: Array) -> Array:
     """The stated priors alone: no Jacobian, and no density of effects or shrunk coefficients."""
-    xp, centred = namespace(values), values @ coordinates.centring.T
-    sd = values[..., form.scalars : form.scalars + form.effects]
+    xp, centred = namespace(values), values[..., : form.population] @ coordinates.centring.T
+    sd = values[..., form.scalars : form.scalars + form.varying]
     total = (2 * (coordinates.eta - 1) * (log_pivots - xp.log(sd))).sum(-1)
     for name, (position, arguments) in zip(form.priors, coordinates.priors, strict=True):
         total += DISTRIBUTIONS[name].log_kernel(centred[..., position], *arguments).sum(-1)
@@ -115,10 +135,13 @@ def _inverse_triangle(lower: Array) -> Array:
 
 
 def covariance(form: Form, values: np.ndarray) -> np.ndarray:
-    sd, correlations = np.split(values[..., form.scalars :], [form.effects], axis=-1)
+    """Of the subject's effects and the centre's together."""
+    sd, correlations = np.split(
+        values[..., form.scalars : form.population], [form.varying], axis=-1
+    )
     lower = np.tensordot(correlations, _placement(form), 1)
     return np.asarray(
-        (lower + np.swapaxes(lower, -1, -2) + np.eye(form.effects))
+        (lower + np.swapaxes(lower, -1, -2) + np.eye(form.varying))
         * sd[..., None]
         * sd[..., None, :]
     )
@@ -126,11 +149,13 @@ def covariance(form: Form, values: np.ndarray) -> np.ndarray:
 
 def population(form: Form, values: np.ndarray) -> Population:
     """From values in the user's units."""
-    cholesky = np.linalg.cholesky(covariance(form, values))
+    cholesky = np.linalg.cholesky(covariance(form, values)[..., : form.effects, : form.effects])
     inverse, pivots = np.linalg.inv(cholesky), np.diagonal(cholesky, 0, -2, -1)
-    return Population(
-        values[..., : form.scalars], cholesky, inverse.mT @ inverse, np.log(pivots).sum(-1)
-    )
+    return Population(_in_use(form, values), cholesky, inverse.mT @ inverse, np.log(pivots).sum(-1))
+
+
+def _in_use(form: Form, values: Array) -> Array:
+    return values if form.centres else values[..., : form.scalars]
 
 
 def unconstrain(form: Form, coordinates: Coordinates, values: np.ndarray) -> np.ndarray:
@@ -149,7 +174,16 @@ def unconstrain(form: Form, coordinates: Coordinates, values: np.ndarray) -> np.
     rest = np.sqrt(np.cumsum(cholesky[..., ::-1] ** 2, -1)[..., ::-1])
     rows, columns = np.array(form.pairs, int).reshape(-1, 2).T
     angles = np.arctanh(cholesky[..., rows, columns] / rest[..., rows, columns])
-    return np.concatenate([x, np.log(np.linalg.norm(cholesky, axis=-1)), angles], -1)
+    theta = np.concatenate([x, np.log(np.linalg.norm(cholesky, axis=-1)), angles], -1)
+    if coordinates.centres is None:
+        return theta
+    effects, precision = values[..., form.population :], centre_precision(form, values)
+    return np.append(theta, centres.whitened(coordinates.centres, precision, theta, effects), -1)
+
+
+def recoded(form: Form, old: Coordinates, new: Coordinates, theta: np.ndarray) -> np.ndarray:
+    """The same parameters, under another site for the centres."""
+    return unconstrain(form, new, constrain(form, old, theta).values) if form.centres else theta
 
 
 def population_terms(
@@ -158,8 +192,9 @@ def population_terms(
     """The parameters, and the log density of their coordinates."""
     values, standard, log_pivots, adjustment = constrain(form, coordinates, theta)
     prior = log_prior(form, coordinates, values, log_pivots) + adjustment
-    inverse = _inverse_triangle(standard) @ coordinates.inverse_basis
-    cholesky = coordinates.effect_basis @ standard
+    own = np.s_[: form.effects]
+    cholesky = coordinates.effect_basis[own, own] @ standard[..., own, own]
+    precision = _precision(coordinates, standard, own)
     return Population(
-        values[..., : form.scalars], cholesky, inverse.mT @ inverse, log_pivots.sum(-1)
+        _in_use(form, values), cholesky, precision, log_pivots[..., own].sum(-1)
     ), prior

@@ -9,7 +9,8 @@ from jointfit.arrays.features import SubjectFeatures
 from jointfit.arrays.layout import Layout
 from jointfit.arrays.spans import AtRisk, at_risk
 from jointfit.arrays.visits import Sums, Visits, sums, visits
-from jointfit.catalog.backend import Array, namespace
+from jointfit.catalog.backend import Array, namespace, total
+from jointfit.likelihood import centres
 from jointfit.likelihood.events import event_log_likelihood
 from jointfit.likelihood.markers import conjugate_terms, marker_log_likelihood
 from jointfit.likelihood.population import Population
@@ -50,16 +51,32 @@ def normal_part(form: Form, population: Population, block: Block) -> tuple[Array
     linear, constant = xp.zeros((q, n), precision.dtype), xp.zeros(1, precision.dtype)
     for name, own in block.sums.items():
         effects = form.predictor(name).effects
-        around = (effects.start, q - effects.stop)
-        terms = conjugate_terms(form, form.marker(name), population.values, own)
-        precision = precision + xp.pad(terms[0], (around, around, (0, 0)))
-        linear, constant = linear + xp.pad(terms[1], (around, (0, 0))), constant + terms[2]
+        square, line, rest = conjugate_terms(form, form.marker(name), population.values, own)
+        if (k := sum(position < q for position in effects)) < len(effects):
+            u = centres.of_subjects(form, population.values, block.features)[
+                np.array(effects[k:]) - q
+            ]
+            shift = total(square[:, k + j] * row for j, row in enumerate(u))
+            each = total(u * (line[k:] - 0.5 * shift[k:]))
+            rest = rest + (each if rest.shape == each.shape else each.sum())
+            square, line = square[:k, :k], line[:k] - shift[:k]
+        precision = precision + _placed(square, effects[:k], q)
+        linear, constant = linear + _placed(line, effects[:k], q), constant + rest
     return precision, linear, constant
+
+
+def _placed(x: Array, positions: tuple[int, ...], q: int) -> Array:
+    """A vector or a matrix for each subject, among zeros for the other effects."""
+    xp, axes = namespace(x), x.ndim - 1
+    if positions[-1] - positions[0] < len(positions):
+        return xp.pad(x, [(positions[0], q - 1 - positions[-1])] * axes + [(0, 0)])
+    index = np.array([positions.index(k) if k in positions else len(x) for k in range(q)])
+    return xp.pad(x, [(0, 1)] * axes + [(0, 0)])[np.ix_(*[index] * axes)]
 
 
 def other_part(form: Form, subjects: Subjects, block: Block) -> Array:
     """Each subject's log-likelihood of their events and of the markers that are not conjugate."""
-    total = event_log_likelihood(form, subjects, block.risks)
+    found = event_log_likelihood(form, subjects, block.risks)
     for name, own in block.visits.items():
-        total = total + marker_log_likelihood(form.marker(name), subjects, own)
-    return total
+        found = found + marker_log_likelihood(form.marker(name), subjects, own)
+    return found

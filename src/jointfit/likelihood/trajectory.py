@@ -14,6 +14,7 @@ from jointfit.arrays.features import Parts, SubjectFeatures
 from jointfit.catalog.associations import FUNCTIONALS, RANDOM
 from jointfit.catalog.backend import Array, stored, total, weighted_rows
 from jointfit.catalog.families import FAMILIES
+from jointfit.likelihood import centres
 from jointfit.spec.expression import Association
 from jointfit.spec.predictor import MAIN
 from jointfit.structure.form import Form, Key, MarkerForm, PredictorForm, cut
@@ -22,7 +23,7 @@ from jointfit.structure.form import Form, Key, MarkerForm, PredictorForm, cut
 class Subjects(NamedTuple):
     """Some subjects under given parameters and random effects."""
 
-    values: Array
+    values: Array  # [parameter], or with a last axis for each subject's own
     effects: Array  # [effect, subject]
     coefficients: dict[Key, list[Array]]  # of each part of each predictor, as [subject or 1]
     features: SubjectFeatures
@@ -46,19 +47,27 @@ def _coefficients(predictor: PredictorForm, values: Array, b: Array, own: Array)
         columns = [k for k, p in enumerate(predictor.part_of) if p == part]
         together = [k for k in columns if k < count and predictor.has_own[k]]
         terms = []
-        if len(together) > 4:  # one product is quicker to compile than many terms
+        if (
+            len(together) > 4 and beta.ndim == 1
+        ):  # one product is quicker to compile than many terms
             terms.append(weighted_rows(beta[np.array(together)], own[row[together]]))
             columns = [k for k in columns if k not in together]
         for k in columns:
-            weight = beta[k : k + 1] if k < count else b[predictor.effects[k - count]]
+            weight = beta[k : k + 1].ravel() if k < count else b[predictor.effects[k - count]]
             terms.append(weight * own[row[k]] if predictor.has_own[k] else weight)
         found.append(total(terms))
     return found
 
 
+def with_centres(form: Form, values: Array, b: Array, features: SubjectFeatures) -> Array:
+    """The rows of b, and then those of the subjects' centres unless b has them already."""
+    return b if len(b) == form.varying else [*b, *centres.of_subjects(form, values, features)]
+
+
 def subjects_given(form: Form, values: Array, b: Array, features: SubjectFeatures) -> Subjects:
+    effects = with_centres(form, values, b, features)
     coefficients = {
-        p.key: _coefficients(p, values, b, features.own[p.key]) for p in form.predictors
+        p.key: _coefficients(p, values, effects, features.own[p.key]) for p in form.predictors
     }
     return Subjects(values, b, stored(coefficients), features)
 

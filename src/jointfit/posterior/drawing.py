@@ -16,6 +16,8 @@ from jointfit.structure.model import FrozenModel
 
 
 def require_suitable_sampler(spec: ModelSpec, settings: Settings) -> None:
+    if spec.centre and settings.sampler == "metropolis":
+        raise InputError("The Metropolis sampler is not supported together with centres.")
     if spec.steps and settings.sampler != "metropolis":
         raise InputError(
             f"'{spec.steps[0].text}' is a step in a trajectory, which has no gradient for "

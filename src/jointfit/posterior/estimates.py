@@ -45,7 +45,13 @@ def _meaning(frozen: FrozenModel) -> list[object]:
         (c.factors, c.strata, c.smooths, c.baseline.get("knots"), c.baseline.get("mixing"))
         for c in frozen.constants.events.values()
     ]
-    return [frozen.origin, markers, hazards]
+    return [
+        frozen.origin,
+        frozen.constants.centres,
+        frozen.constants.highest_counts,
+        markers,
+        hazards,
+    ]
 
 
 def pool(fits: Sequence[Estimates]) -> Estimates:

@@ -14,7 +14,7 @@ import xarray as xr
 from jointfit.catalog.splines import rounded
 from jointfit.data.audit import Audit, completed
 from jointfit.data.profile import profile_of
-from jointfit.data.study import Covariates, Measurements, Records, Rows, Study
+from jointfit.data.study import Covariates, Measurements, Past, Records, Rows, Study
 from jointfit.errors import InputError
 from jointfit.files import replacing
 from jointfit.posterior.estimates import Estimates
@@ -28,7 +28,7 @@ from jointfit.spec.model import ModelSpec
 from jointfit.structure.constants import Constants
 from jointfit.structure.model import FrozenModel
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _DRAW = ("chain", "draw")
 
 
@@ -224,6 +224,10 @@ def _columns(node: Any) -> dict[str, np.ndarray]:
 def _study_groups(study: Study) -> dict[str, xr.Dataset]:
     groups = {"records": _table(study.outcomes, **study.records._asdict())}
     scopes = {"hazards": study.covariates}
+    if study.past:
+        groups["initial"] = _table({}, state=study.past.initial)
+        for name, own in (("events", study.past.events), ("gaps", study.past.gaps)):
+            groups[name] = _table(own.columns, subject=own.subject, time=own.time)
     for k, marker in enumerate(study.markers.values()):
         groups[f"marker_{k}/visits"] = _table(
             marker.visits.columns, subject=marker.visits.subject, time=marker.visits.time
@@ -255,6 +259,11 @@ def _read_study(tree: Any, spec: ModelSpec, levels: dict[str, list[str]]) -> Stu
         for k, name in enumerate(spec.markers)
     }
     ids = tree["random_effects"]["id"].values.astype(object)
+    past = None
+    if spec.has_history:
+        past = Past(
+            tree["data/initial"]["state"].values, rows(tree["data/events"]), rows(tree["data/gaps"])
+        )
     return Study(
         ids,
         markers,
@@ -262,4 +271,5 @@ def _read_study(tree: Any, spec: ModelSpec, levels: dict[str, list[str]]) -> Stu
         Records(*(records[f].values for f in Records._fields)),
         _columns(records),
         levels,
+        past,
     )

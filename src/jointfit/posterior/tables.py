@@ -60,17 +60,19 @@ def baseline_hazard(
 ) -> pd.DataFrame:
     frozen = posterior.frozen
     frozen.spec.require("events", "A baseline hazard")
-    t = (
-        np.linspace(frozen.origin, frozen.end, 101)[1:]
-        if times is None
-        else np.array(times, float, ndmin=1)
-    )
-    if not ((t > frozen.origin) & (t <= frozen.end)).all():
-        raise InputError(
-            f"The baseline hazard is estimated after {frozen.origin:g} and up to {frozen.end:g}."
-        )
-    tables = []
-    for hazard, form in zip(frozen.hazards, frozen.form.hazards, strict=True):
+    given, tables = None if times is None else np.array(times, float, ndmin=1), []
+    # A reset clock runs from 0, for as long as anyone was at risk on it.
+    ranges = [
+        (0, h.constants.longest) if h.constants.longest else (frozen.origin, frozen.end)
+        for h in frozen.hazards
+    ]
+    if given is not None and not np.any([(given > a) & (given <= b) for a, b in ranges], 0).all():
+        known = dict.fromkeys(f"after {a:g} and up to {b:g}" for a, b in ranges)
+        raise InputError(f"The baseline hazard is estimated {', or '.join(known)}.")
+    for hazard, form, (a, b) in zip(frozen.hazards, frozen.form.hazards, ranges, strict=True):
+        t = np.linspace(a, b, 101)[1:] if given is None else given[(given > a) & (given <= b)]
+        if not len(t):
+            continue
         basis = hazard.baseline.basis(hazard.constants.baseline, t[:, None])
         centres = frozen.parameters[form.levels.start].centres if centred else {}
         shift = sum(
@@ -81,6 +83,7 @@ def baseline_hazard(
         for stratum, levels in zip(hazard.constants.strata or [""], by_stratum, strict=True):
             logs = (levels[0] + shift + hazard.baseline.curve(levels[1:], basis)).T
             head = {"event": hazard.name, "stratum": stratum, "time": t}
+            head |= {"clock": hazard.spec.clock} if frozen.spec.has_history else {}
             tables.append(pd.DataFrame(head | ratios(logs, level, "hazard")))
     table = pd.concat(tables, ignore_index=True)
     return table if (table["stratum"] != "").any() else table.drop(columns="stratum")
@@ -105,6 +108,20 @@ def random_effects(posterior: Posterior) -> pd.DataFrame:
             "sd": posterior.effects.sd.T.ravel(),
         }
     )
+
+
+def centre_effects(posterior: Estimates, level: float) -> pd.DataFrame:
+    frozen, form = posterior.frozen, posterior.frozen.form
+    frozen.spec.require("centre", "A table of centres")
+    draws, effects = posterior.pooled[:, form.population :], frozen.centre_effects
+    head = {
+        "centre": np.tile(frozen.constants.centres, len(effects)),
+        "submodel": np.repeat([effect.submodel for effect in effects], form.centres),
+        "term": np.repeat([effect.term.rpartition(" | ")[0] for effect in effects], form.centres),
+    }
+    moments = {"mean": draws.mean(0), "sd": draws.std(0, ddof=1)}
+    error = {"mcse": posterior.diagnostics.mcse[form.population :]}
+    return pd.DataFrame(head | moments | interval(draws, level) | error)
 
 
 def priors(frozen: FrozenModel) -> pd.DataFrame:

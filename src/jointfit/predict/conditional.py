@@ -4,6 +4,7 @@ Each subject's rules are refined for them alone, so the batch changes nothing.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -31,11 +32,28 @@ def each_subject(
     quantity: Callable[[Layout, np.ndarray, Rule], Quantity],
     results: int,
     finish: Callable[[SubjectPosteriors], T],
+    tolerance: float = TOLERANCE,
 ) -> Iterator[tuple[np.ndarray, np.ndarray, T]]:
     """Groups of subjects, the error of their rule over time, and `finish` of their posteriors.
 
     `quantity` is given a layout of some subjects, and their positions in the study.
     """
+    for own, members in draws.by_centre(study):
+        work = partial(_of_group, own, study, quantity, finish, tolerance, members)
+        for _, found in in_groups(study.of(members), results, work):
+            yield from found
+
+
+def _of_group(
+    draws: Draws,
+    study: Study,
+    quantity: Callable[[Layout, np.ndarray, Rule], Quantity],
+    finish: Callable[[SubjectPosteriors], T],
+    tolerance: float,
+    among: np.ndarray,
+    group: np.ndarray,
+) -> list[tuple[np.ndarray, np.ndarray, T]]:
+    subjects = among[group]
     frozen, form, rules = draws.frozen, draws.frozen.form, time_rules(draws.frozen)
 
     def layout_of(subjects: np.ndarray) -> Layout:
@@ -45,38 +63,34 @@ def each_subject(
         layout = layout_of(subjects)
         return SubjectPosteriors(draws, layout, rule, quantity(layout, subjects, rule), len(study))
 
-    def work(subjects: np.ndarray) -> list[tuple[np.ndarray, np.ndarray, T]]:
-        first = posteriors(subjects, rules[0])
-        mean, factor = first.exact.plus(first.approximation).moments()
-        b = mean[:, None] + factor.sum(1)[:, None] * _SPREAD[:, None] / max(form.effects, 1) ** 0.5
+    first = posteriors(subjects, rules[0])
+    mean, factor = first.exact.plus(first.approximation).moments()
+    b = mean[:, None] + factor.sum(1)[:, None] * _SPREAD[:, None] / max(form.effects, 1) ** 0.5
 
-        def under(rule: Rule, members: np.ndarray) -> np.ndarray:
-            repeated = np.tile(subjects[members], len(_SPREAD))
-            layout, values = layout_of(repeated), draws.given(-1).values
-            given = subjects_given(
-                form,
-                values,
-                b[..., members].reshape(len(b), len(repeated)),
-                first_block(layout.subjects),
+    def under(rule: Rule, members: np.ndarray) -> np.ndarray:
+        repeated = np.tile(subjects[members], len(_SPREAD))
+        layout, values = layout_of(repeated), draws.given(-1).values
+        given = subjects_given(
+            form,
+            values,
+            b[..., members].reshape(len(b), len(repeated)),
+            first_block(layout.subjects),
+        )
+        function, arrays, _ = quantity(layout, repeated, rule)
+        with np.errstate(all="ignore"), float64():
+            past = event_log_likelihood(form, given, first_block(at_risk(layout, rule)))
+            return np.vstack([past, function(form, given, arrays)]).reshape(
+                -1, len(_SPREAD), len(members)
             )
-            function, arrays = quantity(layout, repeated, rule)
-            with np.errstate(all="ignore"), float64():
-                past = event_log_likelihood(form, given, first_block(at_risk(layout, rule)))
-                return np.vstack([past, function(form, given, arrays)]).reshape(
-                    -1, len(_SPREAD), len(members)
-                )
 
-        def error(coarse: np.ndarray, fine: np.ndarray) -> np.ndarray:
-            change = np.nan_to_num((fine - coarse) / np.maximum(abs(fine), 1))
-            return np.asarray(abs(change[1:]).mean(1).max(0) + change[0].std(0) / 4)
+    def error(coarse: np.ndarray, fine: np.ndarray) -> np.ndarray:
+        change = np.nan_to_num((fine - coarse) / np.maximum(abs(fine), 1))
+        return np.asarray(abs(change[1:]).mean(1).max(0) + change[0].std(0) / 4)
 
-        position, *_, errors = refine(under, rules, error, TOLERANCE, len(subjects))
-        found = []
-        for k in np.unique(position):
-            own = position == k
-            chosen = first if own.all() and not k else posteriors(subjects[own], rules[k])
-            found.append((subjects[own], errors[own], finish(chosen)))
-        return found
-
-    for _, found in in_groups(study, results, work):
-        yield from found
+    position, *_, errors = refine(under, rules, error, tolerance, len(subjects))
+    found = []
+    for k in np.unique(position):
+        own = position == k
+        chosen = first if own.all() and not k else posteriors(subjects[own], rules[k])
+        found.append((subjects[own], errors[own], finish(chosen)))
+    return found

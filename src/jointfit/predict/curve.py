@@ -11,6 +11,7 @@ import pandas as pd
 from jointfit.arrays.compiling import compiled
 from jointfit.arrays.features import Features, SubjectFeatures, TimeFeatures
 from jointfit.catalog.backend import Array
+from jointfit.data.episodes import observed_episodes
 from jointfit.errors import InputError, listing, require_choice, unknown
 from jointfit.likelihood.batch import Batch
 from jointfit.likelihood.hazard import log_hazards
@@ -43,18 +44,19 @@ def readings_over_follow_up(
     posterior: Posterior, k: int
 ) -> dict[Node, tuple[np.ndarray, np.ndarray]]:
     """Posterior means of each reading: at the hazard's events, and over the time at risk."""
-    entry, _, upper, cause = posterior.study.records
-    nodes, followed = tuple(readings_of(posterior, k)), upper > entry
+    spec, nodes = posterior.frozen.spec, tuple(readings_of(posterior, k))
     if not nodes:
         return {}
-    batch = Batch(
-        posterior.frozen, posterior.study, *posterior.paired(50 if len(entry) < 5000 else 10)
+    (subject, entry, upper), has_event = observed_episodes(
+        spec, posterior.study, list(spec.events)[k]
     )
+    followed, (values, b) = upper > entry, posterior.paired(50 if len(entry) < 5000 else 10)
+    batch = Batch(posterior.frozen, posterior.study.of(subject), values, b[..., subject])
     shares = np.array([1 / 6, 1 / 2, 5 / 6, 1])[:, None]
     times = np.where(followed, entry + shares * (upper - entry), posterior.frozen.end)
     means = batch.read([Association.of(node) for node in nodes], times).mean(0).swapaxes(0, 1)
     return {
-        node: (means[-1, j, cause == k], means[:-1, j, followed].ravel())
+        node: (means[-1, j, has_event], means[:-1, j, followed].ravel())
         for j, node in enumerate(nodes)
     }
 

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from jointfit.arrays import grids
 from jointfit.arrays.features import TimeFeatures
 from jointfit.arrays.layout import Layout
 from jointfit.catalog.backend import Array, namespace
@@ -15,6 +16,7 @@ from jointfit.data.study import Study, just_after
 from jointfit.errors import ConvergenceWarning, InputError, listing
 from jointfit.latent.draws import Draws
 from jointfit.latent.posterior import Quantity, SubjectPosteriors, first_block
+from jointfit.likelihood.forward import COUNTS, RISKS, STATES, Forward
 from jointfit.likelihood.incidence import Future, future_of, incidences
 from jointfit.likelihood.trajectory import Subjects, trajectory
 from jointfit.posterior.intervals import described, mcse, weighted_interval
@@ -23,6 +25,7 @@ from jointfit.quadrature.time import Rule
 from jointfit.spec.expression import Association
 from jointfit.spec.inverse import measured
 from jointfit.structure.form import Form
+from jointfit.structure.model import FrozenModel
 
 _ROUGH = 0.005
 _TINY = 1e-7  # a risk below this is not worth telling from 0
@@ -36,6 +39,10 @@ def log_odds(p: np.ndarray) -> np.ndarray:
 def probability(x: np.ndarray) -> np.ndarray:
     p = (1 + 2 * _TINY) / (1 + np.exp(-np.maximum(x, -50))) - _TINY
     return np.where(p < 1e-15, 0.0, np.minimum(p, 1))
+
+
+def _log_count(count: np.ndarray) -> np.ndarray:
+    return np.asarray(np.log(np.maximum(count, 0) + _TINY))
 
 
 def _samples(draws: Draws) -> int:
@@ -64,23 +71,51 @@ def _risks(form: Form, subjects: Subjects, future: Future) -> Array:
     return found.reshape(-1, found.shape[-1])
 
 
+def _labels(frozen: FrozenModel, wanted: str) -> dict[str, list[str]]:
+    states = frozen.spec.states
+    return (
+        {"state": list(states.names[: states.real])}
+        if wanted == STATES
+        else {"event": frozen.events}
+    )
+
+
 def risk_draws(
-    draws: Draws, study: Study, horizons: np.ndarray, level: float | None = None
+    draws: Draws,
+    study: Study,
+    horizons: np.ndarray,
+    level: float | None = None,
+    wanted: str = RISKS,
 ) -> Iterator[tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]]:
-    """Groups of subjects, and their risks [draw, event and horizon, subject]. With a `level`, also
-    the interval that includes the spread of their random effects."""
+    """Groups of subjects, and their risks, counts or states [draw, name and horizon, subject]. With
+    a `level`, also the interval that includes the spread of their random effects."""
+    frozen = draws.frozen
+    forward = Forward.of(frozen, wanted) if frozen.spec.has_history or wanted != RISKS else None
 
     def quantity(layout: Layout, subjects: np.ndarray, rule: Rule) -> Quantity:
-        future = future_of(layout, layout.study.records.exit, horizons[:, subjects], rule)
-        return Quantity(_risks, first_block(future))
+        ahead = layout, layout.study.records.exit, horizons[:, subjects], rule
+        if forward:
+            return Quantity(forward, grids.grids_of(*ahead), is_costly=True)
+        return Quantity(_risks, first_block(future_of(*ahead)))
 
     def finish(own: SubjectPosteriors) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
         wide = {} if level is None else weighted_interval(*own.sample(_samples(draws)), level)
-        return *own.expect(TOLERANCE, log_odds, probability), wide
+        if wanted == COUNTS:  # the tolerance of a large count is relative
+            found, error = own.expect(TOLERANCE, _log_count, lambda x: np.log1p(np.exp(x) - _TINY))
+            return np.where(found < 1e-15, 0.0, np.expm1(found)), error, wide
+        found, error = own.expect(TOLERANCE, log_odds, probability)
+        if wanted == STATES:
+            by_state = found.reshape(len(found), -1, len(horizons), found.shape[-1])
+            found = (by_state / by_state.sum(1, keepdims=True)).reshape(found.shape)
+        return found, error, wide
 
-    results = len(draws) * len(horizons) * len(draws.frozen.events)
+    (names,), tolerance = (
+        _labels(frozen, wanted).values(),
+        grids.TOLERANCE if forward else TOLERANCE,
+    )
+    results = len(draws) * len(horizons) * len(names)
     for subjects, in_time, (risk, error, wide) in each_subject(
-        draws, study, quantity, results, finish
+        draws, study, quantity, results, finish, tolerance
     ):
         _vouch_for(study.ids[subjects], risk.sum(0), in_time + abs(error).max(0))
         yield subjects, risk, wide
@@ -107,25 +142,38 @@ def _table(
 
 
 def risk_table(
-    draws: Draws, history: History, horizons: np.ndarray, level: float, with_effects: bool
+    draws: Draws,
+    history: History,
+    horizons: np.ndarray,
+    level: float,
+    with_effects: bool,
+    wanted: str,
 ) -> pd.DataFrame:
     """`horizons` is [horizon, subject]."""
-    study, events, alive = history.study, draws.frozen.events, np.flatnonzero(~history.ended)
+    study, labels, alive = (
+        history.study,
+        _labels(draws.frozen, wanted),
+        np.flatnonzero(~history.ended),
+    )
     if (early := (horizons < study.records.exit).any(0) & ~history.ended).any():
         raise InputError(
             f"A horizon is before the landmark, for subjects {listing(study.ids[early])}. A "
             "horizon is a time on the study's clock; for a distance from the landmark, use "
             "'ahead'."
         )
-    shape = (len(events) * len(horizons), len(study))
-    columns = {name: np.full(shape, np.nan) for name in ("risk", "lower", "upper", "mcse")}
+    (names,), value = labels.values(), "risk" if wanted == RISKS else "estimate"
+    known = np.full((len(names) * len(horizons), len(study)), np.nan)
+    if wanted == STATES:  # an absorbing state is certain
+        final = np.array(draws.frozen.spec.states.targets)[history.cause]
+        known = (np.arange(len(names)).repeat(len(horizons))[:, None] == final) * 1.0
+    columns = {name: known.copy() for name in (value, "lower", "upper")} | {"mcse": 0 * known}
     for subjects, risk, wide in risk_draws(
-        draws, study.of(alive), horizons[:, alive], level if with_effects else None
+        draws, study.of(alive), horizons[:, alive], level if with_effects else None, wanted
     ):
-        for name, found in (described(risk, level, "risk") | wide).items():
+        for name, found in (described(risk, level, value) | wide).items():
             if name in columns:
                 columns[name][:, alive[subjects]] = found
-    return _table(history, {"event": events}, {"horizon": horizons}, columns)
+    return _table(history, labels, {"horizon": horizons}, columns)
 
 
 def _means(form: Form, subjects: Subjects, at: TimeFeatures) -> Array:

@@ -1,4 +1,4 @@
-"""Survival and trajectories of a population with set covariates, and their contrasts.
+"""Averages over a population with set covariates, their contrasts, and mean trajectories.
 
 The random effects are integrated over N(0, D), and any covariate that is not set is averaged over
 a table of subjects. Sobol points choose both, and are the same in every scenario.
@@ -22,7 +22,6 @@ from jointfit.data.study import Study, just_after
 from jointfit.errors import InputError
 from jointfit.latent.draws import Draws, at_every_draw
 from jointfit.latent.posterior import first_block
-from jointfit.likelihood.incidence import Future, future_of, incidences
 from jointfit.likelihood.population import Population
 from jointfit.likelihood.trajectory import family_parameters, linear, subjects_given
 from jointfit.posterior.intervals import described
@@ -47,6 +46,7 @@ class Average(NamedTuple):
     function: Callable[..., Array]
     arrays: Callable[[Layout, Rule], Any]
     units: np.ndarray  # [quantity]: what its tolerance is a share of
+    in_time: float = _TOLERANCE
 
 
 @compiled
@@ -77,6 +77,17 @@ def _people(order: np.ndarray, effects: int, count: int) -> Iterator[tuple[np.nd
 
 def averages(draws: Draws, studies: Sequence[Study], average: Average) -> np.ndarray:
     """[draw, study, quantity]. The studies hold the same subjects, under different scenarios."""
+    parts = [draws.by_centre(study) for study in studies]
+    if all(len(own) == 1 and own[0][0] is parts[0][0][0] for own in parts):
+        return _averages(parts[0][0][0], studies, average)
+    found = [
+        sum(_averages(kind, [study.of(members)], average) * len(members) for kind, members in own)
+        for study, own in zip(studies, parts, strict=True)
+    ]
+    return np.asarray(np.concatenate(found, 1) / len(studies[0]))
+
+
+def _averages(draws: Draws, studies: Sequence[Study], average: Average) -> np.ndarray:
     models, q = [frozen_for(draws.frozen, study) for study in studies], draws.frozen.form.effects
     order = np.argsort(studies[0].patterns(), kind="stable")
 
@@ -96,7 +107,7 @@ def averages(draws: Draws, studies: Sequence[Study], average: Average) -> np.nda
             return np.asarray((np.array(found) @ weights / average.units)[..., None])
 
     rules = time_rules(draws.frozen, 5 if len(average.units) > 12 else 8)
-    rule = rules[refine(under, rules, lambda a, b: abs(a - b).max(), _TOLERANCE).position[0]]
+    rule = rules[refine(under, rules, lambda a, b: abs(a - b).max(), average.in_time).position[0]]
 
     def evaluate(count: int, positions: np.ndarray, _: np.ndarray) -> np.ndarray:
         chunks = np.split(positions, range(_DRAWS_AT_ONCE, len(positions), _DRAWS_AT_ONCE))
@@ -141,42 +152,6 @@ def by_scenario(
         for name, own in draws.items()
     ]
     return pd.concat(tables, ignore_index=True)
-
-
-def _incidences(
-    form: Form, given: Population, b: Array, features: SubjectFeatures, future: Future
-) -> Array:
-    found = incidences(form, subjects_given(form, given.values, b, features), future, True)
-    return found.reshape(-1, found.shape[-1])
-
-
-def survival_table(
-    draws: Draws, studies: dict[str, Study], times: np.ndarray, level: float
-) -> pd.DataFrame:
-    frozen, events = draws.frozen, draws.frozen.events
-    if times.min() < frozen.origin:
-        raise InputError(f"Survival starts at the origin, {frozen.origin:g}.")
-
-    def arrays(layout: Layout, rule: Rule) -> Future:
-        return future_of(
-            layout, np.full(_PEOPLE, frozen.origin), times[:, None].repeat(_PEOPLE, 1), rule
-        )
-
-    units = np.append(np.ones(len(events) * len(times)), np.maximum(times - frozen.origin, 1e-12))
-    found = np.maximum(
-        averages(draws, list(studies.values()), Average(_incidences, arrays, units)), 0
-    )
-    risks = found[..., : -len(times)].reshape(*found.shape[:2], len(events), len(times))
-    labels = {
-        "quantity": np.repeat(
-            ["survival", *["incidence"] * len(events), "restricted mean"], len(times)
-        ),
-        "event": np.repeat(["any", *events, "any"], len(times)),
-        "time": np.tile(times, len(events) + 2),
-    }
-    return by_scenario(
-        list(studies), np.concatenate([np.maximum(1 - risks.sum(2), 0), found], 2), labels, level
-    )
 
 
 def _means(

@@ -9,8 +9,9 @@ import numpy as np
 from jointfit.data.guards.doubt import Reading
 from jointfit.data.guards.run import guard_study
 from jointfit.data.profile import spellings
-from jointfit.data.study import Covariates, Study
-from jointfit.errors import InputError, unknown
+from jointfit.data.study import Covariates, Past, Study
+from jointfit.errors import InputError, require_choice, unknown
+from jointfit.spec.expression import columns_in, labels, on_columns
 from jointfit.spec.keywords import is_number
 from jointfit.structure.model import FrozenModel
 
@@ -32,7 +33,17 @@ def checked_scenarios(scenarios: Scenarios | None) -> Scenarios:
 def with_values(frozen: FrozenModel, study: Study, settings: Mapping[str, Any]) -> Study:
     known = dict.fromkeys(name for scope in study.scopes for name in (*scope.fixed, *scope.paths))
     chosen: dict[str, Any] = {}
+    initial, states = frozen.spec.initial_column, frozen.spec.states
     for name, value in settings.items():
+        if initial and [c.casefold() for c in columns_in(initial)] == [name.casefold()]:
+            cells = np.array([value], object if isinstance(value, str) else float)
+            (state,) = labels(on_columns(initial, {columns_in(initial)[0]: cells}.__getitem__, {}))
+            require_choice("initial state", state, states.names[: len(states.transient)])
+            study = replace(
+                study, past=Past.uneventful(np.full(len(study), states.names.index(state)))
+            )
+            if not spellings(name, known):
+                continue
         if not (names := spellings(name, known, frozen.constants.profile["distinct"])):
             raise unknown("covariate", name, known)
         if not isinstance(value, str | bool) and not is_number(value):
@@ -63,6 +74,8 @@ def with_values(frozen: FrozenModel, study: Study, settings: Mapping[str, Any]) 
 def scenario_studies(
     frozen: FrozenModel, study: Study, scenarios: Scenarios, confirmed: Sequence[str]
 ) -> dict[str, Study]:
+    for name in (name for own in scenarios.values() for name in own if name in frozen.spec.counted):
+        raise InputError(f"A scenario cannot set {name}, which follows from the events.")
     studies = {name: with_values(frozen, study, own) for name, own in scenarios.items()}
     for own in studies.values():
         guard_study(Reading(frozen.spec, own.of(np.arange(1)), None, frozen.constants), confirmed)

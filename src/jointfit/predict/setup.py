@@ -45,5 +45,7 @@ def require_followed(frozen: FrozenModel, times: np.ndarray, ids: np.ndarray | N
 
 def time_rules(frozen: FrozenModel, order: int = 8) -> list[Rule]:
     """Short panels, since the horizons cut the time into pieces; and ever finer ones."""
-    graded = frozen.origin == 0 and any(hazard.baseline.power_law for hazard in frozen.hazards)
+    graded = any(
+        h.baseline.power_law and (frozen.origin == 0 or h.spec.resets) for h in frozen.hazards
+    )
     return Rule("gauss", order, 2 if frozen.form.steps else 1, graded).ladder(_MOST_NODES)

@@ -90,8 +90,13 @@ def partial_weights(kind: str, order: int, upto: np.ndarray) -> np.ndarray:
     return np.asarray(_integrated_lagrange(kind, order) @ legendre.legvander(2 * upto - 1, order).T)
 
 
-def make_panels(intervals: Intervals, breaks: Breaks, rule: Rule) -> Intervals:
-    """The panels that cover the intervals. Their `subject` is their interval's position."""
+def make_panels(
+    intervals: Intervals, breaks: Breaks, rule: Rule, resets: bool = False
+) -> Intervals:
+    """The panels that cover the intervals. Their `subject` is their interval's position.
+
+    If a clock `resets`, any interval may start at its 0.
+    """
     subject, low, high = intervals
     every, order = np.arange(len(low)), np.argsort(breaks.subject, kind="stable")
     own = Rows(breaks.subject[order], breaks.time[order], {}).of(subject)
@@ -108,7 +113,8 @@ def make_panels(intervals: Intervals, breaks: Breaks, rule: Rule) -> Intervals:
     piece = np.flatnonzero((np.diff(interval) == 0) & (np.diff(time) > 0))
     owner, rank = unrolled(np.full(len(piece), rule.panels))
     start, length = time[piece][owner], np.diff(time)[piece][owner]
-    power = np.where(rule.graded & (start == 0), 5 if rule.kind == "simpson" else 3, 1)
+    at_zero = start == (low[interval[piece][owner]] if resets else 0)
+    power = np.where(rule.graded & at_zero, 5 if rule.kind == "simpson" else 3, 1)
     edges = (start + length * ((rank + side) / rule.panels) ** power for side in (0, 1))
     return Intervals(interval[piece][owner], *edges)
 

@@ -41,7 +41,7 @@ class Paired(NamedTuple):
 
     theta: np.ndarray
     b: np.ndarray  # [draw, block, effect, subject]
-    cholesky: np.ndarray  # of theta's covariance
+    cholesky: np.ndarray  # of the covariance of theta, up to the centres' effects
 
 
 Risks = tuple[AtRisk, ...]
@@ -75,7 +75,8 @@ class Auditor:
     def compare(self, rule: Rule, finer: Rule, points: Paired) -> tuple[Error, np.ndarray]:
         """Also returns the change in the total log-likelihood at each draw."""
         (theta, b, cholesky), layout, form = points, self.layout, self.program.form
-        ends, steps = [0, len(theta) - 1][: 2 - layout.is_large], _NUDGE * cholesky.T
+        ends = [0, len(theta) - 1][: 2 - layout.is_large]
+        steps = _NUDGE * cholesky.T @ np.eye(form.population, form.size)
         thetas = np.vstack([theta, *(theta[k] + steps for k in ends)])
         effects = [*b, *(b[k] for k in ends for _ in steps)]
         given = population_terms(form, layout.frozen.coordinates, thetas)[0]

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from jointfit.latent.mixture import covering, defensive, explored
-from jointfit.latent.normal import Expansion, Normal, approximate, times, transposed
+from jointfit.latent.normal import Expansion, Normal, approximate, newtons_rule, times, transposed
 from jointfit.latent.transport import Site
-from jointfit.likelihood.population import constrain
 from jointfit.likelihood.triangles import inverse_cholesky
+from jointfit.sampling.centres import with_fitting_centres
 from jointfit.sampling.kernels.kernel import Kernel, Metric, side_by_side
 from jointfit.sampling.kernels.subjects import SubjectMoves
 
@@ -46,17 +46,25 @@ class Centring:
     """A kernel's subjects, at a metric's centre."""
 
     def __init__(self, kernel: Kernel, metric: Metric) -> None:
-        frozen, old = kernel.layout.frozen, kernel.site
+        old, form = kernel.site, kernel.form
         self.kernel, self.metric, self.x = kernel, metric, np.zeros(len(metric.centre))
-        self.cross, self.position = old.cross, old.position
-        self.anchor = constrain(frozen.form, frozen.coordinates, metric.centre).values[old.position]
+        self.cross, self.position, self.by_centre = old.cross, old.position, old.by_centre
+        values = kernel.values(metric.centre)
+        self.anchor = values[old.position]
+        if form.centres:  # each subject's effects of the centre, as [effect, block, subject]
+            self.centres = kernel.layout.features.centres[kernel.layout.blocks.subject]
+            self.u = values[form.population :].reshape(-1, form.centres)[:, self.centres]
         linear = old.linear + np.einsum("bc,bcin->bin", self.anchor - old.anchor, old.cross)
-        self.site = Normal(side_by_side(old.precision), side_by_side(linear))
+        self.site = Normal(side_by_side(old.precision), side_by_side(linear + self._from_centres()))
         self.exact = approximation_at(kernel, metric).plus(self.site, -1)
+
+    def _from_centres(self) -> np.ndarray | float:
+        return 0.0 if self.by_centre is None else np.einsum("cbn,bcin->bin", self.u, self.by_centre)
 
     def packed(self, site: Normal) -> Site:
         precision, linear = map(self.kernel.in_blocks, site)
-        return Site(precision, linear, self.cross, self.anchor, self.position)
+        linear = linear - self._from_centres()
+        return Site(precision, linear, self.cross, self.anchor, self.position, self.by_centre)
 
     def expand(self, site: Normal) -> Expansion:
         return self.kernel.with_target(site=self.packed(site)).expansion(self.metric, self.x)
@@ -67,32 +75,41 @@ class Centring:
 
     def follow_parameters(self) -> None:
         """Make the sites move with the parameters as the modes do, by Newton's rule."""
-        kernel, metric, frozen = self.kernel, self.metric, self.kernel.layout.frozen
-        q, position = frozen.form.effects, self.position[0]
-        if not len(position):
+        kernel, metric, form = self.kernel, self.metric, self.kernel.form
+        q, position, zero = form.effects, self.position[0], np.zeros((form.effects, 1))
+        if not len(position) and not form.centres:
             return
-        kernel = kernel.with_target(site=self.packed(self.site)._replace(cross=0 * self.cross))
-        # For each of these values, the shortest move in x that changes it alone by 1.
-        near = constrain(frozen.form, frozen.coordinates, metric.theta(1e-6 * np.eye(len(self.x))))
-        jacobian = (near.values[:, position] - self.anchor[0]) / 1e-6
-        sds = np.linalg.norm(jacobian, axis=0)
-        moves = np.linalg.pinv(jacobian / sds, 1e-7) / sds[:, None]
-        lengths, zero = np.linalg.norm(moves, axis=1), np.zeros((q, 1))
+        self.cross, self.by_centre = jax.tree.map(np.zeros_like, (self.cross, self.by_centre))
+        kernel = kernel.with_target(site=self.packed(self.site))
         here = kernel.slope(metric, self.x, zero)
 
-        def response(x: np.ndarray, z: np.ndarray) -> np.ndarray:
+        def response(kernel: Kernel, x: np.ndarray, z: np.ndarray) -> np.ndarray:
             with np.errstate(all="ignore"):
                 change = kernel.slope(metric, kernel.nudge * x, kernel.nudge * z) - here
             return np.nan_to_num(change / kernel.nudge, posinf=0, neginf=0)
 
-        in_z = np.array([response(self.x, axis[:, None]) for axis in np.eye(q)])
-        in_x = np.array([response(x, zero) for x in moves / lengths[:, None]])
-        curvature, axes = np.linalg.eigh(-(in_z + transposed(in_z)).T / 2)
-        total = self.exact.plus(self.site)
-        inverse = (axes / np.maximum(abs(curvature), 0.7)[:, None] @ axes.mT).T
-        to_linear = times(times(total.precision, total.moments()[1]), inverse)
-        change = np.einsum("ijn,cjn,c->cin", to_linear, in_x, lengths)
-        self.cross = kernel.in_blocks(change)
+        in_z = np.array([response(kernel, self.x, axis[:, None]) for axis in np.eye(q)])
+        to_linear = newtons_rule(self.exact.plus(self.site), in_z)
+        if form.centres:  # they are independent of each other, so all can be moved at once
+            steps = np.eye(len(self.u)).repeat(form.centres, 1)
+            steps = np.pad(steps, ((0, 0), (form.population, 0)))
+            moved = kernel.values(metric.theta(steps)) - kernel.values(metric.centre)
+            moved = moved[:, form.population :].reshape(len(steps), -1, form.centres)
+            inverse = np.linalg.inv(moved.transpose(2, 0, 1))[self.centres.ravel()]
+            in_w = np.array([response(kernel, step, zero) for step in steps])
+            self.by_centre = kernel.in_blocks(
+                np.einsum("ijn,ncs,sjn->cin", to_linear, inverse, in_w)
+            )
+            kernel = kernel.with_target(site=self.packed(self.site))
+        if len(position):
+            # For each of these values, the shortest move in x that changes it alone by 1.
+            near = kernel.values(metric.theta(1e-6 * metric.axes))
+            jacobian = (near[:, position] - self.anchor[0]) / 1e-6
+            sds = np.linalg.norm(jacobian, axis=0)
+            moves = np.linalg.pinv(jacobian / sds, 1e-7) / sds[:, None] @ metric.axes
+            lengths = np.linalg.norm(moves, axis=1)
+            in_x = np.array([response(kernel, x, zero) for x in moves / lengths[:, None]])
+            self.cross = kernel.in_blocks(np.einsum("ijn,cjn,c->cin", to_linear, in_x, lengths))
         self.kernel = kernel.with_target(site=self.packed(self.site))
 
     def moves(self) -> SubjectMoves:
@@ -123,11 +140,10 @@ class Centring:
 
 def recentred(kernel: Kernel, metric: Metric, steps: int, wholly: bool = True) -> Kernel:
     """With sites that suit the metric's centre, and if `wholly`, their cross terms and moves."""
-    if not kernel.form.effects:
-        return kernel
-    centring = Centring(kernel, metric)
-    centring.improve(steps)
-    if not wholly:
-        return centring.kernel
-    centring.follow_parameters()
-    return centring.kernel.with_moves(centring.moves())
+    if kernel.form.effects:
+        centring = Centring(kernel, metric)
+        centring.improve(steps)
+        if wholly or kernel.form.centres:
+            centring.follow_parameters()
+        kernel = centring.kernel.with_moves(centring.moves()) if wholly else centring.kernel
+    return with_fitting_centres(kernel, metric, steps) if kernel.form.centres else kernel

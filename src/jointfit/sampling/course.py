@@ -20,8 +20,9 @@ from jointfit.sampling.chain import Chain
 from jointfit.sampling.kernels.kernel import Info, Metric, State, Tuning
 from jointfit.sampling.kernels.subjects import SubjectMoves
 from jointfit.sampling.settings import Settings
+from jointfit.structure.coordinates import CentreSite
 
-_FORMAT = 4
+_FORMAT = 5
 _COUNTERS = (
     "seed",
     "stages",
@@ -40,6 +41,7 @@ class Learned(NamedTuple):
     """What warm-up has given the kernel."""
 
     site: Site
+    centres: CentreSite | None
     moves: SubjectMoves
     is_single: bool
 
@@ -84,7 +86,9 @@ def identity(layout: Layout, settings: Settings) -> dict[str, str]:
     return {
         "another model": digest(frozen.spec.to_dict()),
         "other data": digest(
-            *jax.tree.leaves([study.ids, study.markers, study.covariates, study.records])
+            *jax.tree.leaves(
+                [study.ids, study.markers, study.covariates, study.records, study.past]
+            )
         ),
         "other settings": digest(chosen),
         "other constants, devices or version of jointfit": digest(
@@ -99,7 +103,10 @@ def save(course: Course, learned: Learned, expected: dict[str, str], path: Path)
         "cholesky": course.tuning.metric.cholesky,
         "step": course.tuning.step,
     }
-    arrays |= {f"site/{name}": part for name, part in learned.site._asdict().items()}
+    arrays |= {
+        f"site/{name}": part for name, part in learned.site._asdict().items() if part is not None
+    }
+    arrays |= {f"centres/{k}": part for k, part in enumerate(learned.centres or ())}
     pace, mixture = learned.moves
     arrays |= {} if pace is None else {"pace": pace}
     arrays |= {f"mixture/{k}": part for k, part in enumerate(mixture or ())}
@@ -147,9 +154,13 @@ def load(path: Path, expected: dict[str, str], seed: int | None) -> tuple[Course
                 Metric(arrays["centre"], arrays["cholesky"]), arrays["step"], notes["reach"]
             )
             chains = [_chain(arrays, c, *own) for c, own in enumerate(notes["chains"])]
-            mixture = [arrays[name] for name in arrays if name.startswith("mixture/")]
+            mixture, centres = (
+                [arrays[name] for name in arrays if name.startswith(part)]
+                for part in ("mixture/", "centres/")
+            )
             learned = Learned(
-                Site(*(arrays[f"site/{name}"] for name in Site._fields)),
+                Site(*(arrays.get(f"site/{name}") for name in Site._fields)),
+                CentreSite(*centres) if centres else None,
                 SubjectMoves(arrays.get("pace"), Mixture(*mixture) if mixture else None),
                 notes["is_single"],
             )

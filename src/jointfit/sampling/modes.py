@@ -38,7 +38,7 @@ def search(run: Run) -> bool:
 
 def _suspect(run: Run) -> int | None:
     """The position of the association that is most like a frailty, if any is."""
-    if run.layout.is_large or not isinstance(run.kernel, HMC):
+    if run.layout.is_large or run.kernel.form.centres or not isinstance(run.kernel, HMC):
         return None
     size = abs(run.theta()).reshape(-1, run.kernel.form.size)
     doubt = size.std(0) / np.diag(run.start.metric.cholesky)

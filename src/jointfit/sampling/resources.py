@@ -69,7 +69,8 @@ def require_memory(layout: Layout, rule: Rule, settings: Settings, whole_draws: 
     needed = 5 * events / placement.shards + 8 * (
         3 * visits
         + n * form.effects * (12 * settings.chains + 4 * form.scalars + 3 * whole_draws)
-        + 10 * draws * form.size
+        + 10 * draws * form.population
+        + 6 * min(draws, 8000) * (form.size - form.population)
     )
     if needed > (free := free_memory(placement.batched)):
         raise InputError(

@@ -78,6 +78,7 @@ def _prepare(run: Run, values: np.ndarray) -> None:
             run.course = resumed
             use_rule(run, resumed.rule, anew=resumed.rule != first)
             run.kernel = run.kernel.with_target(site=learned.site).with_moves(learned.moves)
+            run.kernel = run.kernel.with_centres(learned.centres)
             if isinstance(run.kernel, HMC) and not learned.is_single:
                 run.kernel = run.kernel.in_double_precision()
     with run.timed("compile"):

@@ -63,7 +63,8 @@ class Run:
 
     def _learned(self) -> Learned:
         kernel = self.kernel
-        return Learned(kernel.site, kernel.whole_moves, getattr(kernel, "is_single", True))
+        is_single = getattr(kernel, "is_single", True)
+        return Learned(kernel.site, kernel.coordinates.centres, kernel.whole_moves, is_single)
 
     def save(self, now: bool = False) -> None:
         due = now or time.monotonic() - self.saved_at >= CHECKPOINT_SECONDS
@@ -111,4 +112,6 @@ class Run:
         most = 16 if self.layout.is_large else 48
         position, b = outcome.whole_draws(self.course.chains, most, skipped)
         theta = self.theta().reshape(-1, self.kernel.form.size)[position]
-        return Paired(theta, b, self.course.tuning.metric.cholesky)
+        return Paired(
+            self.kernel.in_models_coordinates(theta), b, self.course.tuning.metric.cholesky
+        )

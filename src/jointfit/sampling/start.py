@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jointfit.data.episodes import observed_episodes
 from jointfit.data.study import Study
 from jointfit.errors import InputError
 from jointfit.learning.pilot import Pilot
@@ -17,33 +18,46 @@ _DISPERSION = 2.0  # of the starting points, in posterior SDs
 
 def rough_values(frozen: FrozenModel, study: Study, pilot: Pilot) -> np.ndarray:
     """The pilot's markers, with constant hazards that ignore them."""
-    form, records = frozen.form, study.records
+    form = frozen.form
     values = np.array(
         [0.3 if p.kind == "shrinkage" else float(p.positive) for p in frozen.parameters]
     )
     values[: len(pilot.values)] = pilot.values
     for hazard, own in zip(form.hazards, frozen.hazards, strict=True):
-        rate = sum(own.constants.events) / (records.upper - records.entry).sum()
+        _, start, stop = observed_episodes(frozen.spec, study, own.name)[0]
+        rate = sum(own.constants.events) / (stop - start).sum()
         values[hazard.levels[:: len(hazard.levels) // hazard.strata]] = np.log(rate)
-    sd = np.sqrt(np.diag(pilot.covariance))
-    values[form.scalars :] = [*sd, *(pilot.covariance[i, j] / sd[i] / sd[j] for i, j in form.pairs)]
+    # Frailties and centres, which the pilot leaves out, start at a moderate size.
+    size = [0.3 if effect.submodel in frozen.spec.markers else 1.2 for effect in frozen.all_effects]
+    covariance, known = (
+        (frozen.effect_basis * size) @ (frozen.effect_basis * size).T,
+        len(pilot.covariance),
+    )
+    covariance[:known, :known] = pilot.covariance
+    sd = np.sqrt(np.diag(covariance))
+    values[form.scalars : form.population] = [
+        *sd,
+        *(covariance[i, j] / sd[i] / sd[j] for i, j in form.pairs),
+    ]
     return values
 
 
 def rough_metric(frozen: FrozenModel, study: Study, values: np.ndarray) -> Metric:
     """Standard errors from counts of subjects and events alone."""
     counts = {hazard.name: sum(hazard.constants.events) for hazard in frozen.hazards}
+    for name in {effect.submodel for effect in frozen.centre_effects}:
+        counts[name] = (counts.get(name, len(study)) * frozen.form.centres) ** 0.5
     sd = [
         0.5 if p.shrunk_by or p.kind == "shrinkage" else counts.get(p.submodel, len(study)) ** -0.5
-        for p in frozen.parameters
+        for p in frozen.parameters[: frozen.form.population]
     ]
     return Metric(unconstrain(frozen.form, frozen.coordinates, values), np.diag(sd))
 
 
 def curvature(kernel: Kernel, metric: Metric, x: np.ndarray, z: np.ndarray) -> np.ndarray:
     """Minus the log density's Hessian in x, by differences of its gradient."""
-    steps = kernel.nudge * np.eye(len(x) + 1, len(x), -1)
-    here, *moved = (kernel.gradient(metric, x + step, z)[0] for step in steps)
+    steps = [0, *(kernel.nudge * metric.axes)]
+    here, *moved = (metric.axes @ kernel.gradient(metric, x + step, z)[0] for step in steps)
     with np.errstate(all="ignore"):
         change = np.nan_to_num((here - moved) / kernel.nudge, posinf=0, neginf=0)
     return np.asarray((change + change.T) / 2)
@@ -71,10 +85,10 @@ def mode_and_curvature(kernel: Kernel, rough: Metric, z: np.ndarray | None = Non
         # No direction is given a spread of over 2 on theta's own scale.
         floor = ((rough.cholesky @ directions) ** 2).sum(0) / 4
         covariance = directions / np.maximum(np.abs(bends), floor) @ directions.T
-        move = covariance @ gradient
+        move = covariance @ rough.axes @ gradient @ rough.axes
         if move @ gradient < 0.5:
             break
-        move /= max(1.0, np.abs(rough.cholesky @ move).max())
+        move /= max(1.0, np.abs(rough.theta(move) - rough.centre).max())
         for length in 0.5 ** np.arange(20):
             if (trial := value_at(x + length * move)) > value and np.isfinite(
                 slope := kernel.gradient(rough, x + length * move, z)[0]
@@ -83,9 +97,7 @@ def mode_and_curvature(kernel: Kernel, rough: Metric, z: np.ndarray | None = Non
                 break
         else:
             break
-    return Metric(
-        rough.centre + rough.cholesky @ x, rough.cholesky @ np.linalg.cholesky(covariance)
-    )
+    return Metric(rough.theta(x), rough.cholesky @ np.linalg.cholesky(covariance))
 
 
 def settled(kernel: Kernel, metric: Metric, rng: np.random.Generator) -> tuple[Kernel, Metric]:
@@ -98,10 +110,13 @@ def settled(kernel: Kernel, metric: Metric, rng: np.random.Generator) -> tuple[K
     if not kernel.uses_gradients:
         return kernel, metric
     metric = mode_and_curvature(kernel, metric)
+    if kernel.form.centres:  # their first sites are from before any association was known
+        kernel = recentred(kernel, metric, 5)
+        metric = mode_and_curvature(kernel, metric)
     z, zero = rng.standard_normal(kernel.z_shape), np.zeros(len(metric.centre))
     for _ in range(_MOST_ROUNDS if kernel.layout.is_large else 0):
         kernel = recentred(kernel, metric, 2)
-        slope = kernel.gradient(metric, zero, z)[0]
+        slope = metric.axes @ kernel.gradient(metric, zero, z)[0]
         if not np.isfinite(slope).all():
             z = z / 2
         elif slope @ slope < len(slope):
@@ -117,7 +132,7 @@ def _precise_enough(kernel: Kernel, metric: Metric, rng: np.random.Generator) ->
         return kernel
     x, z = np.zeros(len(metric.centre)), 0.3 * rng.standard_normal(kernel.z_shape)
     slope = kernel.gradient(metric, x, z)[0]
-    for direction in rng.standard_normal((3, len(x))):
+    for direction in rng.standard_normal((3, len(metric.cholesky))) @ metric.axes:
         up, down = (kernel.state_at(metric, h * direction, z).log_density for h in (1e-3, -1e-3))
         if not abs((up - down) / 2e-3 - slope @ direction) < 0.05 + 1e-4 * np.linalg.norm(slope):
             return kernel.in_double_precision()

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from jointfit.likelihood.population import constrain
 from jointfit.sampling import outcome
 from jointfit.sampling.chain import draw
 from jointfit.sampling.convergence import LEAST_ESS, MOST_SUBJECT_R_HAT, Diagnostics
@@ -13,8 +12,7 @@ SLOW = "slow mixing"
 
 
 def kept_values(run: Run) -> np.ndarray:
-    frozen = run.layout.frozen
-    return np.asarray(constrain(frozen.form, frozen.coordinates, run.theta()).values)
+    return run.kernel.values(run.theta())
 
 
 def keep_draws(run: Run, may_adapt: bool) -> str | None:

@@ -44,6 +44,8 @@ def build_target(layout: Layout, rule: Rule, values: np.ndarray) -> Target:
     markers = [marker for marker in form.markers if curved or not marker.conjugate]
     loose = [k for marker in markers for k in form.predictor(marker.name).fixed]
     loose += [k for k, p in enumerate(layout.frozen.parameters) if p.kind == "association"]
+    for hazard in (hazard for hazard in form.hazards if hazard.name in layout.frozen.spec.frail):
+        loose += [k for k in (*form.predictor(hazard.name).fixed, *hazard.levels) if k not in loose]
     crossed = np.array(loose if layout.is_large else range(form.scalars), int)
     each = (form.effects, size)
     site = Site(
@@ -52,6 +54,9 @@ def build_target(layout: Layout, rule: Rule, values: np.ndarray) -> Target:
         cross=np.zeros((count, len(crossed), *each)),
         anchor=np.zeros((count, len(crossed))),
         position=np.tile(crossed, (count, 1)),
+        by_centre=np.zeros((count, form.varying - form.effects, *each))
+        if form.centres and form.effects
+        else None,
     )
     return Target(
         layout.frozen.coordinates,

@@ -8,6 +8,7 @@ import numpy as np
 from jointfit.arrays.spans import at_risk
 from jointfit.errors import InputError
 from jointfit.likelihood.entry import entry_arrays
+from jointfit.likelihood.population import recoded
 from jointfit.quadrature.time import Rule
 from jointfit.sampling import outcome
 from jointfit.sampling.adaptation import from_curvature, from_draws
@@ -67,21 +68,24 @@ def learn_from_draws(run: Run, refine: bool) -> None:
     )
     if refine and run.settings.nodes is None:
         use_rule(run, run.auditor.good_rule(course.rule, run.paired(skipped)))
-    metric = old._replace(centre=old.theta(x.mean(0)))
+    mean, own = x.mean(0) @ old.axes.T @ old.axes, np.s_[:, : len(old.cholesky)]
+    metric, before = old._replace(centre=old.theta(mean)), run.kernel.coordinates
     kernel = run.kernel = recentred(run.kernel, metric, 3)
-    points = [
-        (own, z_of(kernel, metric, own, chain.state.b))
-        for chain in course.chains
-        for own in [np.asarray(chain.state.x) - x.mean(0)]
-    ]
-    factor, reach = from_draws(x), 1.0
+    points = []
+    for state in (chain.state for chain in course.chains):
+        theta = recoded(kernel.form, before, kernel.coordinates, old.theta(np.asarray(state.x)))
+        points.append((here := metric.whiten(theta), z_of(kernel, metric, here, state.b)))
     if kernel.uses_gradients:
         hessians = run.pool.map(lambda point: curvature(kernel, metric, *point), points[:4])
-        factor, reach = from_curvature(x, grad_x, np.mean(list(hessians), 0), kernel.holds_z)
-    metric = metric._replace(cholesky=old.cholesky @ factor)
-    for chain, (own, z) in zip(course.chains, points, strict=True):
-        chain.state = kernel.state_at(metric, np.linalg.solve(factor, own), z)
-    course.tuning = course.tuning._replace(metric=metric, reach=reach)
+        factor, reach = from_curvature(
+            x[own], grad_x[own], np.mean(list(hessians), 0), kernel.holds_z
+        )
+    else:
+        factor, reach = from_draws(x), 1.0
+    new = metric._replace(cholesky=old.cholesky @ factor)
+    for chain, (here, z) in zip(course.chains, points, strict=True):
+        chain.state = kernel.state_at(new, new.whiten(metric.theta(here)), z)
+    course.tuning = course.tuning._replace(metric=new, reach=reach)
 
 
 def use_rule(run: Run, rule: Rule, anew: bool = False) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import elementwise
 
+from jointfit.data.paths import past_of
 from jointfit.data.study import NO_EVENT
 from jointfit.errors import InputError
 from jointfit.likelihood.batch import Batch
@@ -18,7 +19,6 @@ _ACCURACY = 5e-3
 _CELLS = [16 * 2**k for k in range(8)]
 _CELL_RULE = Rule("gauss", 5)
 _MOST_REDRAWS = 5000
-_SOLVING_CALLS = 0  # building their nodes costs more than NumPy's sums, so compiling gains nothing
 
 
 def draw_effects(batch: Batch, rng: np.random.Generator) -> None:
@@ -31,10 +31,14 @@ def draw_effects(batch: Batch, rng: np.random.Generator) -> None:
     span = batch.span(
         np.full(len(entry), frozen.origin), entry, batch.layout.initial_rule().own_nodes().finer()
     )
-    fatal = [not hazard.censoring for hazard in frozen.form.hazards]
+    spec = frozen.spec
+    fatal = spec.states.acts_in(past_of(batch.study).initial)
+    fatal &= np.isin(list(spec.events), spec.selecting)[:, None]
     waiting = np.ones((len(factor), len(entry)), bool)
     for _ in range(_MOST_REDRAWS):
-        waiting &= ~(batch.over(span)[:, fatal].sum(1) < rng.standard_exponential(waiting.shape))
+        waiting &= ~(
+            np.where(fatal, batch.over(span), 0).sum(1) < rng.standard_exponential(waiting.shape)
+        )
         if not waiting.any():
             return
         draw, subject = np.nonzero(waiting)
@@ -82,8 +86,12 @@ def event_times(
         unit = 1 << max(most.bit_length() - 3, 0)
         among = np.argsort(~inside, axis=1, kind="stable")[:, : -(-most // unit) * unit]
         draw = np.arange(len(among))[:, None]
-        b = np.take_along_axis(batch.b, among[:, None], 2)
-        some = Batch(batch.frozen, batch.study, batch.values, b, True, _SOLVING_CALLS, among)
+        values, b = (
+            np.take_along_axis(x, among[:, None], 2) if x.ndim > 2 else x
+            for x in (batch.values, batch.b)
+        )
+        # Building their nodes costs more than NumPy's sums, so no call is worth compiling.
+        some = Batch(batch.frozen, batch.study, values, b, True, 0, among)
         low, high, left, wanted = (
             part[draw, among]
             for part in (found.low, found.high, exponential - found.before, inside)
@@ -94,13 +102,16 @@ def event_times(
     if len(batch.frozen.hazards) == 1:
         return t, np.where(has_event, 0, NO_EVENT)
     log_rates = batch.log_hazards(np.where(has_event, t, batch.frozen.end))
+    log_rates = np.where(multipliers > 0, log_rates, -1e300)
     shares = np.cumsum(np.exp(log_rates - log_rates.max(1, keepdims=True)) * multipliers, 1)
     return t, np.where(has_event, (shares < uniform[:, None] * shares[:, -1:]).sum(1), NO_EVENT)
 
 
 def _total(batch: Batch, multipliers: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore", invalid="ignore"):
-        each = np.abs(batch.cumulative(low, high, _CELL_RULE) * multipliers)
+        each = np.abs(
+            np.where(multipliers > 0, batch.cumulative(low, high, _CELL_RULE), 0) * multipliers
+        )
         return np.asarray(np.clip(each.sum(1), 1e-300, 1e300))
 
 

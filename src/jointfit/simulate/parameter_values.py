@@ -19,8 +19,11 @@ from jointfit.spec.submodel import same_term
 from jointfit.structure.model import FrozenModel
 
 
-def from_names(frozen: FrozenModel, given: Parameters) -> np.ndarray:
-    """Every parameter must be given, except those that only shape a prior."""
+def from_names(
+    frozen: FrozenModel, given: Parameters, rng: np.random.Generator | None = None
+) -> np.ndarray:
+    """Every parameter must be given, except those that only shape a prior. With `rng`, the effects
+    of centres that are not given are drawn."""
     parameters = frozen.parameters
     values = np.array([1.0 if p.kind == "shrinkage" else np.nan for p in parameters])
     if not isinstance(given, Mapping) or not all(
@@ -34,8 +37,13 @@ def from_names(frozen: FrozenModel, given: Parameters) -> np.ndarray:
             "submodel in the parameters", submodel, dict.fromkeys(p.submodel for p in parameters)
         )
         own = {k: p for k, p in enumerate(parameters) if p.submodel == submodel}
+        exact = {p.term: k for k, p in own.items()}
         for term, value in terms.items():
-            k = next((k for k, p in own.items() if same_term(p.term, term)), None)
+            k = (
+                exact[term]
+                if term in exact
+                else next((k for k, p in own.items() if same_term(p.term, term)), None)
+            )
             if k is None:
                 raise unknown(f"parameter of '{submodel}'", term, [p.term for p in own.values()])
             if not is_number(value) or (own[k].positive and value <= 0):
@@ -44,7 +52,9 @@ def from_names(frozen: FrozenModel, given: Parameters) -> np.ndarray:
                 )
             values[k] = value
     if missing := [
-        f"{p.submodel}: {p.term}" for p, v in zip(parameters, values, strict=True) if np.isnan(v)
+        f"{p.submodel}: {p.term}"
+        for p, v in zip(parameters, values, strict=True)
+        if np.isnan(v) and not (rng and p.kind == "centre")
     ]:
         raise InputError(f"These parameters need a value: {listing(missing, 30)}.")
     if any(
@@ -55,7 +65,21 @@ def from_names(frozen: FrozenModel, given: Parameters) -> np.ndarray:
         np.linalg.cholesky(covariance(frozen.form, values))
     except np.linalg.LinAlgError:
         raise InputError("The correlations do not form a positive definite matrix.") from None
-    return values
+    return (
+        np.where(np.isnan(values), with_new_centres(frozen, values, rng), values) if rng else values
+    )
+
+
+def with_new_centres(
+    frozen: FrozenModel, values: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """The population's parameters, and effects for each of the model's centres from their prior."""
+    form, lead = frozen.form, values.shape[:-1]
+    root = np.linalg.cholesky(covariance(form, values)[..., form.effects :, form.effects :])
+    effects = root @ rng.standard_normal((*lead, root.shape[-1], form.centres))
+    return np.append(
+        values[..., : form.population], effects.reshape(*lead, form.size - form.population), -1
+    )
 
 
 def to_names(frozen: FrozenModel, values: np.ndarray) -> pd.DataFrame:
@@ -66,7 +90,7 @@ def to_names(frozen: FrozenModel, values: np.ndarray) -> pd.DataFrame:
 def from_prior(frozen: FrozenModel, rng: np.random.Generator, count: int) -> np.ndarray:
     """[draw, parameter]."""
     form, parameters, where = frozen.form, frozen.parameters, frozen.coordinates
-    centred = np.zeros((count, form.size))
+    centred = np.zeros((count, form.population))
     for k, p in enumerate(parameters):
         if p.prior and p.kind != "cor" and p.prior.name != HORSESHOE:
             centred[:, k] = p.prior.quantile(rng.uniform(size=count), p.positive)
@@ -86,7 +110,7 @@ def from_prior(frozen: FrozenModel, rng: np.random.Generator, count: int) -> np.
 
     # Under LKJ, the partial correlations are independent betas (Lewandowski et al. 2009).
     last = np.repeat(np.cumsum(form.blocks), form.blocks)
-    root = np.tile(np.eye(form.effects), (count, 1, 1))
+    root = np.tile(np.eye(form.varying), (count, 1, 1))
     for i, j in form.pairs:
         shape = where.eta[j] + (last[j] - j - 2) / 2
         partial = 2 * rng.beta(shape, shape, count) - 1
@@ -95,8 +119,8 @@ def from_prior(frozen: FrozenModel, rng: np.random.Generator, count: int) -> np.
             np.sqrt(1 - partial**2) * root[:, i, i],
         )
     for k, (i, j) in enumerate(form.pairs):
-        centred[:, form.scalars + form.effects + k] = (root[:, i] * root[:, j]).sum(1)
-    return np.asarray(np.linalg.solve(where.centring, centred.T).T)
+        centred[:, form.scalars + form.varying + k] = (root[:, i] * root[:, j]).sum(1)
+    return with_new_centres(frozen, np.linalg.solve(where.centring, centred.T).T, rng)
 
 
 def chosen_values(
@@ -114,11 +138,11 @@ def chosen_values(
     else:
         frozen = unscaled(spec, study, {name: _levels(given, name) for name in spec.markers})
     if not isinstance(given, str):
-        return frozen, from_names(frozen, given)
+        return frozen, from_names(frozen, given, rng)
     defaults = [
         f"{p.submodel}: {p.term}"
         for p in frozen.parameters
-        if p.prior_is_default and p.kind not in ("cor", "shrinkage")
+        if p.prior_is_default and p.kind not in ("cor", "shrinkage", "centre")
     ]
     if defaults and constants is None:
         raise InputError(

@@ -9,11 +9,14 @@ import pandas as pd
 from jointfit.arrays.devices import in_threads
 from jointfit.arrays.visits import one_by_one
 from jointfit.data.nonparametric import risk_table
-from jointfit.data.study import NO_EVENT, RESPONSE, Records, Rows
+from jointfit.data.paths import at_risk_again, with_past
+from jointfit.data.study import NO_EVENT, RESPONSE, Past, Records, Rows, Study
 from jointfit.likelihood.batch import Batch
 from jointfit.posterior.posterior import Posterior
 from jointfit.simulate.event_times import draw_effects, event_times
+from jointfit.simulate.histories import continued
 from jointfit.simulate.measuring import Measuring, visits_at
+from jointfit.spec.model import ModelSpec
 
 T = TypeVar("T")
 _SUBJECTS_AT_ONCE = 600_000
@@ -21,6 +24,7 @@ _SUBJECTS_AT_ONCE = 600_000
 
 class Replicate(NamedTuple):
     records: Records
+    past: Past | None
     values: np.ndarray
     b: np.ndarray
 
@@ -42,6 +46,19 @@ def censoring_times(records: Records, rng: np.random.Generator, count: int) -> n
     )
 
 
+def _at_entry(spec: ModelSpec, study: Study) -> tuple[Study, dict[int, np.ndarray]]:
+    """A gap that follows a recurrence is a pause that any recurrence may have. The others stay."""
+    start, pauses = study.at_entry(study.records.entry), {}
+    if study.past is None or start.past is None:
+        return start, {}
+    gaps = study.past.gaps
+    for k in (k for k, event in enumerate(spec.events.values()) if event.recurrent):
+        events, again = at_risk_again(study, k)
+        if (again > events.time).any():
+            pauses[k], gaps = again - events.time, gaps.where(~np.isin(gaps.keys, events.keys))
+    return with_past(spec, start, start.past._replace(gaps=gaps)), pauses
+
+
 def replicates(
     posterior: Posterior,
     count: int,
@@ -49,25 +66,22 @@ def replicates(
     finish: Callable[[Replicate, np.random.Generator], T],
 ) -> list[T]:
     """`finish` of each. Batches run in threads, each with random numbers of its own."""
-    frozen, study, entry = posterior.frozen, posterior.study, posterior.study.records.entry
+    frozen, records = posterior.frozen, posterior.study.records
+    study, pauses = _at_entry(frozen.spec, posterior.study)
 
     def work(job: tuple[np.ndarray, np.random.Generator]) -> list[T]:
-        (chunk, rng), shape = job, (len(job[0]), len(study))
+        chunk, rng = job
         batch = Batch(frozen, study, chunk, np.zeros((len(chunk), frozen.form.effects, len(study))))
         draw_effects(batch, rng)
-        end = censoring_times(study.records, rng, len(chunk))
-        times, causes = event_times(
-            batch, entry, end, rng.standard_exponential(shape), rng.uniform(size=shape)
-        )
+        courses = continued(batch, censoring_times(records, rng, len(chunk)), rng, pauses=pauses)
         return [
-            finish(Replicate(Records(entry, time, time, cause), own, b), rng)
-            for time, cause, own, b in zip(times, causes, chunk, batch.b, strict=True)
+            finish(Replicate(*course, own, b), rng)
+            for course, own, b in zip(courses, chunk, batch.b, strict=True)
         ]
 
     values = rng.choice(posterior.pooled, count, replace=count > len(posterior.pooled))
-    chunks = np.array_split(
-        values, min(count, 2 * -(-count * len(study) // (2 * _SUBJECTS_AT_ONCE)))
-    )
+    at_once = _SUBJECTS_AT_ONCE // (6 if study.past else 1)
+    chunks = np.array_split(values, min(count, 2 * -(-count * len(study) // (2 * at_once))))
     jobs = list(zip(chunks, rng.spawn(len(chunks)), strict=True))
     return [found for some in in_threads(work, jobs) for found in some]
 

@@ -11,8 +11,10 @@ from jointfit.data.plan import Plan
 from jointfit.data.study import NO_EVENT, Records
 from jointfit.errors import InputError
 from jointfit.likelihood.batch import Batch
-from jointfit.simulate.event_times import draw_effects, event_times
+from jointfit.simulate.event_times import draw_effects
+from jointfit.simulate.histories import continued
 from jointfit.simulate.measuring import Measuring
+from jointfit.simulate.outcomes import outcome_columns
 from jointfit.simulate.parameter_values import to_names
 from jointfit.simulate.results import Simulation
 from jointfit.spec.expression import columns_in
@@ -33,19 +35,19 @@ def simulate(
         raise InputError(f"Some subjects enter before the model's origin, {frozen.origin:g}.")
     lost = entry + rng.standard_exponential(n) / dropout if dropout else np.inf
     end = np.minimum(end, lost)
-    batch = Batch(frozen, study, values[None], np.zeros((1, frozen.form.effects, n)))
-    draw_effects(batch, rng)
-    (time,), (cause,) = event_times(
-        batch, entry, end, rng.standard_exponential((1, n)), rng.uniform(size=(1, n))
+    batch = Batch(
+        frozen, study.at_entry(entry), values[None], np.zeros((1, frozen.form.effects, n))
     )
-    records = Records(entry, time, time, cause)
+    draw_effects(batch, rng)
+    ((records, past),) = continued(batch, end[None], rng)
+    time = records.exit
     if frozen.spec.surv.upper is not None:
         records = _between_visits(records, plan, end)
     b = batch.b[0]
     effects = pd.DataFrame(b.T, columns=frozen.effects.names)
     return Simulation(
         _visits_table(frozen, plan, values, b, time, rng),
-        _subjects_table(frozen, replace(plan, study=replace(study, records=records))),
+        _subjects_table(frozen, replace(plan, study=replace(study, records=records, past=past))),
         to_names(frozen, values),
         effects.set_axis(pd.Index(study.ids, name="id")),
     )
@@ -129,26 +131,14 @@ def _passing(spec: ModelSpec, key: str, table: pd.DataFrame) -> pd.DataFrame:
 
 def _subjects_table(frozen: FrozenModel, plan: Plan) -> pd.DataFrame:
     """The planned rows, cut at each subject's exit."""
-    spec, surv, records = frozen.spec, frozen.spec.surv, plan.study.records
+    spec = frozen.spec
     if not spec.events:
         return plan.subjects.reset_index(drop=True)
-    subject, start = plan.subject_rows.subject, plan.subject_rows.time
-    begun = (start < records.exit[subject]) | (start == records.entry[subject])
-    subject, start = subject[begun], start[begun]
-    last = np.append(np.diff(subject) > 0, True)
-    cause = np.where(last, records.cause[subject], NO_EVENT)
-    columns = solve(spec, surv.exit, np.where(last, records.exit[subject], np.roll(start, -1)))
-    if surv.upper is None:
-        columns |= solve_indicators(
-            spec, [e.surv.status for e in spec.events.values() if e.surv.status], cause
-        )
-    else:
-        columns |= solve(
-            spec, surv.upper, np.where(cause == NO_EVENT, np.nan, records.upper[subject])
-        )
-    table = _passing(spec, "subjects", plan.subjects[begun].reset_index(drop=True)).assign(
-        **columns
-    )
+    row, columns = outcome_columns(spec, plan)
+    table = _passing(spec, "subjects", plan.subjects.iloc[row].reset_index(drop=True))
+    spelt = {name.casefold(): name for name in table}
+    table = table.assign(**{spelt.get(name.casefold(), name): own for name, own in columns.items()})
+    subject = plan.subject_rows.subject[row]
     if plan.origins is None:
         return table
     origins = plan.origins.iloc[subject]

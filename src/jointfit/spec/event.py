@@ -9,8 +9,8 @@ from typing import NamedTuple
 from jointfit.catalog.baselines import BASELINES
 from jointfit.catalog.functions import FACTOR, SMOOTH
 from jointfit.errors import InputError, require_choice
-from jointfit.spec.expression import check_expression, columns_in, reads_marker
-from jointfit.spec.formula import Formula, Term, parse_formula
+from jointfit.spec.expression import check_expression, columns_in, label, reads_marker
+from jointfit.spec.formula import Bar, Formula, Term, parse_formula
 from jointfit.spec.keywords import checked_keywords, choose, is_number
 from jointfit.spec.predictor import MAIN, PredictorSpec
 from jointfit.spec.submodel import check_by_term, check_factors
@@ -46,9 +46,13 @@ class Event:
     likelihood, and a censoring exp(−H(T)).
 
     Attributes:
-        formula: `Surv(...)` on the left; covariates and associations on the right.
+        formula: `Surv(...)` on the left; covariates, associations and frailties on the right.
         baseline: `pspline`, `weibull`, `piecewise` or `exponential`.
         role: `censoring` marks loss to follow-up, which survival curves then leave out.
+        transition: Two states. The hazard acts in the first, and its event leads to the second.
+        recurrent: Whether the subject stays at risk after the event.
+        clock: `study`, or `reset` for a baseline in the time since entering the state, or since
+            being at risk again after the last recurrence.
         knots: The baseline's interior knots, or how many to place.
         priors: Priors by term, in the user's units, such as `{"age": "normal(0, 0.1)"}`.
         scaling: The centre and scale by term, from which default priors are made.
@@ -58,6 +62,9 @@ class Event:
     baseline: str = "pspline"
     _: KW_ONLY
     role: str = "event"
+    transition: Sequence[str] | None = None
+    recurrent: bool = False
+    clock: str = "study"
     knots: int | Sequence[float] | None = None
     priors: Mapping[str, str] = field(default_factory=dict)
     scaling: Mapping[str, Sequence[float]] = field(default_factory=dict)
@@ -65,12 +72,11 @@ class Event:
     def __post_init__(self) -> None:
         choose(self, "baseline", BASELINES)
         choose(self, "role", ("event", "censoring"))
+        choose(self, "clock", ("study", "reset"))
         check_by_term(self)
-        if self._parsed.random or any(f.calls("frailty") for f in self.factors):
-            raise InputError(
-                f'Frailties and centre effects, as in "{self.formula}", are not supported. '
-                "Use strata(centre), or share a marker's effect with random(marker, 'Intercept')."
-            )
+        self._check_history()
+        for factor in (f for f in self.factors if f.calls("frailty") and f.args):
+            raise InputError(f"For {factor.text}, write (1 | {factor.args[0].text}).")
         if () not in self._parsed.terms:
             raise InputError(
                 "A hazard's intercept is part of its baseline: remove the '0' or '- 1'."
@@ -79,6 +85,31 @@ class Event:
             raise InputError("An interval-censored censoring hazard is not supported.")
         if self.knots is not None:
             self._check_knots(self.knots)
+
+    def _check_history(self) -> None:
+        if not isinstance(self.recurrent, bool):
+            raise InputError("'recurrent' must be true or false.")
+        if self.transition is not None:
+            given = self.transition if isinstance(self.transition, list | tuple) else ()
+            states = tuple(label(s).strip() for s in given if isinstance(s, str) or is_number(s))
+            if len(given) != 2 or len(set(states) - {""}) != 2:
+                raise InputError(
+                    'A transition is two different states, as in transition = ["well", "ill"].'
+                )
+            object.__setattr__(self, "transition", states)
+        if bool(self.transition) + self.recurrent + (self.role == "censoring") > 1:
+            raise InputError("An event is a transition, or recurrent, or a censoring: choose one.")
+        if self.resets and not (self.transition or self.recurrent):
+            raise InputError("clock = \"reset\" needs a 'transition', or recurrent = true.")
+        if self.recurrent and self.surv.entry is None:
+            raise InputError(
+                "A recurrent event needs a row for each stretch of time at risk, on the study's "
+                "clock: write Surv(start, stop, status)."
+            )
+
+    @property
+    def resets(self) -> bool:
+        return self.clock == "reset"
 
     def _check_knots(self, knots: int | Sequence[float]) -> None:
         if not BASELINES[self.baseline].has_knots:
@@ -112,7 +143,8 @@ class Event:
             kind = literal(options["type"]) if "type" in options else "right"
             if kind == "mstate":
                 raise InputError(
-                    "Multi-state models are not supported. Write one Event per competing cause."
+                    "Surv(type='mstate') is not supported. Write one Event for each transition, "
+                    'with its own status and transition = ["from", "to"].'
                 )
             if kind in ("interval", "interval2") and len(args) == 2:
                 return Surv(options.get("entry"), args[0], None, args[1])
@@ -149,8 +181,12 @@ class Event:
         )
 
     @property
+    def random(self) -> tuple[Bar, ...]:
+        return self._parsed.random
+
+    @property
     def predictors(self) -> dict[str, PredictorSpec]:
-        return {MAIN: PredictorSpec(self.terms)}
+        return {MAIN: PredictorSpec(self.terms, self.random)}
 
     @property
     def clusters(self) -> list[str]:
@@ -161,9 +197,9 @@ class Event:
     def right(self) -> Node:
         return self._parsed.right
 
-    @property
+    @cached_property
     def factors(self) -> list[Node]:
-        in_terms = (factor for term in self.terms for factor in term)
+        in_terms = self.predictors[MAIN].factors
         return list(dict.fromkeys([*in_terms, *self._whole("strata"), *self.smooths]))
 
     def check_expressions(self, functions: Collection[str], markers: Collection[str]) -> None:
@@ -182,7 +218,7 @@ class Event:
                     "high). For a curve in a covariate, use ns()."
                 )
             check_expression(node.args[0], functions, markers)
-        for factor in (f for term in self.terms for f in term):
+        for factor in self.predictors[MAIN].factors:
             if factor.calls(SMOOTH, "strata", "offset"):
                 what = (
                     "An offset in a hazard"

@@ -1,12 +1,13 @@
 """The algebra of model terms: `a*b`, `a:b`, `- 1`, and lme4's `(time | id)`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from jointfit.errors import InputError
 from jointfit.spec.syntax import Node, number, parse
 
 MAX_TERMS = 300
+PREVIOUS = "previous"
 
 Term: TypeAlias = tuple[Node, ...]
 """A product of factors. The empty product is the intercept."""
@@ -32,8 +33,21 @@ def term_text(term: Term) -> str:
     return ":".join(factor.text for factor in term) or "Intercept"
 
 
+def _with_counts(node: Node) -> Node:
+    """previous(event) is a covariate that changes with time, so it becomes a column's name."""
+    if not node.calls(PREVIOUS):
+        return replace(node, args=tuple(map(_with_counts, node.args)))
+    if len(node.args) != 1 or node.keywords or node.args[0].kind not in ("name", "text"):
+        raise InputError(f"Write '{node.text}' as previous(event), with an event's name.")
+    return Node("name", count_column(node.args[0].value), text=node.text)
+
+
+def count_column(event: str) -> str:
+    return f"{PREVIOUS}({event})"
+
+
 def parse_formula(source: str) -> Formula:
-    tree = parse(source)
+    tree = _with_counts(parse(source))
     if not tree.calls("~"):
         raise InputError(f'The formula "{source}" needs a \'~\', as in "y ~ time + (1 | id)".')
     terms = _with_intercept(tree.args[-1])
@@ -50,8 +64,8 @@ def _random_effects(bar: Node) -> Bar:
     effects, group = bar.args
     if group.kind != "name":
         raise InputError(
-            f"Nested random effects, as in ({bar.text}), are not supported. "
-            "Group by the subject's id alone."
+            f"Nested random effects, as in ({bar.text}), are not supported. For subjects in "
+            "centres, write (1 | id) + (1 | centre), with ids that no two subjects share."
         )
     terms = _with_intercept(effects)
     if not terms:

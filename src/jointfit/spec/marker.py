@@ -22,7 +22,7 @@ class Marker:
     The trajectory is m(t) = x(t)'β + z(t)'b, and a measurement is y ~ family(m(t)).
 
     Attributes:
-        formula: An lme4-style formula with one grouping, the subject's id.
+        formula: An lme4-style formula, with random effects of the subject and perhaps a centre.
         family: The distribution of a measurement.
         sigma: A formula for the log of the residual scale, such as `"~ arm"`.
         trials: For the binomial family, the number of trials: a number or a column.
@@ -55,11 +55,6 @@ class Marker:
             raise InputError(
                 f'"{self.formula}" has no random effects. Add them, as in "+ (1 | id)" or "+ '
                 '(time | id)".'
-            )
-        if len({bar.group for bar in self.random}) > 1:
-            raise InputError(
-                f'"{self.formula}" has several groupings. Nested or crossed random effects '
-                "are not supported: group by the subject's id alone."
             )
         if self.counts and ("trials" not in family.known or self.trials is not None):
             raise InputError(
@@ -100,10 +95,6 @@ class Marker:
     @property
     def right(self) -> Node:
         return self._parsed.right
-
-    @property
-    def group(self) -> str:
-        return self.random[0].group
 
     @property
     def fixed(self) -> tuple[Term, ...]:

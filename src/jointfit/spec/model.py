@@ -2,21 +2,27 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
+from functools import cached_property
 from os import PathLike
 from typing import Any, Self
 
 from jointfit.catalog.associations import RANDOM
 from jointfit.catalog.functions import ORDERINGS
 from jointfit.errors import InputError, listing, require_choice
+from jointfit.spec.combinations import check_combinations
 from jointfit.spec.event import Event, Surv
 from jointfit.spec.expression import (
     RESERVED,
     Association,
     UserFunctions,
     associations_in,
+    checked_expression,
     columns_in,
+    label,
     steps_in,
 )
+from jointfit.spec.formula import PREVIOUS, count_column
+from jointfit.spec.groups import centre_column, subject_column
 from jointfit.spec.keywords import (
     checked_keywords,
     choose,
@@ -26,6 +32,7 @@ from jointfit.spec.keywords import (
     is_number,
 )
 from jointfit.spec.marker import Marker
+from jointfit.spec.states import States
 from jointfit.spec.syntax import Node
 from jointfit.spec.tables import (
     check_wide,
@@ -53,6 +60,7 @@ class ModelSpec:
     correlated: bool = True
     origin: float | None = None
     subject_id: str | None = None
+    initial_state: str | None = None
     long: tuple[str, str] | None = None
     late_visits: str = "error"
     incomplete: str = "error"
@@ -71,8 +79,8 @@ class ModelSpec:
         for marker in self.markers.values():
             marker.check_expressions(self.functions)
         for event in self.events.values():
-            event.check_expressions(self.functions, self.markers)
-        self._check_combinations()
+            event.check_expressions(self.functions, [*self.markers, *self.frail])
+        check_combinations(self)
         self._check_tables()
 
     def _check_settings(self) -> None:
@@ -80,6 +88,8 @@ class ModelSpec:
         choose(self, "incomplete", ("error", "drop"))
         if not isinstance(self.time, str) or not isinstance(self.subject_id, str | None):
             raise InputError("'time' and 'subject_id' are column names, in quotes.")
+        if self.initial_state is not None:
+            object.__setattr__(self, "initial_state", label(self.initial_state).strip())
         if not isinstance(self.correlated, bool):
             raise InputError("'correlated' must be true or false.")
         if self.origin is not None and not (is_number(self.origin) and self.origin >= 0):
@@ -102,6 +112,8 @@ class ModelSpec:
         columns = list(dict.fromkeys([self.time, *read]))
         object.__setattr__(self, "dates", checked_dates(self.dates, columns))
         check_wide(self.wide, columns)
+        columns += [self.centre] if self.centre else []
+        columns += columns_in(self.initial_column) if self.initial_column else []
         columns += [*(self.long or ()), *([self.dates["origin"]] if self.dated else [])]
         object.__setattr__(self, "missing", checked_missing(self.missing, columns))
         if self.wide and self.long:
@@ -123,67 +135,81 @@ class ModelSpec:
                     f"'{SHARED}', and have only letters, digits, '_' and '.'."
                 )
         for name, function in self.functions.items():
-            if name in RESERVED or not callable(function):
+            if name in (*RESERVED, PREVIOUS) or not callable(function):
                 raise InputError(
                     f"functions['{name}'] must be a function with a name that is not built in."
                 )
 
-    def _check_combinations(self) -> None:
-        groups = {marker.group for marker in self.markers.values()}
-        if len(groups) > 1:
-            raise InputError(
-                f"The markers are grouped by {listing(sorted(groups))}. Nested or crossed random "
-                "effects are not supported: group every marker by the subject's id."
-            )
-        events = list(self.events.values())
-        ids = (self.id.casefold(), self.roster_id.casefold())
-        if others := [c for event in events for c in event.clusters if c.casefold() not in ids]:
-            raise InputError(f"cluster({others[0]}) is not supported. Use strata({others[0]}).")
-        if events and all(event.role == "censoring" for event in events):
-            raise InputError("Every hazard has role='censoring'. A model needs an event too.")
-        if len(events) > 1 and any(event.surv.upper is not None for event in events):
-            raise InputError(
-                "Interval or left censoring is not supported together with competing hazards."
-            )
-        if len({(event.surv.entry, event.surv.exit) for event in events}) > 1:
-            raise InputError(
-                "Competing hazards share their times, so each Surv() must name the same ones. "
-                "Multi-state models and recurrent events are not supported."
-            )
-        if self.steps and any(event.surv.upper is not None for event in events):
-            raise InputError(
-                "A step in a trajectory is not supported together with interval censoring."
-            )
-        if len(self.steps) > 4 or any(len(steps_in(step)) > 1 for step in self.steps):
-            raise InputError(
-                "A model may have up to 4 steps in its trajectories, none inside another."
-            )
-        for event in events:
-            if any(self.time in columns_in(node) for node in event.strata):
-                raise InputError("Strata that change with time are not supported.")
-
-    @property
+    @cached_property
     def id(self) -> str:
         """The id column of the visits."""
-        named = [m.group for m in self.markers.values()] + [self.subject_id or ""]
-        return next(
-            filter(None, named + [c for e in self.events.values() for c in e.clusters]), "id"
-        )
+        parts = self.markers.values(), self.events.values()
+        return subject_column(*parts, self.time, self.subject_id)
 
     @property
     def roster_id(self) -> str:
         """The id column of the subjects."""
         return self.subject_id or self.id
 
+    @cached_property
+    def centre(self) -> str | None:
+        """The column of the group that holds whole subjects."""
+        return centre_column(self.submodels.values(), (self.id, self.roster_id))
+
+    def of_centres(self, group: str) -> bool:
+        return group.casefold() == (self.centre or "").casefold()
+
+    @cached_property
+    def frail(self) -> list[str]:
+        """The hazards that have a frailty."""
+        return [
+            name
+            for name, event in self.events.items()
+            if not all(self.of_centres(bar.group) for bar in event.random)
+        ]
+
     @property
     def surv(self) -> Surv:
-        """The times, which all hazards share. With no hazard, follow-up ends at the last visit."""
+        """The record that holds the entry. With no hazard, follow-up ends at the last visit."""
         last_visit = Surv(None, Node("name", self.time, text=self.time), None, None)
-        return next((event.surv for event in self.events.values()), last_visit)
+        records = (event.surv for event in self.events.values())
+        return min(records, key=lambda surv: surv.entry is None, default=last_visit)
 
     @property
     def has_effects(self) -> bool:
-        return bool(self.markers)
+        """Of the subject."""
+        return bool(self.markers or self.frail)
+
+    @cached_property
+    def selecting(self) -> list[str]:
+        """The hazards through which late entry selects among the random effects."""
+        late = self.has_effects and self.surv.entry is not None
+        events = self.events.items()
+        return [name for name, e in events if late and e.role == "event" and not e.recurrent]
+
+    @cached_property
+    def has_history(self) -> bool:
+        """Whether follow-up can go on after an event, or depends on a state."""
+        return any(event.transition or event.recurrent for event in self.events.values())
+
+    @cached_property
+    def states(self) -> States:
+        return States.of(self.events)
+
+    @cached_property
+    def initial_column(self) -> Node | None:
+        """What gives each subject's initial state, unless all start in one."""
+        text = self.initial_state
+        if text is None or text in self.states.names:
+            return None
+        return checked_expression(text, ()) if "(" in text else Node("name", text, text=text)
+
+    @cached_property
+    def counted(self) -> dict[str, int]:
+        """The columns that previous() stands for, each with its hazard's position."""
+        read = {c for e in self.events.values() for f in e.factors for c in columns_in(f)}
+        columns = map(count_column, self.events)
+        return {column: k for k, column in enumerate(columns) if column in read}
 
     def require(self, part: str, purpose: str) -> None:
         if not getattr(self, part):
@@ -211,7 +237,8 @@ class ModelSpec:
 
     @property
     def time_columns(self) -> list[str]:
-        nodes = (self.surv.entry, self.surv.exit, self.surv.upper)
+        records = [event.surv for event in self.events.values()]
+        nodes = [node for surv in records for node in (surv.entry, surv.exit, surv.upper)]
         return list(dict.fromkeys([self.time, *(c for n in nodes if n for c in columns_in(n))]))
 
     @property

@@ -18,7 +18,7 @@ def require_clear_formulas(spec: ModelSpec) -> None:
         if marker.right.calls("|", "||") and not marker.right.enclosed:
             raise InputError(
                 f'In "{marker.formula}", put the random effects in parentheses, as in '
-                f'"y ~ {spec.time} + ({spec.time} | {marker.group})".'
+                f'"y ~ {spec.time} + ({spec.time} | {spec.id})".'
             )
         _require_clear_terms(marker.right)
         if marker.sigma:

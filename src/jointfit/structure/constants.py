@@ -28,6 +28,7 @@ class HazardConstants(SubmodelConstants):
     smooths: dict[str, dict[str, Any]] = field(default_factory=dict)
     follow_up: float = 1.0  # the mean time at risk
     events: list[int] = field(default_factory=list)  # in each stratum
+    longest: float | None = None  # time at risk on a reset clock
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Constants:
     profile: dict[str, Any]
     markers: dict[str, MarkerConstants]
     events: dict[str, HazardConstants]
+    centres: list[str] = field(default_factory=list)
+    highest_counts: dict[str, int] = field(default_factory=dict)  # by the column of previous()
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -54,4 +57,6 @@ class Constants:
             profile=own.get("profile", {}),
             markers={name: MarkerConstants(**part) for name, part in own["markers"].items()},
             events={name: HazardConstants(**part) for name, part in own["events"].items()},
+            centres=own.get("centres", []),
+            highest_counts=own.get("highest_counts", {}),
         )  # type: ignore[misc]

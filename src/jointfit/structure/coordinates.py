@@ -19,6 +19,16 @@ class Shrunk(NamedTuple):
     information: Array
 
 
+class CentreSite(NamedTuple):
+    """A quadratic in each centre's effects that stands in for its subjects' likelihood. It only
+    shapes the coordinates, and when it is flat they are the non-centred ones."""
+
+    precision: Array  # [effect, effect, centre]
+    linear: Array  # [effect, centre], at the anchor
+    cross: Array  # [coordinate, effect, centre]: how the linear term moves with the others
+    anchor: Array
+
+
 class Coordinates(NamedTuple):
     positive: Array  # sampled as a logarithm
     matrix: Array  # values = matrix @ standardised + shift
@@ -29,10 +39,13 @@ class Coordinates(NamedTuple):
     centring: Array  # priors are stated on centring @ values
     priors: tuple[tuple[Array, Array], ...]  # positions and arguments, for each of form.priors
     eta: Array  # of the LKJ prior, for each random effect
+    centres: CentreSite | None
 
 
 def coordinates_of(form: Form, parameters: Sequence[Parameter], basis: np.ndarray) -> Coordinates:
-    scalars = parameters[: form.scalars]
+    scalars, parameters = parameters[: form.scalars], parameters[: form.population]
+    each = (form.varying - form.effects, form.centres)
+    shapes = (each[0], *each), each, (form.population, *each), form.population
     centring, gaps = np.eye(len(parameters)), np.eye(form.scalars)
     for k, parameter in enumerate(scalars):
         centring[k, list(parameter.centres)] = list(parameter.centres.values())
@@ -57,8 +70,8 @@ def coordinates_of(form: Form, parameters: Sequence[Parameter], basis: np.ndarra
             if p.prior and p.prior.name == name
         }
         priors.append((np.array(list(own)), np.array(list(own.values())).T))
-    eta = np.ones(form.effects)
-    for pair, parameter in zip(form.pairs, parameters[form.scalars + form.effects :], strict=True):
+    eta = np.ones(form.varying)
+    for pair, parameter in zip(form.pairs, parameters[form.scalars + form.varying :], strict=True):
         assert parameter.prior is not None
         eta[list(pair)] = parameter.prior.arguments[0]
     return Coordinates(
@@ -71,4 +84,5 @@ def coordinates_of(form: Form, parameters: Sequence[Parameter], basis: np.ndarra
         centring=centring,
         priors=tuple(priors),
         eta=eta,
+        centres=CentreSite(*map(np.zeros, shapes)) if form.centres else None,
     )

@@ -8,7 +8,8 @@ import numpy as np
 
 from jointfit.errors import InputError, unknown
 from jointfit.spec.submodel import same_term
-from jointfit.structure.predictors import FrozenMarker, LinearPredictor
+from jointfit.structure.predictors import FrozenMarker, LinearPredictor, Submodel
+from jointfit.terms.coding import Column
 from jointfit.terms.scaling import to_users_units
 
 MAX_EFFECTS = 30
@@ -24,18 +25,20 @@ class Effect(NamedTuple):
 
 class Effects(tuple[Effect, ...]):
     @classmethod
-    def of(cls, markers: Sequence[FrozenMarker], correlated: bool) -> "Effects":
-        blocks = [(p, block) for m in markers for p in m.predictors.values() for block in p.blocks]
+    def of(cls, submodels: Sequence[Submodel], correlated: bool) -> "Effects":
+        """The subject's, and then the centre's. Only the former correlate across markers."""
+        markers = [part for part in submodels if isinstance(part, FrozenMarker)]
+        of_markers = sum(len(p.blocks) for m in markers for p in m.predictors.values())
         joined = correlated and len(markers) > 1
-        if joined and len(blocks) > len(markers):
+        if joined and of_markers > len(markers):
             raise InputError(
                 "Uncorrelated random effects within a marker are not supported together with "
                 "correlation across markers. Use one bar in each formula, or set correlated = "
                 "false."
             )
         table = cls(
-            Effect(*predictor.key, column.name, 0 if joined else k)
-            for k, (predictor, block) in enumerate(blocks)
+            Effect(*predictor.key, column.name, 0 if joined and k < of_markers else k)
+            for k, (_, predictor, block) in enumerate(_blocks(submodels))
             for column in block
         )
         if len(table) > MAX_EFFECTS:
@@ -52,9 +55,8 @@ class Effects(tuple[Effect, ...]):
     def names(self) -> list[str]:
         return [f"{effect.submodel}:{effect.term}" for effect in self]
 
-    def within(self, predictor: LinearPredictor) -> range:
-        own = [k for k, effect in enumerate(self) if effect[:2] == predictor.key]
-        return range(own[0], own[-1] + 1) if own else range(0)
+    def within(self, predictor: LinearPredictor) -> tuple[int, ...]:
+        return tuple(k for k, effect in enumerate(self) if effect[:2] == predictor.key)
 
     def position(self, submodel: str, term: str) -> int:
         own = {effect.term: k for k, effect in enumerate(self) if effect.submodel == submodel}
@@ -64,13 +66,17 @@ class Effects(tuple[Effect, ...]):
         raise unknown(f"random effect of '{submodel}'", term, own)
 
 
-def effect_basis(markers: Sequence[FrozenMarker], count: int) -> np.ndarray:
+def _blocks(submodels: Sequence[Submodel]) -> list[tuple[Submodel, LinearPredictor, list[Column]]]:
+    predictors = [(part, p) for part in submodels for p in part.predictors.values()]
+    own = [(part, p, block) for part, p in predictors for block in p.blocks]
+    return own + [(part, p, block) for part, p in predictors for block in p.centre_blocks]
+
+
+def effect_basis(submodels: Sequence[Submodel], count: int) -> np.ndarray:
     """From effects of standardised columns, on a standardised response, to the user's."""
     matrix, at = np.zeros((count, count)), 0
-    for marker in markers:
-        for predictor in marker.predictors.values():
-            for block in predictor.blocks:
-                own, at = slice(at, at + len(block)), at + len(block)
-                units = to_users_units(block, marker.constants.random_scaling)
-                matrix[own, own] = units * marker.typical(predictor.name)[1]
+    for part, predictor, block in _blocks(submodels):
+        own, at = slice(at, at + len(block)), at + len(block)
+        units = to_users_units(block, part.constants.random_scaling)
+        matrix[own, own] = units * part.typical(predictor.name)[1]
     return matrix

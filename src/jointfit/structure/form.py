@@ -20,7 +20,7 @@ def cut(values: Array, positions: range) -> Array:
 class PredictorForm(NamedTuple):
     key: Key
     fixed: range  # among the parameters
-    effects: range  # among the random effects
+    effects: tuple[int, ...]  # among the random effects
     part_of: tuple[int, ...]  # of each fixed and then each random column
     has_own: tuple[bool, ...]  # whether a column has a factor that belongs to the subject
     readings: tuple[tuple[Node, ...], ...]  # of each part
@@ -54,9 +54,11 @@ class Form:
     blocks: tuple[int, ...]  # sizes of the sets of correlated random effects
     scalars: int  # how many parameters precede the random effects' SDs and correlations
     priors: tuple[str, ...]
+    effects: int  # how many of the random effects are the subject's. The rest are the centre's.
+    centres: int
 
     @property
-    def effects(self) -> int:
+    def varying(self) -> int:
         return sum(self.blocks)
 
     @property
@@ -64,8 +66,13 @@ class Form:
         return correlated_pairs(self.blocks)
 
     @cached_property
+    def population(self) -> int:
+        """How many parameters precede the centres' own effects, which are [effect, centre]."""
+        return self.scalars + self.varying + len(self.pairs)
+
+    @property
     def size(self) -> int:
-        return self.scalars + self.effects + len(self.pairs)
+        return self.population + (self.varying - self.effects) * self.centres
 
     def predictor(self, submodel: str, name: str = "") -> PredictorForm:
         return next(p for p in self.predictors if p.key == (submodel, name))

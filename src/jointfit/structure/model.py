@@ -14,7 +14,7 @@ from jointfit.structure.coordinates import Coordinates, coordinates_of
 from jointfit.structure.effects import PRODUCT_UP_TO, Effects, effect_basis
 from jointfit.structure.form import Form, PredictorForm
 from jointfit.structure.parameters import Parameter, ParameterList
-from jointfit.structure.predictors import FrozenHazard, FrozenMarker, LinearPredictor
+from jointfit.structure.predictors import FrozenHazard, FrozenMarker, LinearPredictor, Submodel
 from jointfit.structure.priors import apply_priors
 
 
@@ -25,6 +25,7 @@ class FrozenModel:
     spec: ModelSpec
     constants: Constants
     draft: bool = False  # its scales are yet to be learned, so the user's priors are left out
+    new_centre: bool = False  # its effects are unknown, so they are integrated with the subject's
 
     def with_constants(self, **changes: Any) -> "FrozenModel":
         return replace(self, constants=replace(self.constants, **changes))
@@ -49,9 +50,12 @@ class FrozenModel:
         return self.markers[list(self.spec.markers).index(name)]
 
     @property
+    def submodels(self) -> list[Submodel]:
+        return [*self.markers, *self.hazards]
+
+    @property
     def predictors(self) -> list[LinearPredictor]:
-        parts: list[FrozenMarker | FrozenHazard] = [*self.markers, *self.hazards]
-        return [predictor for part in parts for predictor in part.predictors.values()]
+        return [predictor for part in self.submodels for predictor in part.predictors.values()]
 
     @property
     def events(self) -> list[str]:
@@ -70,7 +74,10 @@ class FrozenModel:
         linear = [RANDOM, *(name for name, f in FUNCTIONALS.items() if not f.on_response_scale)]
         events = self.spec.events.values()
         readers = [[f for f in term if reads_marker(f)] for e in events for term in e.terms]
-        return any(reads_marker(node) for e in events for node in e.smooths) or any(
+        curved = [node for e in events for node in e.smooths]
+        if self.new_centre:
+            curved += [f for e in events for bar in e.random for term in bar.terms for f in term]
+        return any(map(reads_marker, curved)) or any(
             len(own) > 1 or not own[0].calls(*linear) for own in readers if own
         )
 
@@ -80,12 +87,27 @@ class FrozenModel:
         return self.is_log_concave and not self.spec.steps and len(self.effects) <= PRODUCT_UP_TO
 
     @cached_property
+    def all_effects(self) -> Effects:
+        return Effects.of(self.submodels, self.spec.correlated)
+
+    @cached_property
     def effects(self) -> Effects:
-        return Effects.of(self.markers, self.spec.correlated)
+        """The subject's."""
+        count = sum(len(p.varying if self.new_centre else p.random) for p in self.predictors)
+        return Effects(self.all_effects[:count])
+
+    @property
+    def centre_effects(self) -> Effects:
+        return Effects(self.all_effects[len(self.effects) :])
+
+    @cached_property
+    def for_new_centre(self) -> "FrozenModel":
+        """Its parameters are this one's, up to the centres' own effects."""
+        return replace(self, new_centre=True)
 
     @cached_property
     def effect_basis(self) -> np.ndarray:
-        return effect_basis(self.markers, len(self.effects))
+        return effect_basis(self.submodels, len(self.all_effects))
 
     @cached_property
     def associations(self) -> dict[str, list[Association]]:
@@ -106,15 +128,17 @@ class FrozenModel:
             hazards.append(parameters.add_hazard(hazard))
             if not self.draft:
                 apply_priors(parameters, [hazard], ())
-        scalars, blocks = len(parameters), self.effects.blocks
-        parameters.add_effects(self.effects, self.effect_basis)
+        scalars, blocks = len(parameters), self.all_effects.blocks
+        parameters.add_effects(self.all_effects, self.effect_basis, self.spec.centre)
         if not self.draft:
-            apply_priors(parameters, self.markers, blocks)
+            varying = [part for part in self.submodels if part.spec.random]
+            apply_priors(parameters, varying, blocks)
+        parameters.add_centres(self.centre_effects, self.constants.centres)
         predictors = tuple(
             PredictorForm(
                 p.key,
                 parameters.coefficients[p.key],
-                self.effects.within(p),
+                self.all_effects.within(p),
                 p.part_of,
                 tuple(map(bool, p.own)),
                 tuple(part.readings for part in p.parts),
@@ -139,6 +163,8 @@ class FrozenModel:
             blocks=blocks,
             scalars=scalars,
             priors=tuple(dict.fromkeys(priors)),
+            effects=len(self.effects),
+            centres=0 if self.new_centre else len(self.constants.centres),
         )
         return form, tuple(parameters)
 

@@ -30,7 +30,8 @@ class Parameter:
     submodel: str
     term: str
     prior: Prior | None
-    kind: str = "coefficient"  # or association, baseline, penalised, shrinkage, extra, sd, cor
+    # Or association, baseline, penalised, shrinkage, extra, sd, cor, centre.
+    kind: str = "coefficient"
     positive: bool = False
     scale: float = 1.0
     shift: float = 0.0
@@ -151,13 +152,18 @@ class ParameterList(list[Parameter]):
             name, hazard.spec.baseline, hazard.censoring, len(hazard.strata), levels, tuple(smooths)
         )
 
-    def add_effects(self, effects: Effects, basis: np.ndarray) -> None:
+    def add_effects(self, effects: Effects, basis: np.ndarray, centre: str | None) -> None:
         for effect, size in zip(effects, np.linalg.norm(basis, axis=1), strict=True):
             default = prior("half_normal", WIDTH * size)
             self.add(effect.submodel, f"sd({effect.term})", default, "sd", True)
         for i, j in correlated_pairs(effects.blocks):
             a, b = effects[j], effects[i]
-            name, term = a.submodel, f"cor({a.term}, {b.term})"
+            name, term = a.submodel, f"cor({a.term.removesuffix(f' | {centre}')}, {b.term})"
             if a.submodel != b.submodel:
                 name, term = SHARED, f"cor({effects.names[j]}, {effects.names[i]})"
             self.add(name, term, prior(LKJ, 2), "cor", aliases=("cor",))
+
+    def add_centres(self, effects: Effects, centres: Sequence[str]) -> None:
+        for effect in effects:
+            for centre in centres:
+                self.add(effect.submodel, f"{effect.term}[{centre}]", None, "centre", shown=False)

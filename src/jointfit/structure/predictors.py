@@ -42,19 +42,25 @@ class LinearPredictor:
         spec: PredictorSpec,
         coding: Coding,
         timed: Collection[str],
+        model: ModelSpec,
         intercept: bool = True,
         more: Sequence[Column] = (),
     ) -> None:
         self.key, (self.submodel, self.name), self.spec, self.coding = key, key, spec, coding
         self.fixed = self._named([*coding.columns(spec.fixed)[not intercept :], *more])
-        # The sets of correlated random effects.
+        # The sets of correlated random effects, of the subject and of the centre.
         self.blocks: list[list[Column]] = []
+        self.centre_blocks: list[list[Column]] = []
         for bar in spec.random:
-            columns = self._named(coding.columns(bar.terms))
-            self.blocks += [columns] if bar.correlated else [[column] for column in columns]
+            columns, blocks = self._named(coding.columns(bar.terms)), self.blocks
+            if model.of_centres(bar.group):
+                columns = [c._replace(name=f"{c.name} | {model.centre}") for c in columns]
+                blocks = self.centre_blocks
+            blocks += [columns] if bar.correlated else [[column] for column in columns]
         self.random = [column for block in self.blocks for column in block]
+        self.varying = self.random + [column for block in self.centre_blocks for column in block]
         parts, self.own = [], []
-        for column in self.fixed + self.random:
+        for column in self.fixed + self.varying:
             readings = tuple(p.factor for p in column.pieces if reads_marker(p.factor))
             data = [p for p in column.pieces if p.factor not in readings]
             changing = tuple(p for p in data if any(c in timed for c in columns_in(p.factor)))
@@ -90,7 +96,9 @@ class FrozenMarker:
         self.coding = Coding(self.constants.factors, spec.functions)
         timed = {spec.time, *constants.changing[name]}
         self.predictors = {
-            key: LinearPredictor((name, key), own, self.coding, timed, not self.family.ordered)
+            key: LinearPredictor(
+                (name, key), own, self.coding, timed, spec, not self.family.ordered
+            )
             for key, own in self.spec.predictors.items()
         }
 
@@ -141,9 +149,13 @@ class FrozenHazard:
         ]
         timed = {spec.time, *constants.changing[name]}
         main = LinearPredictor(
-            (name, MAIN), self.spec.predictors[MAIN], self.coding, timed, False, lines
+            (name, MAIN), self.spec.predictors[MAIN], self.coding, timed, spec, False, lines
         )
         self.predictors, self.columns = {MAIN: main}, main.fixed
+
+    def typical(self, predictor: str) -> tuple[float, float]:
+        """Of its random effects. An SD of 1 in a log hazard is a large one."""
+        return 0.0, 0.4
 
     @property
     def strata(self) -> list[str]:
@@ -157,6 +169,9 @@ class FrozenHazard:
         found = stratum_labels(self.spec.strata, self.coding, lookup)
         numbers = level_numbers(self.spec.strata[0], found, self.constants.strata)
         return np.equal.outer(np.arange(len(self.strata)), numbers).astype(float)
+
+
+Submodel = FrozenMarker | FrozenHazard
 
 
 def stratum_labels(strata: Sequence[Node], coding: Coding, lookup: Lookup) -> np.ndarray:

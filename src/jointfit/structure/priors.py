@@ -6,31 +6,42 @@ import numpy as np
 
 from jointfit.catalog.priors import DISTRIBUTIONS, HORSESHOE, LKJ, Prior, prior
 from jointfit.errors import InputError, unknown
+from jointfit.spec.model import SHARED
 from jointfit.spec.submodel import parse_prior, same_term
 from jointfit.structure.form import correlated_pairs
 from jointfit.structure.parameters import Parameter, ParameterList
-from jointfit.structure.predictors import FrozenHazard, FrozenMarker
+from jointfit.structure.predictors import FrozenHazard, FrozenMarker, Submodel
 from jointfit.terms.scaling import scale_of
 
 
 def apply_priors(
     parameters: ParameterList,
-    submodels: Sequence[FrozenMarker | FrozenHazard],
+    submodels: Sequence[Submodel],
     blocks: tuple[int, ...],
 ) -> None:
-    """One for a single column wins over one for its whole term."""
+    """One for a single column wins over one for its whole term.
+
+    A hazard comes twice. With no `blocks` yet, the priors of its random effects wait.
+    """
     cors = [parameter for parameter in parameters if parameter.kind == "cor"]
     block_of = [np.repeat(range(len(blocks)), blocks)[i] for i, _ in correlated_pairs(blocks)]
+    scalars = [parameter for parameter in parameters if parameter.kind not in ("sd", "cor")]
     chosen: dict[int, Prior] = {}
     for submodel in submodels:
-        priors = submodel.spec.priors
+        priors = dict(submodel.spec.priors)
+        if isinstance(submodel, FrozenHazard) and submodel.spec.random:
+            is_late = {
+                key: not any(_names(key, p) for p in scalars if p.submodel == submodel.name)
+                for key in priors
+            }
+            priors = {key: text for key, text in priors.items() if is_late[key] == bool(blocks)}
         own = [p for p in parameters if p.submodel == submodel.name and p.prior]
         exact = {key for key in priors for parameter in own if same_term(key, parameter.term)}
         for key in sorted(priors, key=lambda key: (key in exact, key != "associations")):
             new = parse_prior(priors[key])
-            named = [p for p in own if any(same_term(key, name) for name in (p.term, *p.aliases))]
-            if key == "cor" and not named and len(blocks) == 1:
-                named = cors
+            named = [p for p in own if _names(key, p)]
+            if key == "cor" and not named and isinstance(submodel, FrozenMarker):
+                named = [p for p in cors if p.submodel == SHARED]
             if not named:
                 raise unknown(
                     f"term in the priors of '{submodel.name}'", key, [p.term for p in own]
@@ -45,12 +56,16 @@ def apply_priors(
                     raise InputError(
                         "Correlated random effects share one lkj() prior, but two are given."
                     )
-        if shrunk := [p for p in own if p.prior and p.prior.name == HORSESHOE]:
+        if shrunk := [p for p in own if p.prior and p.prior.name == HORSESHOE and not p.shrunk_by]:
             if isinstance(submodel, FrozenMarker):
                 raise InputError("The horseshoe prior is not supported for a marker's terms.")
             _add_horseshoe(parameters, submodel, shrunk)
     for parameter, block in zip(cors, block_of, strict=True):
         parameter.prior = chosen.get(block, parameter.prior)
+
+
+def _names(key: str, parameter: Parameter) -> bool:
+    return any(same_term(key, name) for name in (parameter.term, *parameter.aliases))
 
 
 def _add_horseshoe(

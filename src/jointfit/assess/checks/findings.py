@@ -5,7 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from jointfit.assess.checks.verdicts import Check, finding
-from jointfit.data.nonparametric import kaplan_meier
+from jointfit.data.episodes import observed_episodes, on_own_clock
+from jointfit.data.nonparametric import kaplan_meier, nelson_aalen
+from jointfit.data.study import Study
 from jointfit.likelihood.batch import Batch
 from jointfit.likelihood.population import constrain, log_prior, unconstrain
 from jointfit.posterior.posterior import Posterior
@@ -25,7 +27,7 @@ def identification(posterior: Posterior) -> Iterator[Check]:
         "estimate."
     )
     for k, hazard in enumerate(frozen.hazards):
-        events, name = int((posterior.study.records.cause == k).sum()), hazard.name
+        events, name = len(posterior.study.events_of(k).time), hazard.name
         terms = len(hazard.columns) + len(hazard.spec.smooths)
         if terms:
             yield finding(
@@ -86,18 +88,21 @@ def identification(posterior: Posterior) -> Iterator[Check]:
 
 def _concentration(posterior: Posterior, k: int, position: int) -> float:
     """A subject's information is the integral of h (f - mean f)², found from H's derivatives."""
-    (values, b), records = posterior.paired(20), posterior.study.records
+    (values, b), spec = posterior.paired(20), posterior.frozen.spec
+    subject, start, stop = observed_episodes(spec, posterior.study, list(spec.events)[k])[0]
     step = np.zeros(values.shape[1])
     step[position] = 0.01 * posterior.frozen.parameters[position].scale
-    batch = Batch(posterior.frozen, posterior.study, values, b)
-    span, totals = batch.span(records.entry, records.upper, posterior.rule.own_nodes()), []
+    batch = Batch(posterior.frozen, posterior.study.of(subject), values, b[..., subject])
+    span, totals = batch.span(start, stop, posterior.rule.own_nodes()), []
     for shift in (-step, 0, step):
         batch.values = values + shift
         totals.append(batch.over(span)[:, k])
     low, here, high = totals
     # Scaling H by exp(-mean f * step) is what centres the term.
     centring = np.sqrt(low.sum(1, keepdims=True) / high.sum(1, keepdims=True))
-    information = np.sort((low / centring - 2 * here + high * centring).mean(0))
+    information = np.sort(
+        np.bincount(subject, (low / centring - 2 * here + high * centring).mean(0))
+    )
     return float(information[-_EXTREME_SUBJECTS:].sum() / information.sum())
 
 
@@ -135,18 +140,34 @@ def kaplan_meier_fit(posterior: Posterior, rng: np.random.Generator) -> Iterator
         posterior = posterior.of(
             np.sort(rng.choice(len(posterior.study), _MOST_SUBJECTS, replace=False))
         )
-    observed, names = observed_records(posterior, rng), list(posterior.frozen.spec.events)
+    spec, ids, names = (
+        posterior.frozen.spec,
+        posterior.study.ids,
+        list(posterior.frozen.spec.events),
+    )
     count = _REPLICATES if len(names) <= 4 else 20 * len(names)
-    studies = [observed, *replicates(posterior, count, rng, lambda own, _: own.records)]
-    for k, name in enumerate(names):
+    studies = [Study.of_outcomes(ids, observed_records(posterior, rng), posterior.study.past)]
+    studies += replicates(
+        posterior, count, rng, lambda own, _: Study.of_outcomes(ids, own.records, own.past)
+    )
+    for name in names:
+        at_risk = []
+        for study in studies:
+            episodes, has_event = observed_episodes(spec, study, name)
+            _, start, stop = on_own_clock(spec, study, name, episodes, posterior.frozen.origin)
+            at_risk.append((start, stop, has_event))
         # The grid comes from all the studies alike, so that it favours none of them.
-        grid = np.quantile(
-            np.concatenate([r.exit[r.cause == k] for r in studies]), np.linspace(0.05, 0.95, 19)
+        times = np.concatenate([stop[has_event] for _, stop, has_event in at_risk])
+        grid = np.quantile(times, np.linspace(0.05, 0.95, 19))
+        curves = np.array(
+            [
+                nelson_aalen(*own, grid) if spec.has_history else kaplan_meier(*own, grid)[0]
+                for own in at_risk
+            ]
         )
-        curves = np.array([kaplan_meier(r.entry, r.exit, r.cause == k, grid)[0] for r in studies])
         gaps = np.abs(curves - curves.mean(0)) / np.maximum(curves.std(0), 1e-12)
         yield finding(
-            f"Kaplan-Meier against replicates: {name}",
+            f"{'Nelson-Aalen' if spec.has_history else 'Kaplan-Meier'} against replicates: {name}",
             np.mean(gaps.max(1) >= gaps[0].max()),
             "at least",
             0.05 / len(names),

@@ -9,7 +9,6 @@ from jointfit.arrays.layout import Layout
 from jointfit.arrays.spans import AtRisk, Span
 from jointfit.assess.checks.verdicts import Check, numerical, skipped
 from jointfit.data.episodes import episodes_of
-from jointfit.data.study import NO_EVENT
 from jointfit.likelihood.batch import Batch
 from jointfit.likelihood.population import constrain
 from jointfit.quadrature.time import Rule
@@ -46,7 +45,8 @@ def gradient_checks(
     layout: Layout, target: Target, points: Paired, z: np.ndarray, uses_gradients: bool
 ) -> Iterator[Check]:
     """The sampler's own compiled gradient against central differences of its own log density."""
-    has_event, rng = layout.study.records.cause != NO_EVENT, np.random.default_rng(0)
+    has_event = np.bincount(layout.study.events.subject, minlength=len(layout.study)) > 0
+    rng = np.random.default_rng(0)
     for kind, members in (("event", has_event), ("censored", ~has_event)):
         names = [f"gradient in {part}, {kind} records" for part in ("theta", "b")]
         if not uses_gradients or not members.any():
@@ -103,7 +103,10 @@ def _gradient_errors(
     # What the hazard adds to z's gradient is one direction, so that errors in it cannot cancel.
     directions = [d * chosen[:, None] for d in (grad_z + z, *rng.standard_normal((3, *z.shape)))]
     in_b = [error(x, d / max(np.linalg.norm(d), 1e-300)) for d in directions]
-    return max(error(axis, 0 * z) for axis in np.eye(len(x))), max(in_b)
+    axes = list(metric.axes)
+    if (count := len(x) - len(axes)) > 0:  # the centres' effects, in a few directions at once
+        axes += list(np.pad(rng.standard_normal((3, count)) / count**0.5, ((0, 0), (len(axes), 0))))
+    return max(error(axis, 0 * z) for axis in axes), max(in_b)
 
 
 def hazard_checks(

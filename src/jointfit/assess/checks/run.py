@@ -39,7 +39,7 @@ def _numerical(
     frozen, gradients = layout.frozen, sampler != "metropolis"
     few, some = (evenly(count, len(points.theta)) for count in (_GRADIENT_POINTS, _HAZARD_DRAWS))
     kernel = HMC(layout, target, is_single=False) if gradients else None
-    metric = Metric(np.zeros(frozen.form.size), np.eye(frozen.form.size))
+    metric = Metric(np.zeros(frozen.form.size), np.eye(frozen.form.population))
     z = np.array([z_of(kernel, metric, points.theta[k], points.b[k]) for k in few if kernel])
     yield from gradient_checks(
         layout, target, points._replace(theta=points.theta[few]), z, gradients
@@ -58,12 +58,12 @@ def check_fit(posterior: Posterior) -> pd.DataFrame:
     frozen, rule, (values, b) = posterior.frozen, posterior.rule, posterior.paired(200)
     layout, theta = (
         Layout.for_fitting(frozen, posterior.study),
-        unconstrain(frozen.form, frozen.coordinates, posterior.pooled),
+        unconstrain(frozen.form, frozen.coordinates, posterior.pooled)[:, : frozen.form.population],
     )
     points = Paired(
         unconstrain(frozen.form, frozen.coordinates, values),
         layout.blocks.pack(b[..., layout.order]).swapaxes(0, 1),
-        np.linalg.cholesky(np.atleast_2d(np.cov(theta.T)) + 1e-12 * np.eye(frozen.form.size)),
+        np.linalg.cholesky(np.atleast_2d(np.cov(theta.T)) + 1e-12 * np.eye(theta.shape[1])),
     )
     with float64():
         target, sampler = (
@@ -112,7 +112,7 @@ def check_model(
         b = np.array(
             [kernel.state_at(metric, own, 0.3 * rng.standard_normal(kernel.z_shape)).b for own in x]
         )
-        points = Paired(metric.theta(x), b, metric.cholesky)
+        points = Paired(kernel.in_models_coordinates(metric.theta(x)), b, metric.cholesky)
         if settings.nodes is None:
             rule = Auditor(layout).good_rule(rule, points)
             target = build_target(layout, rule, values)

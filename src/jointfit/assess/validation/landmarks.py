@@ -7,7 +7,10 @@ import numpy as np
 
 from jointfit.arrays.features import Features
 from jointfit.data.history import known_at
-from jointfit.data.study import NO_EVENT, Study
+from jointfit.data.paths import gaps_of, state_after
+from jointfit.data.study import NO_EVENT, Records, Study
+from jointfit.errors import require_choice
+from jointfit.spec.model import ModelSpec
 from jointfit.structure.model import FrozenModel
 from jointfit.structure.predictors import is_association
 
@@ -20,6 +23,8 @@ class Landmark(NamedTuple):
     cause: np.ndarray
     last: np.ndarray  # [subject, marker], NaN for one who has no value yet
     covariates: np.ndarray
+    causes: int
+    chosen: int  # the cause that is being scored
 
     def last_values(self, training: "Landmark") -> np.ndarray:
         """One who has none gets the training subjects' mean, and an indicator."""
@@ -36,13 +41,58 @@ def history_at(study: Study, landmark: float) -> tuple[np.ndarray, Study]:
     return members, known_at(study.of(members), np.full(len(members), float(landmark)))
 
 
-def at_landmark(frozen: FrozenModel, study: Study, landmark: float, horizon: float) -> Landmark:
-    members, history = history_at(study, landmark)
-    _, exit_time, _, cause = (part[members] for part in study.records)
-    real = np.array([not hazard.censoring for hazard in frozen.form.hazards])
-    number = np.where(
-        (cause != NO_EVENT) & (exit_time <= horizon), (np.cumsum(real) * real)[cause], 0
-    )
+def outcomes_of(frozen: FrozenModel, event: str | None) -> dict[str, list[int]]:
+    """What to score, each with its hazards. An absorbing state stands for every way into it."""
+    states = frozen.spec.states
+    each = {name: [k] for k, name in enumerate(frozen.spec.events) if name in frozen.events}
+    if event is None:
+        return each
+    ends = {
+        states.names[state]: [k for k, target in enumerate(states.targets) if target == state]
+        for state in range(len(states.transient), states.real)
+    }
+    require_choice("event or absorbing state", event, each | ends)
+    return {event: (ends | each)[event]}
+
+
+def _next_of(spec: ModelSpec, study: Study, landmark: float, hazards: list[int]) -> Records:
+    """Cause 1 is the next of these events, and 2 any other end of follow-up."""
+    entry, end, _, cause = study.records
+    real = np.array([event.role == "event" for event in spec.events.values()])
+    time, number, events = end.copy(), 2 * ((cause != NO_EVENT) & real[cause]), study.events
+    for gaps in (gaps_of(study, hazard) for hazard in hazards):  # nobody looked any more
+        gaps = gaps.where(gaps.columns["stop"] == end[gaps.subject])
+        time[gaps.subject], number[gaps.subject] = np.minimum(time[gaps.subject], gaps.time), 0
+    own = events.where(np.isin(events.columns["hazard"], hazards) & (events.time > landmark))
+    own = own.where((np.diff(own.subject, prepend=-1) > 0) & (own.time <= time[own.subject]))
+    time[own.subject], number[own.subject] = own.time, 1
+    possible = spec.states.can_happen(state_after(spec, study, np.full(len(study), landmark)))
+    time = np.where(possible[hazards].any(0), time, landmark)
+    return Records(entry, time, time, number)
+
+
+def at_landmark(
+    frozen: FrozenModel, study: Study, landmark: float, horizon: float, hazards: list[int]
+) -> Landmark:
+    spec, (members, history) = frozen.spec, history_at(study, landmark)
+    covariates: dict[str, np.ndarray] = {}
+    if spec.has_history:
+        (_, exit_time, _, number), causes, chosen = _next_of(spec, study, landmark, hazards), 2, 1
+        kept = np.flatnonzero(exit_time[members] > landmark)
+        members, history = members[kept], history.of(kept)
+        state = state_after(spec, history, history.records.exit)
+        covariates |= {f"state {s}": (state == s) * 1.0 for s in spec.states.transient}
+    else:
+        _, exit_time, _, cause = study.records
+        real = np.array([not hazard.censoring for hazard in frozen.form.hazards])
+        numbers = np.cumsum(real) * real
+        number, causes, chosen = (
+            (cause != NO_EVENT) * numbers[cause],
+            real.sum(),
+            numbers[hazards[0]],
+        )
+    exit_time = exit_time[members]
+    number = np.where(exit_time <= horizon, number[members], 0)
 
     last = []
     for marker in frozen.markers:
@@ -59,7 +109,6 @@ def at_landmark(frozen: FrozenModel, study: Study, landmark: float, horizon: flo
         )  # rows are in time order, so the last stays
         last.append(np.where(seen, value, np.nan))
     everyone = np.arange(len(members))
-    covariates: dict[str, np.ndarray] = {}
     for hazard in frozen.hazards:
         line = Features(frozen, history).lines[hazard.name]
         plain = [c for c in hazard.columns if not is_association(c) and hazard.spec.role == "event"]
@@ -79,6 +128,8 @@ def at_landmark(frozen: FrozenModel, study: Study, landmark: float, horizon: flo
         number,
         np.reshape(last, (len(last), len(members))).T,
         np.array(list(covariates.values())).T,
+        causes,
+        chosen,
     )
 
 

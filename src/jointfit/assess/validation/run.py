@@ -13,6 +13,7 @@ from jointfit.assess.validation.landmarks import (
     cox_risks,
     history_at,
     marginal_risks,
+    outcomes_of,
 )
 from jointfit.assess.validation.scores import censoring_weights, scores
 from jointfit.data.assemble import categorical_columns
@@ -45,26 +46,36 @@ class Fold(NamedTuple):
     training: Study
     held_out: Study
     windows: np.ndarray  # [window, (landmark, horizon)]
+    event: str | None
     settings: Settings
 
 
 def _predictions(
-    estimates: Estimates, training: Study, held_out: Study, windows: np.ndarray
+    estimates: Estimates, training: Study, held_out: Study, windows: np.ndarray, event: str | None
 ) -> list[np.ndarray]:
-    """For each window, [joint, marginal and Cox model, cause, subject]; NaN if not at risk."""
+    """For each window, [joint, marginal and Cox model, outcome, subject]; NaN if not at risk."""
     frozen = frozen_for(estimates.frozen, held_out)
-    draws, causes, results = Draws(frozen, estimates.pooled).matched(256), len(frozen.events), []
+    draws, outcomes, results = (
+        Draws(frozen, estimates.pooled).matched(256),
+        outcomes_of(frozen, event),
+        [],
+    )
+    positions = [list(frozen.spec.events).index(name) for name in frozen.events]
+    summed = np.array([np.isin(positions, hazards) for hazards in outcomes.values()])
     for landmark, horizon in windows:
         members, history = history_at(held_out, landmark)
-        risks = np.full((3, causes, len(held_out)), np.nan)
+        risks = np.full((3, len(outcomes), len(held_out)), np.nan)
         if len(members):
             for own, risk, _ in risk_draws(draws, history, np.full((1, len(members)), horizon)):
-                risks[0][:, members[own]] = risk.mean(0)
+                risks[0][:, members[own]] = summed @ risk.mean(0)
+        for k, hazards in enumerate(outcomes.values()) if len(members) else ():
             old, new = (
-                at_landmark(frozen, study, landmark, horizon) for study in (training, held_out)
+                at_landmark(frozen, s, landmark, horizon, hazards) for s in (training, held_out)
             )
-            risks[1][:, members] = marginal_risks(old, causes)[:, None]
-            risks[2][:, members] = cox_risks(old, new.predictors(old), causes)
+            risks[1, k, new.members] = marginal_risks(old, old.causes)[old.chosen - 1]
+            risks[2, k, new.members] = cox_risks(old, new.predictors(old), old.causes)[
+                old.chosen - 1
+            ]
         results.append(risks)
     return results
 
@@ -72,12 +83,15 @@ def _predictions(
 def run_fold(fold: Fold) -> tuple[list[np.ndarray], list[str]]:
     frozen, pilot = learn(fold.spec, fold.training)
     refit = draw_posterior(frozen, fold.training, Audit({}), pilot, fold.settings)
-    return _predictions(refit, fold.training, fold.held_out, fold.windows), refit.problems
+    return _predictions(
+        refit, fold.training, fold.held_out, fold.windows, fold.event
+    ), refit.problems
 
 
 def cross_validated(
     posterior: Posterior,
     windows: np.ndarray,
+    event: str | None,
     count: int,
     executor: Executor | None,
     rng: np.random.Generator,
@@ -85,9 +99,7 @@ def cross_validated(
 ) -> list[np.ndarray]:
     require_no_fork(executor)
     study = posterior.study
-    fewest = min(
-        int((study.records.cause == k).sum()) for k in range(len(posterior.frozen.hazards))
-    )
+    fewest = min(len(set(study.events_of(k).subject)) for k in range(len(posterior.frozen.hazards)))
     if not isinstance(count, int) or not 2 <= count <= len(study) or fewest < 2:
         raise InputError(
             "Cross-validation needs from 2 folds to one for each subject, and two events of each "
@@ -114,11 +126,12 @@ def cross_validated(
             study.of(np.flatnonzero(fold_of != k)),
             study.of(np.flatnonzero(fold_of == k)),
             windows,
+            event,
             replace(base, seed=int(rng.integers(2**31))),
         )
         for k in range(count)
     ]
-    merged = [np.empty((3, len(posterior.frozen.events), len(study))) for _ in windows]
+    merged = [np.empty((3, len(outcomes_of(posterior.frozen, event)), len(study))) for _ in windows]
     progress = Progress(shown)
     progress.begin("Cross-validating", count, unit="folds")
     for k, (found, problems) in enumerate((executor.map if executor else map)(run_fold, folds)):
@@ -135,7 +148,9 @@ def cross_validated(
     return merged
 
 
-def require_scorable(frozen: FrozenModel, study: Study, windows: np.ndarray) -> None:
+def require_scorable(
+    frozen: FrozenModel, study: Study, windows: np.ndarray, event: str | None
+) -> None:
     if frozen.spec.surv.upper is not None:
         raise InputError("Validation is not supported together with interval censoring.")
     for landmark, horizon in windows:
@@ -150,7 +165,16 @@ def require_scorable(frozen: FrozenModel, study: Study, windows: np.ndarray) -> 
                 f"Nobody is followed from {landmark:g} to {horizon:g}. Choose an earlier horizon."
             )
         _require_known_covariates(frozen.spec, study, landmark)
-        if not at_landmark(frozen, study, landmark, horizon).cause.any():
+        outcomes = outcomes_of(frozen, event)
+        for name, hazards in outcomes.items() if frozen.spec.has_history else ():
+            if not (at_landmark(frozen, study, landmark, horizon, hazards).cause == 1).any():
+                raise InputError(
+                    f"Nobody who is followed at {landmark:g} has '{name}' by {horizon:g}. Choose "
+                    "another 'event', or a longer window."
+                )
+        if not at_landmark(
+            frozen, study, landmark, horizon, next(iter(outcomes.values()))
+        ).cause.any():
             raise InputError(
                 f"Nobody has an event between {landmark:g} and {horizon:g}. Choose a longer window."
             )
@@ -174,6 +198,7 @@ def validate(
     posterior: Posterior,
     new: Study | None,
     windows: np.ndarray,
+    event: str | None,
     folds: int,
     executor: Executor | None,
     by_marker: bool,
@@ -183,11 +208,11 @@ def validate(
 ) -> pd.DataFrame:
     study, rng = posterior.study if new is None else new, stream(seed)
     frozen = frozen_for(posterior.frozen, study)
-    require_scorable(frozen, study, windows)
+    require_scorable(frozen, study, windows, event)
     if new is None:
-        predictions = cross_validated(posterior, windows, folds, executor, rng, shown)
+        predictions = cross_validated(posterior, windows, event, folds, executor, rng, shown)
     else:
-        predictions = _predictions(posterior, posterior.study, new, windows)
+        predictions = _predictions(posterior, posterior.study, new, windows, event)
     events, rows = frozen.events, []
     names = (
         ("Kaplan-Meier", "landmark Cox")
@@ -195,12 +220,17 @@ def validate(
         else ("Aalen-Johansen", "cause-specific Cox")
     )
     for (landmark, horizon), risks in zip(windows, predictions, strict=True):
-        at = at_landmark(frozen, study, landmark, horizon)
-        weights = censoring_weights(at, horizon, by_marker)
-        for k, event in enumerate(events):
+        for k, (name, hazards) in enumerate(outcomes_of(frozen, event).items()):
+            at = at_landmark(frozen, study, landmark, horizon, hazards)
+            weights = censoring_weights(at, horizon, by_marker)
             joint, *rivals = risks[:, k, at.members]
             found = scores(
-                joint, dict(zip(names, rivals, strict=True)), at.cause == k + 1, weights, level, rng
+                joint,
+                dict(zip(names, rivals, strict=True)),
+                at.cause == at.chosen,
+                weights,
+                level,
+                rng,
             )
-            rows += [(metric, event, landmark, horizon, *numbers) for metric, *numbers in found]
+            rows += [(metric, name, landmark, horizon, *numbers) for metric, *numbers in found]
     return pd.DataFrame(rows, columns=COLUMNS)

@@ -30,6 +30,8 @@ class Fitted(Protocol):
     def end(self) -> float: ...
     @property
     def profile(self) -> Mapping[str, Any]: ...
+    @property
+    def centres(self) -> list[str]: ...
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,13 @@ class Reading:
     @cached_property
     def columns(self) -> list[Held]:
         return held_columns(self.spec, self.study)
+
+    def status(self, name: str) -> Held:
+        """A column of a status, with all its rows if follow-up can go on after an event."""
+        if self.study.past and self.sources:
+            table, subject = self.sources.subjects
+            return Held(name, "", subject, table.values(name))
+        return Held(name, "", np.arange(len(self.study)), self.study.outcomes[name])
 
     def subjects(self, subject: np.ndarray) -> str:
         return f"subjects {listing(self.study.ids[np.unique(subject)])}"

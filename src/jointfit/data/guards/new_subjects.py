@@ -26,6 +26,16 @@ def unlike_study(reading: Reading) -> Iterator[Doubt]:
                     f"{high:g} plausible.",
                     "Check the value and its unit.",
                 )
+        if column.name == reading.spec.centre:
+            centres = reading.fitted.centres
+            for typed in set(labels(column.values)) - set(centres):
+                for meant in (centre for centre in centres if is_slip_for(typed, centre)):
+                    yield Doubt(
+                        column.name,
+                        f"'{column.name}' is {reading.cells(column, column.values == typed)}. It "
+                        f"would count as a new one, though the study had '{meant}'.",
+                        "Spell it as the study did.",
+                    )
         if texts := [text for name, text in named if name == column.name]:
             known, values = profile["levels"].get(column.key), labels(column.values)
             new = [

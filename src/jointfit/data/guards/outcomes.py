@@ -8,9 +8,9 @@ import pandas as pd
 
 from jointfit.data.guards.doubt import Doubt, Reading, rank_correlation
 from jointfit.data.guards.levels import is_slip_for
-from jointfit.data.profile import Held
+from jointfit.data.paths import state_after
 from jointfit.data.study import NO_EVENT
-from jointfit.spec.expression import columns_in, compared_texts, is_text, labels
+from jointfit.spec.expression import columns_in, compared_texts, is_text, labels, on_columns
 
 _CENSORING = re.compile(
     r"(?<![a-z])(is)?(cnsr|cens(or|ored|oring|ure|ind|flag)?|alive|survived)(?![a-z])|cnsr$"
@@ -32,14 +32,18 @@ def reversed_status(reading: Reading) -> Iterator[Doubt]:
         if status is None or event.role == "censoring" or len(columns_in(status)) != 1:
             continue
         (column,) = columns_in(status)
-        values, time = study.outcomes[column], event.surv.exit.text
+        (*_, subject, values), time = reading.status(column), event.surv.exit.text
+        quiet = records.cause == NO_EVENT
+        if study.past:
+            has_event = on_columns(status, {column: values}.__getitem__, spec.functions) == 1
+            quiet = ~has_event
         said = set(labels(values[has_event]))
         none = np.isin(np.char.lower(labels(values).astype(str)), ("0", "n", "no", "false"))
         if is_text(values) and all(map(_names_censoring, said)):
             mended = f"{column} == '{pd.Series(values[~has_event]).mode().get(0, 'dead')}'"
-        elif _names_censoring(column) and none.any() and (records.cause[none] == NO_EVENT).all():
+        elif _names_censoring(column) and none.any() and quiet[none].all():
             # Some data sets call the event indicator so. Then the zeros pile up at the close.
-            last = records.upper == records.upper.max()
+            last = records.upper[subject] == records.upper.max()
             if "cnsr" not in column.casefold() and last.sum() >= 5 and none[last].all():
                 continue
             zero = labels(values[none])[0]
@@ -48,8 +52,8 @@ def reversed_status(reading: Reading) -> Iterator[Doubt]:
             continue
         yield Doubt(
             column,
-            f"{status.text} is the event '{name}' for {has_event.sum()} of {len(study)} subjects, "
-            "but its name says that they were censored.",
+            f"{status.text} is the event '{name}' for {len(set(subject[has_event]))} of "
+            f"{len(study)} subjects, but its name says that they were censored.",
             f"Write Surv({time}, {mended}).",
         )
 
@@ -59,7 +63,8 @@ def misspelt_status(reading: Reading) -> Iterator[Doubt]:
     statuses = [e.surv.status for e in reading.spec.events.values() if e.surv.status]
     named = [(column, text) for node in statuses for _, column, text in compared_texts(node)]
     for name, text in named:
-        values = labels(reading.study.outcomes[name])
+        column = reading.status(name)
+        column = column._replace(values=(values := labels(column.values)))
         counts, meant = pd.Series(values).value_counts(), text.casefold()
         for value, count in counts.items():
             typed = value.casefold()
@@ -70,7 +75,6 @@ def misspelt_status(reading: Reading) -> Iterator[Doubt]:
             if (name, value) not in named and (
                 same or is_slip_for(value, text) or (rare and len(text) > 2 and text in value)
             ):
-                column = Held(name, "", np.arange(len(values)), values)
                 yield Doubt(
                     name,
                     f"'{name}' is {reading.cells(column, values == value)}, and Surv() names "
@@ -108,3 +112,23 @@ def copy_of_outcome(reading: Reading) -> Iterator[Doubt]:
                 f"The covariate '{name}' {copied}, so the model would know the future.",
                 f"Remove it. For an effect that changes, use the clock, '{reading.spec.time}'.",
             )
+
+
+def composite_event(reading: Reading) -> Iterator[Doubt]:
+    """Progression-free survival counts deaths. If its time is rounded, or moved to settle a tie,
+    each such death seems to come an instant after a progression."""
+    spec, study, (entry, end, _, cause) = reading.spec, reading.study, reading.study.records
+    instant = np.median(end - entry) / 300
+    for k, (name, event) in enumerate(spec.events.items()):
+        if event.transition and event.surv.status and not spec.states.is_terminal[k]:
+            own, died = study.events_of(k), cause != NO_EVENT
+            sudden = own.subject[died[own.subject] & (end[own.subject] - own.time < instant)]
+            never = died & spec.states.acts_in(state_after(spec, study, end))[k]
+            if len(sudden) >= max(3, died.sum() / 25) and never.sum() < len(sudden) / 10:
+                yield Doubt(
+                    name,
+                    f"Follow-up ends in an event within {instant:.2g} of '{name}' for "
+                    f"{reading.subjects(sudden)}, and hardly ever before it.",
+                    f"If {event.surv.status.text} counts deaths too, as progression-free survival "
+                    "does, use a flag of the progression alone.",
+                )

@@ -25,6 +25,7 @@ WITH_OUTCOMES: tuple[Guard, ...] = (
     outcomes.reversed_status,
     outcomes.misspelt_status,
     outcomes.copy_of_outcome,
+    outcomes.composite_event,
     times.time_units,
     times.no_entry,
 )

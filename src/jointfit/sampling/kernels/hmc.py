@@ -33,6 +33,7 @@ from jointfit.sampling.kernels.kernel import (
 )
 from jointfit.sampling.kernels.subjects import SubjectMoves, proposed
 from jointfit.sampling.target import Program, Target, gradient, single_precision
+from jointfit.structure.coordinates import CentreSite
 
 # A quarter turn gives independent draws of a normal. Near a half turn, draws only change sign,
 # which flatters the bulk ESS while the tails stop mixing.
@@ -83,7 +84,7 @@ def _path(
             (state.z, pz) if pace is None else turn_z(state.z, pz),
         )
         grad_theta, grad_z = gradient(program, quick, metric.theta(x), z)
-        grad_x = grad_theta @ metric.cholesky
+        grad_x = metric.in_x(grad_theta)
         x, px = turn_x(x, px + jnp.where(kick_x != 0, kick_x * (grad_x + x), 0))
         if pace is not None:
             z, pz = turn_z(z, pz + jnp.where(kick_z != 0, kick_z * (grad_z + z), 0))
@@ -196,6 +197,11 @@ class HMC(GradientKernel):
         other.quick = other.target
         if self.is_single:
             other.quick = self.quick._replace(**self.placement.put(single_precision(parts)))
+        return other
+
+    def with_centres(self, site: CentreSite | None) -> Self:
+        other = super().with_centres(site)
+        other.quick = self.quick._replace(coordinates=other.target.coordinates)
         return other
 
     def in_double_precision(self) -> Self:

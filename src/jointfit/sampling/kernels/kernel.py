@@ -9,26 +9,43 @@ import jax.numpy as jnp
 import numpy as np
 
 from jointfit.arrays.layout import Layout
-from jointfit.catalog.backend import Array
+from jointfit.catalog.backend import Array, namespace
 from jointfit.latent.mixture import Mixture
 from jointfit.latent.normal import Expansion
+from jointfit.likelihood.population import constrain, recoded
 from jointfit.sampling.kernels.subjects import SubjectMoves
 from jointfit.sampling.target import Program, Target, log_density
+from jointfit.structure.coordinates import CentreSite
 
 DIVERGENT_ENERGY = 1000.0
 
 
 class Metric(NamedTuple):
-    """theta = centre + cholesky @ x makes x roughly standard normal, as z already is."""
+    """theta = centre + cholesky @ x makes x roughly standard normal, as z already is. So are the
+    centres' coordinates, which come last and which the cholesky leaves out."""
 
     centre: Array
     cholesky: Array
 
     def theta(self, x: Array) -> Array:
-        return self.centre + x @ self.cholesky.T
+        return self.centre + _leading(x, self.cholesky.T)
+
+    def in_x(self, grad_theta: Array) -> Array:
+        return _leading(grad_theta, self.cholesky)
 
     def whiten(self, theta: np.ndarray) -> np.ndarray:
-        return np.asarray(np.linalg.solve(self.cholesky, (theta - self.centre).T).T)
+        return np.asarray(_leading(theta - self.centre, np.linalg.inv(self.cholesky).T))
+
+    @property
+    def axes(self) -> np.ndarray:
+        """Unit steps in x, for the population's parameters."""
+        return np.eye(len(self.cholesky), len(self.centre))
+
+
+def _leading(x: Array, matrix: Array) -> Array:
+    if x.shape[-1] == (count := len(matrix)):
+        return x @ matrix
+    return namespace(x, matrix).concatenate([x[..., :count] @ matrix, x[..., count:]], -1)
 
 
 class Tuning(NamedTuple):
@@ -106,8 +123,8 @@ class Kernel:
     def __init__(self, layout: Layout, target: Target) -> None:
         self.layout, self.form, self.placement = layout, layout.frozen.form, layout.blocks.placement
         self.program = Program(self.form, self.placement)
-        shared = target.coordinates if self.placement.mesh else jax.device_put(target.coordinates)
-        self.target = Target(shared, *self.placement.put(target[1:]))
+        self.coordinates = target.coordinates
+        self.target = Target(self._shared(), *self.placement.put(target[1:]))
         self.z_shape = (layout.blocks.count, self.form.effects, layout.blocks.size)
         pace = None if layout.is_large or not self.has_paces else layout.blocks.real[:, None] * 1.0
         mixture, is_explored = None, not layout.frozen.is_log_concave
@@ -118,6 +135,21 @@ class Kernel:
         self.moves = self.placement.put(self.whole_moves)
         # How many draws one compiled call may take: their effects are all held until it returns.
         self.batch = int(np.clip(50_000 // (np.prod(self.z_shape) or 1), 1, 25))
+
+    def _shared(self) -> Any:
+        return self.coordinates if self.placement.mesh else jax.device_put(self.coordinates)
+
+    def with_centres(self, site: CentreSite | None) -> Self:
+        other = copy(self)
+        other.coordinates = self.coordinates._replace(centres=site)
+        other.target = self.target._replace(coordinates=other._shared())
+        return other
+
+    def values(self, theta: np.ndarray) -> np.ndarray:
+        return np.asarray(constrain(self.form, self.coordinates, theta).values)
+
+    def in_models_coordinates(self, theta: np.ndarray) -> np.ndarray:
+        return recoded(self.form, self.coordinates, self.layout.frozen.coordinates, theta)
 
     def with_target(self, **parts: Any) -> Self:
         other = copy(self)

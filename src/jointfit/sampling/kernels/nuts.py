@@ -23,7 +23,7 @@ from jointfit.sampling.target import Program, Target, gradient
 def _with_gradient(program: Program, target: Target, metric: Metric, x: Array, z: Array) -> State:
     grad_theta, grad_z = gradient(program, target, metric.theta(x), z)
     state = state_at(program, target, metric, x, z)
-    return state._replace(grad_x=grad_theta @ metric.cholesky, grad_z=grad_z)
+    return state._replace(grad_x=metric.in_x(grad_theta), grad_z=grad_z)
 
 
 _state_at = compiled(_with_gradient)

@@ -1,0 +1,300 @@
+"""Subjects' paths through states, and their recurrences.
+
+Each Surv() says when its outcome happened, and for how long it was watched for. The states then say
+which hazard each outcome belongs to. So a row per subject, start-stop rows and a row per transition
+are all read alike.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jointfit.data.cleaning.cells import read_ids
+from jointfit.data.paths import STATE, state_path
+from jointfit.data.records import FIRST_DAY, Spells, as_time, require_indicator
+from jointfit.data.sources import Sources, one_per_group
+from jointfit.data.study import NO_EVENT, Past, Records, Rows, Study
+from jointfit.data.wanted import FROM, TO
+from jointfit.errors import listing, unknown
+from jointfit.spec.expression import columns_in, labels, on_columns
+from jointfit.spec.model import ModelSpec
+
+
+class Watched(NamedTuple):
+    """One hazard's, from its own Surv()."""
+
+    events: Rows
+    gaps: Rows  # between the rows
+    until: np.ndarray  # [subject]
+
+
+def initial_states(spells: Spells) -> np.ndarray:
+    """From each subject's first rows."""
+    spec, sources, states = spells.spec, spells.sources, spells.spec.states
+    if (node := spec.initial_column) is None:
+        named = spec.initial_state
+        return np.full(len(sources.ids), states.names.index(named) if named else states.first[0])
+    (table, subject), transient = sources.subjects, states.names[: len(states.transient)]
+    first = np.roll(spells.is_last, 1)[spells.of_row]
+    for name in columns_in(node):
+        if name not in table:
+            raise unknown("state or column, as initial_state", name, [*transient, *table.header])
+        sources.require_complete(name, table.values(name)[first], subject[first])
+    names = labels(on_columns(node, lambda name: table.values(name)[first], {}))
+    state = pd.Index(transient, dtype=object).get_indexer(names)
+    sources.refuse(
+        subject[first][state < 0],
+        f"The initial state, {node.text}, is {listing(pd.unique(names[state < 0]))}",
+        f"It must be a state that some transition leaves: {listing(transient, 20)}.",
+    )
+    initial, several = one_per_group(state * 1.0, subject[first], len(sources.ids))
+    sources.refuse(several, f"{node.text} gives two initial states", "Keep one.")
+    return initial.astype(int)
+
+
+def _statuses(
+    spec: ModelSpec, sources: Sources, names: list[str], is_new: bool
+) -> dict[str, np.ndarray]:
+    """Whether each row has each event. In mstate's layout, `from` and `to` tell its rows apart."""
+    (table, subject), found = sources.subjects, {}
+    for name in names:
+        surv = spec.events[name].surv
+        assert surv.status is not None
+        known = np.ones(len(subject), bool)
+        for column in columns_in(surv.status):
+            if not is_new:
+                sources.require_complete(column, table.values(column), subject)
+            known &= ~pd.isna(table.values(column))
+        found[name] = np.zeros(len(subject), bool)
+        if known.any():
+            status = on_columns(surv.status, table.take(known).values, spec.functions)
+            require_indicator(surv, status)
+            found[name][known] = status == 1
+    if FROM not in table or TO not in table or not found:
+        return found
+    source, target = (read_ids(table.cells(column)) for column in (FROM, TO))
+    flagged = np.any(list(found.values()), 0)
+    if not {*source[flagged], *target[flagged]} <= set(spec.states.names):
+        return found
+    for name in names:
+        if pair := spec.events[name].transition:
+            found[name] &= (source == pair[0]) & (target == pair[1])
+    if (lost := flagged & ~np.any(list(found.values()), 0)).any():
+        fault = f"No event is the transition from '{source[lost][0]}' to '{target[lost][0]}'"
+        sources.refuse(subject[lost], fault, "Add one.")
+    return found
+
+
+def _watched(spells: Spells, name: str, status: np.ndarray, is_new: bool) -> Watched:
+    spec, sources = spells.spec, spells.sources
+    (table, subject), surv = sources.subjects, spec.events[name].surv
+    entry, text = spells.start[np.roll(spells.is_last, 1)], surv.exit.text
+    known = ~np.any([pd.isna(table.values(column)) for column in columns_in(surv.exit)], 0)
+    sources.refuse(
+        subject[~known & status], f"'{name}' happened, but '{text}' is empty", "Fill it in."
+    )
+    if not is_new:  # dropping them would keep only those who had the event
+        fault = f"'{text}' is empty where '{name}' did not happen"
+        sources.refuse(subject[~known], fault, "Give the time up to which it was watched for.")
+    stop = on_columns(surv.exit, table.take(known).values, spec.functions) if known.any() else []
+    rows = pd.DataFrame(
+        {
+            "subject": subject[known],
+            "start": (spells.start[spells.of_row] if surv.entry else entry[subject])[known],
+            "stop": as_time(surv.exit, np.asarray(stop)),
+            "status": status[known],
+        }
+    )
+    rows = rows.groupby(["subject", "start", "stop"], as_index=False).any()
+    subject, start, stop, status = (rows[column].to_numpy() for column in rows)
+    sources.refuse(subject[~np.isfinite(stop)], f"'{text}' is not finite", "Correct it.")
+    fault = f"'{text}' is before the start of its row, or of follow-up"
+    sources.refuse(subject[stop < start], fault, "Follow-up cannot be negative: correct it.")
+
+    spans = Rows(subject, stop, {"start": start}).where(stop > start)
+    after, same = spans.columns["start"][1:], np.diff(spans.subject) == 0
+    apart = same & ~np.isclose(after, spans.time[:-1], rtol=1e-9, atol=0)
+    sources.refuse(
+        spans.subject[1:][apart & (after < spans.time[:-1])],
+        f"The rows of '{name}' overlap",
+        "Keep one row for each subject, or write Surv(start, stop, status) with each row starting "
+        "where the last one stops. Times are on the study's clock, even if the hazard's resets.",
+    )
+    if not any(event.recurrent for event in spec.events.values()):
+        remedy = (
+            "Each row must start where the one before it stops: in a gap, the state is unknown."
+        )
+        sources.refuse(spans.subject[1:][apart], "The start-stop rows leave a gap", remedy)
+    events = Rows(subject, stop, {}).where(status)
+    events = events.where(np.argsort(events.keys, kind="stable"))
+    fault = f"'{name}' is recorded with no time at risk before it"
+    sources.refuse(events.subject[~np.isin(events.keys, spans.keys)], fault, FIRST_DAY)
+    sources.refuse(
+        events.subject[1:][np.diff(events.keys) == 0],
+        f"'{name}' happens twice at one time",
+        "Count it once, or move one of the two by half a day.",
+    )
+    until = entry.copy()
+    np.maximum.at(until, subject, stop)
+    gaps = Rows(spans.subject[:-1], spans.time[:-1], {"stop": after}).where(apart)
+    return Watched(events, gaps, until)
+
+
+def _tagged(rows: Rows, hazard: int) -> Rows:
+    return rows._replace(columns=rows.columns | {"hazard": np.full(len(rows.time), hazard)})
+
+
+def _walk(spec: ModelSpec, sources: Sources, initial: np.ndarray, outcomes: Rows) -> Rows:
+    """Of the outcomes that several hazards may claim, those that the subject was at risk of."""
+    states, names, events = spec.states, list(spec.events), list(spec.events.values())
+    # One who is lost just as they change state has changed state first.
+    is_loss = np.array([event.role == "censoring" for event in events])
+    later = np.where(is_loss[outcomes.columns["hazard"]], np.inf, outcomes.time)
+    in_order = outcomes._replace(time=np.nextafter(outcomes.time, later))
+    keys, first_row, moment = np.unique(in_order.keys, True, True)
+    subject, claimed = keys.real.astype(int), np.zeros((len(names), len(keys)), bool)
+    claimed[outcomes.columns["hazard"], moment] = True
+    targets = np.array(states.targets)
+    same_outcome = np.array([[a.surv == b.surv for a in events] for b in events])
+    same_outcome |= targets[:, None] == targets
+    rank = np.arange(len(keys)) - np.searchsorted(subject, subject)
+    state, hazard = initial.copy(), np.zeros(len(keys), int)
+    for step in range(rank.max(initial=-1) + 1):
+        who, own = subject[rank == step], claimed[:, rank == step]
+        possible = own & states.acts_in(state[who])
+        if (none := ~possible.any(0)).any():
+            name, here = names[own[:, none.argmax()].argmax()], state[who[none][0]]
+            remedy = "Correct its time or the initial state, or add that transition."
+            if here not in states.transient:
+                remedy += f" As no transition leaves '{states.names[here]}', it ends follow-up."
+            fault = f"The path is impossible: '{name}' happens in the state '{states.names[here]}'"
+            sources.refuse(who[none], fault, remedy)
+        chosen = possible.argmax(0)
+        others = (possible | (own & ~same_outcome[:, chosen])) & (
+            np.arange(len(names))[:, None] != chosen
+        )
+        if (twice := others.any(0)).any():
+            first = twice.argmax()
+            _refuse_tie(
+                spec, sources, names[chosen[first]], names[others[:, first].argmax()], who[twice]
+            )
+        hazard[rank == step], state[who] = chosen, targets[chosen]
+    return Rows(subject, outcomes.time[first_row], {"hazard": hazard})
+
+
+def _refuse_tie(spec: ModelSpec, sources: Sources, a: str, b: str, subjects: np.ndarray) -> None:
+    ends = dict(zip(spec.events, spec.states.is_terminal, strict=True))
+    a, b = sorted((a, b), key=ends.__getitem__)
+    (_, time, status, _), (_, later, other, _) = spec.events[a].surv, spec.events[b].surv
+    assert status is not None
+    assert other is not None
+    remedy = (
+        "If both happened, move the earlier one back by half a day, or keep only the later one."
+    )
+    if time == later and (start := spec.surv.entry):
+        remedy += (
+            " If the later one is a last row of no length, end the rows at "
+            f"{time.text} + 0.5 * ({time.text} == {start.text}), in every Surv()."
+        )
+    if (time, status) == (later, other):
+        remedy = f"Give each its own status, as in {status.text} == 1 & trans == 2."
+    elif ends[b] and not ends[a] and time != later:
+        remedy += (
+            f" If {status.text} is a flag of progression-free survival, which counts '{b}' too, "
+            f"write ({status.text}) & !(({other.text}) & {time.text} == {later.text}) in its place."
+        )
+    sources.refuse(subjects, f"Two transitions, '{a}' and '{b}', happen at one time", remedy)
+
+
+def read_events(spells: Spells, landmark: np.ndarray | None = None) -> tuple[Records, Past]:
+    """With a landmark, the subjects are new: an outcome that is later or not given is left out."""
+    spec, sources, is_new = spells.spec, spells.sources, landmark is not None
+    entry, everyone = spells.start[np.roll(spells.is_last, 1)], np.arange(len(sources.ids))
+    origin = spec.origin or 0.0
+    sources.refuse(
+        everyone[entry < origin], f"Follow-up starts before the origin, {origin:g}", "Correct it."
+    )
+    names = recorded_events(spec, sources) if is_new else list(spec.events)
+    watched = {
+        list(spec.events).index(name): _watched(spells, name, status, is_new)
+        for name, status in _statuses(spec, sources, names, is_new).items()
+    }
+    recurs = [event.recurrent for event in spec.events.values()]
+    initial, recurrences, gaps = Past.uneventful(initial_states(spells))
+    outcomes = recurrences
+    for k, own in watched.items():
+        events = own.events
+        if landmark is not None:
+            events = events.where(events.time <= landmark[events.subject])
+        if recurs[k]:
+            recurrences, gaps = (
+                recurrences.plus(_tagged(events, k)),
+                gaps.plus(_tagged(own.gaps, k)),
+            )
+        else:
+            outcomes = outcomes.plus(_tagged(events, k))
+    moves = _walk(spec, sources, initial, outcomes)
+    ends = spec.states.is_terminal[moves.columns["hazard"]]
+    exit_time = np.max([entry, *(own.until for own in watched.values())], 0)
+    cause, last = np.full(len(entry), NO_EVENT), moves.where(ends)
+    exit_time[last.subject], cause[last.subject] = last.time, last.columns["hazard"]
+    rows = Rows(spells.subject, spells.start, {})
+    late = [own.subject[own.time > exit_time[own.subject]] for own in (recurrences, rows)]
+    if spec.surv.entry is not None:  # a row that starts at the end, and has some length
+        starting = np.zeros(len(entry), bool)
+        starting[
+            rows.subject[(rows.time == exit_time[rows.subject]) & (rows.time > entry[rows.subject])]
+        ] = True
+        late += [everyone[starting & (own.until > exit_time)] for own in watched.values()]
+    sources.refuse(
+        np.intersect1d(np.concatenate(late), last.subject),
+        "Follow-up goes on after an event that ends it",
+        "Correct the times, or add a transition out of the state that it leads to.",
+    )
+    past = Past(initial, recurrences.plus(moves.where(~ends)), gaps).until(exit_time)
+    records = Records(entry, exit_time, exit_time, cause)
+    path = state_path(spec, Study.of_outcomes(sources.ids, records, past))
+    _require_stated_states(
+        spells, path, exit_time if landmark is None else np.minimum(exit_time, landmark)
+    )
+    for k, own in () if is_new else watched.items():
+        past = past._replace(gaps=past.gaps.plus(_unwatched(spec, path, k, own.until, exit_time)))
+    return records, past
+
+
+def recorded_events(spec: ModelSpec, sources: Sources) -> list[str]:
+    """The events whose columns new subjects' table has."""
+    return [
+        name
+        for name, event in spec.events.items()
+        if event.role == "event"
+        and all(c in sources.subjects.table for node in event.surv.parts for c in columns_in(node))
+    ]
+
+
+def _unwatched(
+    spec: ModelSpec, path: Rows, hazard: int, until: np.ndarray, exit_time: np.ndarray
+) -> Rows:
+    """The time after an outcome's own follow-up ended, for those who were still at risk of it."""
+    still = spec.states.acts_in(path.columns[STATE])[hazard] & (
+        path.ends(exit_time) > until[path.subject]
+    )
+    subject = np.unique(path.subject[still])
+    return _tagged(Rows(subject, until[subject], {"stop": exit_time[subject]}), hazard)
+
+
+def _require_stated_states(spells: Spells, path: Rows, end: np.ndarray) -> None:
+    """A column that names each row's state has to agree with the events."""
+    (table, subject), names = spells.sources.subjects, np.array(spells.spec.states.names, object)
+    if FROM not in table or not set(stated := read_ids(table.cells(FROM))) <= set(names):
+        return
+    start = spells.start[spells.of_row]
+    found = names[path.at(STATE, subject, np.nextafter(start, np.inf))]
+    if (wrong := (found != stated) & (start < end[subject])).any():
+        spells.sources.refuse(
+            subject[wrong],
+            f"The path is impossible: '{FROM}' is '{stated[wrong][0]}' where the events lead to "
+            f"'{found[wrong][0]}'",
+            f'Correct the rows, add any missing transition, or set initial_state = "{FROM}".',
+        )

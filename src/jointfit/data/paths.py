@@ -1,0 +1,97 @@
+"""What a subject's events make of time: their state, their counts, and each hazard's clock."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from jointfit.data.study import Past, Rows, Study
+from jointfit.spec.model import ModelSpec
+from jointfit.spec.states import STAYS
+
+STATE, ZERO = "state", "zero"
+
+
+def _path(study: Study, name: str, first: np.ndarray, changes: Rows, values: np.ndarray) -> Rows:
+    start = Rows(np.arange(len(study)), study.records.entry, {name: first})
+    return start.plus(changes._replace(columns={name: values}))
+
+
+def past_of(study: Study) -> Past:
+    return study.past or Past.uneventful(np.zeros(len(study), int))
+
+
+def transitions(spec: ModelSpec, study: Study) -> Rows:
+    """Those into transient states, each with its STATE."""
+    events = past_of(study).events
+    target = np.array(spec.states.targets, int)[events.columns["hazard"]]
+    return events._replace(columns={STATE: target}).where(target != STAYS)
+
+
+def state_path(spec: ModelSpec, study: Study) -> Rows:
+    moves = transitions(spec, study)
+    return _path(study, STATE, past_of(study).initial, moves, moves.columns[STATE])
+
+
+def state_after(spec: ModelSpec, study: Study, t: np.ndarray) -> np.ndarray:
+    return state_path(spec, study).at(STATE, np.arange(len(study)), np.nextafter(t, np.inf))
+
+
+def gaps_of(study: Study, hazard: int) -> Rows:
+    gaps = past_of(study).gaps
+    return gaps.where(gaps.columns["hazard"] == hazard)
+
+
+def in_gap(gaps: Rows, subject: np.ndarray, t: np.ndarray) -> np.ndarray:
+    stops, keys = np.sort(gaps.subject + 1j * gaps.columns["stop"]), subject + 1j * t
+    return np.asarray(np.searchsorted(gaps.keys, keys) > np.searchsorted(stops, keys))
+
+
+def at_risk_again(study: Study, hazard: int) -> tuple[Rows, np.ndarray]:
+    """A recurrent hazard's events, and the end of any gap that starts with each."""
+    events, gaps = study.events_of(hazard), gaps_of(study, hazard)
+    following = np.searchsorted(gaps.keys, events.keys)
+    is_own = np.append(gaps.keys, -1)[following] == events.keys
+    return events, np.where(is_own, np.append(gaps.columns["stop"], 0)[following], events.time)
+
+
+def clock_path(spec: ModelSpec, study: Study, name: str, origin: float) -> Rows:
+    """The ZERO of a reset clock. The initial state is taken to have held since the origin."""
+    if spec.events[name].recurrent:
+        own = at_risk_again(study, list(spec.events).index(name))
+        return _path(study, ZERO, study.records.entry, *own)
+    moves = transitions(spec, study)
+    return _path(study, ZERO, np.full(len(study), origin), moves, moves.time)
+
+
+def with_past(spec: ModelSpec, study: Study, past: Past) -> Study:
+    """And with the covariates that previous() stands for."""
+    paths = {}
+    for column, hazard in spec.counted.items():
+        own = past.events.where(past.events.columns["hazard"] == hazard)
+        rank = np.arange(len(own.time)) - np.searchsorted(own.subject, own.subject)
+        paths[column] = _path(study, column, np.zeros(len(study)), own, rank + 1.0)
+    return replace(study.with_paths(paths), past=past)
+
+
+def highest_counts(spec: ModelSpec, study: Study) -> dict[str, int]:
+    """Of each previous(), while anyone was still followed."""
+    found = {}
+    for column in spec.counted if len(study.events.time) else ():
+        path = study.covariates.paths[column]
+        followed = path.time < study.records.exit[path.subject]
+        found[column] = int(path.columns[column][followed].max(initial=0))
+    return found
+
+
+def capped(study: Study, highest: Mapping[str, int]) -> Study:
+    """A hazard that grew with every event would explode, so counts stop where the study's did."""
+    paths = study.covariates.paths
+    return study.with_paths(
+        {
+            column: paths[column]._replace(
+                columns={column: np.minimum(paths[column].columns[column], most)}
+            )
+            for column, most in highest.items()
+        }
+    )

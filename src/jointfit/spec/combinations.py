@@ -1,0 +1,113 @@
+"""Parts of a model that are each in order, but cannot go together."""
+
+from typing import TYPE_CHECKING
+
+from jointfit.catalog.associations import RANDOM
+from jointfit.errors import InputError, listing, unknown
+from jointfit.spec.expression import (
+    Association,
+    associations_in,
+    columns_in,
+    reads_marker,
+    steps_in,
+)
+from jointfit.spec.formula import PREVIOUS
+
+if TYPE_CHECKING:
+    from jointfit.spec.model import ModelSpec
+
+
+def check_combinations(spec: "ModelSpec") -> None:
+    for check in (_groups, _records, _states, _counts, _steps):
+        check(spec)
+
+
+def _groups(spec: "ModelSpec") -> None:
+    ids = (spec.id.casefold(), spec.roster_id.casefold())
+    for name, event in spec.events.items():
+        for column in (c for c in event.clusters if c.casefold() not in ids):
+            raise InputError(
+                f"cluster({column}) is not supported. Use (1 | {column}) or strata({column})."
+            )
+        for bar in (bar for bar in event.random if not spec.of_centres(bar.group)):
+            if any(reads_marker(factor) for term in bar.terms for factor in term):
+                raise InputError("An association that differs by subject is not supported.")
+        for node in (node for factor in event.factors for node in associations_in(factor)):
+            owner = Association.of(node).marker
+            if owner == name:
+                raise InputError(f"'{name}' has its own frailty already: remove {node.text}.")
+            if owner in spec.events and not node.calls(RANDOM):
+                raise InputError(
+                    f"In '{node.text}', '{owner}' is an event. Its frailty is random({owner}, "
+                    f"'Intercept'), and its count so far is previous({owner})."
+                )
+
+
+def _records(spec: "ModelSpec") -> None:
+    events = list(spec.events.values())
+    if events and all(event.role == "censoring" for event in events):
+        raise InputError("Every hazard has role='censoring'. A model needs an event too.")
+    if any(event.surv.upper is not None for event in events):
+        if spec.has_history:
+            raise InputError(
+                "Interval or left censoring is not supported together with transitions or "
+                "recurrent events."
+            )
+        if len(events) > 1:
+            raise InputError(
+                "Interval or left censoring is not supported together with competing hazards."
+            )
+    if not spec.has_history and len({(e.surv.entry, e.surv.exit) for e in events}) > 1:
+        raise InputError(
+            "Competing hazards share their times, so each Surv() must name the same ones. If "
+            "follow-up goes on after an event, give it a 'transition', or set recurrent = true."
+        )
+    if len(starts := {e.surv.entry: e.surv.entry.text for e in events if e.surv.entry}) > 1:
+        raise InputError(
+            f"The events' Surv() start at each of {listing(starts.values())}. Name one start, "
+            "the entry or each row's own: a 'transition' says when its hazard begins."
+        )
+    if any(spec.time in columns_in(node) for event in events for node in event.strata):
+        raise InputError("Strata that change with time are not supported.")
+
+
+def _states(spec: "ModelSpec") -> None:
+    states, given = spec.states, spec.initial_state
+    transient = [states.names[state] for state in states.transient]
+    if given is not None and not any(event.transition for event in spec.events.values()):
+        raise InputError("'initial_state' needs events that have a 'transition'.")
+    if given in states.names and given not in transient:
+        raise InputError(f"No transition leaves '{given}', so it cannot be the initial state.")
+    if given is None and len(states.first) != 1:
+        raise InputError(
+            f"Subjects could start in any of {listing(transient, 20)}. Set initial_state to one of "
+            "them, or to the column that holds each subject's."
+        )
+
+
+def _counts(spec: "ModelSpec") -> None:
+    repeating = [
+        name for name, ends in zip(spec.events, spec.states.is_terminal, strict=True) if not ends
+    ]
+    allowed = [f for event in spec.events.values() for f in event.factors if not f.calls("strata")]
+    for node in spec.expressions:
+        for column in (c for c in columns_in(node) if c.startswith(f"{PREVIOUS}(")):
+            if (event := column[len(PREVIOUS) + 1 : -1]) not in repeating:
+                raise unknown(f"event that follow-up goes on after, in {column}", event, repeating)
+            in_marker = any(node in m.visit_factors for m in spec.markers.values())
+            if in_marker or node not in allowed:
+                raise InputError(f"{column} is supported only among the terms of a hazard.")
+
+
+def _steps(spec: "ModelSpec") -> None:
+    if spec.steps and spec.surv.upper is not None:
+        raise InputError(
+            "A step in a trajectory is not supported together with interval censoring."
+        )
+    if spec.steps and spec.centre:
+        raise InputError(
+            "A step in a trajectory is not supported together with centres. Use a smooth one, "
+            "such as expit(5 * (value(marker) - 1))."
+        )
+    if len(spec.steps) > 4 or any(len(steps_in(step)) > 1 for step in spec.steps):
+        raise InputError("A model may have up to 4 steps in its trajectories, none inside another.")

@@ -1,0 +1,141 @@
+"""Which hazards have to be followed together to predict something, and what they remember.
+
+Given the random effects, a subject's future depends on their state, on the counts that previous()
+reads, and on the age of a reset clock. A recurrent event that no other hazard reads, and that reads
+none, runs apart from the rest.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jointfit.errors import InputError, listing
+from jointfit.spec.expression import columns_in, reads_marker
+from jointfit.spec.states import ANY, STAYS
+from jointfit.spec.syntax import Node
+from jointfit.structure.model import FrozenModel
+from jointfit.terms.coding import argument
+
+OUT = -2  # the target of an event after which nothing more is followed
+_STATE_CLOCK = "the state"
+_MOST_COUNTS = 400  # combinations
+
+
+class Flow(NamedTuple):
+    hazard: str
+    sources: tuple[int, ...]
+    target: int
+    ages: bool  # whether its baseline reads the process's clock
+    resets: bool  # that clock
+    counter: int | None  # the axis of the count that it raises
+    shape: tuple[int, ...]  # the sizes of the counts' axes, with 1 for any that it does not read
+
+
+class Process(NamedTuple):
+    flows: tuple[Flow, ...]
+    states: int  # the transient ones
+    aged: tuple[int, ...]  # the states in which the clock matters
+    counts: tuple[int, ...]
+    rounds: int  # of further events within one step of time
+    is_apart: bool
+
+
+def _reading(node: Node, column: str) -> Iterator[Node]:
+    """The largest parts of an expression that read this column and nothing else."""
+    if columns_in(node) == [column] and not reads_marker(node):
+        yield node
+    elif column in columns_in(node):
+        for arg in node.args:
+            yield from _reading(arg, column)
+
+
+def count_shapes(frozen: FrozenModel) -> dict[str, tuple[int, ...]]:
+    """By hazard: how many values of each count it can tell apart, or 1 if it does not read it."""
+    sizes, reads = [], []
+    for column in frozen.spec.counted:
+        counts = np.arange(frozen.constants.highest_counts[column] + 1.0)
+        parts = [
+            (h, part)
+            for h in frozen.hazards
+            for f in h.spec.factors
+            for part in _reading(argument(f), column)
+        ]
+        values = np.array(
+            [h.coding.evaluate(part, {column: counts}.__getitem__) for h, part in parts], object
+        )
+        sizes.append(
+            2 + int(np.flatnonzero((values[:, 1:] != values[:, :-1]).any(0)).max(initial=-1))
+        )
+        reads.append({hazard.name for hazard, _ in parts})
+    return {
+        name: tuple(size if name in own else 1 for size, own in zip(sizes, reads, strict=True))
+        for name in frozen.events
+    }
+
+
+def process_for(frozen: FrozenModel, event: str | None = None, first: bool = False) -> Process:
+    """The one that gives the states, and this event's count or the risk of its `first`."""
+    spec, states, shapes = frozen.spec, frozen.spec.states, count_shapes(frozen)
+    names = list(spec.events)
+    counted = [names[k] for k in spec.counted.values()]
+
+    def with_what_they_read(own: set[str]) -> set[str]:
+        read = {
+            c for name in own for c, size in zip(counted, shapes[name], strict=True) if size > 1
+        }
+        return own if read <= own else with_what_they_read(own | read)
+
+    core = with_what_they_read({name for name in frozen.events if not spec.events[name].recurrent})
+    own = with_what_they_read({event} if event else set())
+    is_apart = bool(own) and not own & core
+    members = [name for name in names if name in own or (name in core and not is_apart)]
+    stops = event if first and event and states.can_repeat(names.index(event)) else None
+    targets = {
+        name: OUT if name == stops else states.targets[names.index(name)] for name in members
+    }
+    transient = (0,) if is_apart else states.transient
+
+    def sources(name: str) -> tuple[int, ...]:
+        source = states.sources[names.index(name)]
+        return transient if source == ANY else (source,)
+
+    clocks = {
+        name: name if spec.events[name].recurrent else _STATE_CLOCK
+        for name in members
+        if spec.events[name].resets
+        and (
+            targets[name] == STAYS
+            if spec.events[name].recurrent
+            else sources(name)[0] in targets.values()
+        )
+    }
+    counts = np.broadcast_shapes((1,) * len(counted), *(shapes[name] for name in members))
+    if len(set(clocks.values())) > 1:
+        raise InputError(
+            f"Predictions are not supported when previous() ties together hazards on different "
+            f"reset clocks, as it does {listing(clocks)}. Put all but one on the study's clock."
+        )
+    if math.prod(counts) > _MOST_COUNTS:
+        raise InputError(
+            f"Predictions are supported for up to {_MOST_COUNTS} combinations of counts. Bound "
+            f"them, as in pmin(previous({counted[0]}), 3)."
+        )
+    flows = []
+    for name in members:
+        clock = name if spec.events[name].recurrent else _STATE_CLOCK
+        axis = counted.index(name) if name in counted and counts[counted.index(name)] > 1 else None
+        resets = clock in clocks.values()
+        flows.append(
+            Flow(name, sources(name), targets[name], name in clocks, resets, axis, shapes[name])
+        )
+    aged = tuple(state for state in transient if any(state in sources(name) for name in clocks))
+    repeats = any(
+        flow.counter is not None
+        or (flow.target >= 0 and states.can_repeat(names.index(flow.hazard)))
+        for flow in flows
+    )
+    return Process(
+        tuple(flows), len(transient), aged, counts, len(transient) + 3 * repeats, is_apart
+    )
