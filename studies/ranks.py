@@ -72,7 +72,12 @@ def _model(case):
             "late": _hazard("end, died", "", often, transition=["ill", "dead"], clock="reset"),
         }
     elif case == "centres":
-        markers = {"m": jf.Marker(f"{LINE} + (1 | centre)", priors=MARKER_PRIORS | CENTRE)}
+        markers = {
+            "m": jf.Marker(
+                f"{LINE} + (t | centre)",
+                priors=MARKER_PRIORS | CENTRE | {"sd(t | centre)": "lognormal(-2.4, 0.4)"},
+            )
+        }
         events = {"death": _hazard("end, died", " + (1 | centre)", often | CENTRE)}
     else:
         term, baseline, priors = CASES[case]
@@ -113,6 +118,8 @@ def one(job):
     )
     result, summary = fit(model, study, seed, constants=constants)
     table, posterior = with_truth(summary, study), result.to_arviz()["posterior"]
+
+    table = table[~table["term"].str.contains(r"centre\[[1-9]")]  # the centres are exchangeable
 
     def rank(row):
         draws = posterior[row.submodel].sel({f"{row.submodel}[term]": row.term}).values.ravel()

@@ -87,9 +87,12 @@ def slopes_by_centre():
 def test_the_whole_path(name, tmp_path, capsys):
     model, study = name() if callable(name) else (model_of(CASES[name]), study_of(CASES[name], 200))
     fit = fitted(model, study)
-    truth = with_truth(fit.summary(everything=True), study)
-    # Over about 150 parameters, 4 SDs are passed by chance once in 100 runs.
+    truth = with_truth(fit.summary(), study)
+    # Over about 60 parameters, 4 SDs are passed by chance once in 250 runs.
     assert (abs(truth["mean"] - truth["truth"]) < 4 * truth["sd"]).all(), truth
+    # A centre's effect is far from normal when its SD may be near 0, so those are judged together.
+    truth = with_truth(fit.summary(everything=True), study)
+    assert truth["truth"].between(truth["lower"], truth["upper"]).mean() > 0.75
     fit.save(tmp_path / "fit.nc")
     loaded = jf.load(tmp_path / "fit.nc")
     pd.testing.assert_frame_equal(loaded.summary(everything=True), fit.summary(everything=True))
@@ -132,7 +135,7 @@ def test_validation_and_sensitivity_of_an_illness():
         scores = fit.validate(*new[:2], landmark=1, horizon=3, event=event, progress=False)
         assert set(scores["event"]) == {event}
         by_name = scores.set_index("metric")
-        assert by_name.loc["AUC", "lower"] > 0.55
+        assert by_name.loc["auc", "lower"] > 0.55
     found = fit.sensitivity(
         [0, 3], lost="to != 'dead' & stop < 4", end=4, event="late", imputations=4, progress=False
     )

@@ -94,6 +94,27 @@ def scanned(
     return np.stack(results)
 
 
+def along_subjects(xp: Any, function: Callable[..., Array]) -> Callable[..., Array]:
+    """For a function whose arrays all have the subject axis last. Under `vmap` it just gets more
+    subjects, which XLA vectorises, where a new first axis would leave it short rows."""
+    import jax
+
+    if xp is np:
+        return function
+    folded: Any = jax.custom_batching.custom_vmap(function)
+
+    def rule(size: int, batched: Any, *arguments: Any) -> tuple[Array, bool]:
+        def fold(x: Array, is_batched: bool) -> Array:
+            x = xp.moveaxis(x, 0, -2) if is_batched else x[..., None, :]
+            return xp.broadcast_to(x, (*x.shape[:-2], size, x.shape[-1])).reshape(*x.shape[:-2], -1)
+
+        found = folded(*jax.tree.map(fold, list(arguments), batched))
+        return xp.moveaxis(found.reshape(*found.shape[:-1], size, -1), -2, 0), True
+
+    folded.def_vmap(rule)
+    return folded  # type: ignore[no-any-return]
+
+
 def total(terms: Iterable[Array]) -> Array:
     """A sum written out term by term, which XLA vectorises better than a short reduction."""
     return functools.reduce(operator.add, terms)

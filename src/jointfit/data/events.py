@@ -98,16 +98,12 @@ def _watched(spells: Spells, name: str, status: np.ndarray, is_new: bool) -> Wat
         fault = f"'{text}' is empty where '{name}' did not happen"
         sources.refuse(subject[~known], fault, "Give the time up to which it was watched for.")
     stop = on_columns(surv.exit, table.take(known).values, spec.functions) if known.any() else []
-    rows = pd.DataFrame(
-        {
-            "subject": subject[known],
-            "start": (spells.start[spells.of_row] if surv.entry else entry[subject])[known],
-            "stop": as_time(surv.exit, np.asarray(stop)),
-            "status": status[known],
-        }
-    )
-    rows = rows.groupby(["subject", "start", "stop"], as_index=False).any()
-    subject, start, stop, status = (rows[column].to_numpy() for column in rows)
+    start = (spells.start[spells.of_row] if surv.entry else entry[subject])[known]
+    rows = np.array([as_time(surv.exit, np.asarray(stop)), start, subject[known]])
+    order = np.lexsort(rows)
+    first = np.flatnonzero((np.diff(rows[:, order], prepend=np.nan) != 0).any(0))
+    (stop, start, _), subject = rows[:, order[first]], subject[known][order[first]]
+    status = np.logical_or.reduceat(status[known][order], first)  # over the copies of a row
     sources.refuse(subject[~np.isfinite(stop)], f"'{text}' is not finite", "Correct it.")
     fault = f"'{text}' is before the start of its row, or of follow-up"
     sources.refuse(subject[stop < start], fault, "Follow-up cannot be negative: correct it.")

@@ -20,7 +20,8 @@ from jointfit.structure.model import FrozenModel
 
 Level = TypeVar("Level")
 FEW = 16
-_UNEXPLAINED = 0.02  # of a posterior SD
+# Of a posterior SD. The second changes an interval's width by 0.5%, where chance changes it by 3%.
+_UNEXPLAINED, _UNEXPLAINED_IF_COSTLY = 0.02, 0.1
 _MOST_LEVELS = 4  # that may be taken at every draw
 
 
@@ -121,15 +122,16 @@ def at_every_draw(
     tolerance: float,
     natural: Callable[[np.ndarray], np.ndarray] = np.positive,
     finest: Sequence[Level] = (),
+    is_costly: bool = False,
 ) -> Found:
     """`evaluate(level, positions, members)` is [draw, quantity, member], on a scale without bounds.
     `natural` takes that to the scale of the tolerance. `finest` may replace the levels for it."""
-    few = draws.few
+    few, limit = draws.few, _UNEXPLAINED_IF_COSTLY if is_costly else _UNEXPLAINED
     cheap = refine(
         lambda level, members: evaluate(level, few, members),
-        levels[: _MOST_LEVELS + 1],
+        levels[: _MOST_LEVELS + 1 + is_costly],
         _unexplained,
-        _UNEXPLAINED,
+        limit,
         count,
     )
     exact = refine(
@@ -147,9 +149,12 @@ def at_every_draw(
         found = np.empty((len(draws), *fine.shape[1:]))
         for position in np.unique(cheap.position):
             members, level = np.flatnonzero(cheap.position == position), levels[position]
-            # Cheaper still: a regression on the parameters, alone or of the cheapest rule's error.
-            for base in [None, levels[0]][: 1 + bool(position)] if draws.regression else ():
-                members = _by_regression(draws, evaluate, level, base, members, fine, found)
+            # Cheaper still: a regression on the parameters, alone or of a cheaper rule's error.
+            if draws.regression:
+                known = evaluate(level, draws.regression[0], members)
+                for base in [None, *levels[: position if is_costly else min(position, 1)]]:
+                    left = _by_regression(draws, evaluate, known, base, members, fine, found, limit)
+                    members, known = members[left], known[..., left]
             if len(members):
                 at_all = evaluate(level, np.arange(len(draws)), members)
                 found[..., members] = _mapped(
@@ -161,19 +166,17 @@ def at_every_draw(
 def _by_regression(
     draws: Draws,
     evaluate: Callable[[Level, np.ndarray, np.ndarray], np.ndarray],
-    level: Level,
+    known: np.ndarray,
     base: Level | None,
     members: np.ndarray,
     fine: np.ndarray,
     found: np.ndarray,
+    limit: float,
 ) -> np.ndarray:
-    """Fills in `found` where it is accurate, and returns the other members."""
+    """Fills in `found` where it is accurate, and says for which members it is not."""
     if draws.regression is None or not len(members):
-        return members
+        return np.ones(len(members), bool)
     (some, basis, fit), few = draws.regression, draws.few
-
-    def at_base(positions: np.ndarray, own: np.ndarray) -> np.ndarray | float:
-        return 0.0 if base is None else evaluate(base, positions, own)
 
     def fitted(positions: np.ndarray, own: np.ndarray | slice) -> np.ndarray:
         line = np.tensordot(basis[positions], coefficients[..., own], 1)
@@ -183,14 +186,14 @@ def _by_regression(
         return line
 
     def misses() -> np.ndarray:
-        return ~(
-            _unexplained(base_at_few + fitted(few, np.s_[:]), fine[..., members]) < _UNEXPLAINED
-        )
+        return ~(_unexplained(base_at_few + fitted(few, np.s_[:]), fine[..., members]) < limit)
 
-    known, base_at_few = (
-        evaluate(level, some, members) - at_base(some, members),
-        at_base(few, members),
-    )
+    weight, base_at_few = np.zeros((2, *known.shape[1:]))
+    if base is not None:  # it counts for as much as it explains beyond the parameters
+        own = evaluate(base, some, members)
+        beyond = own - np.tensordot(basis[some] @ fit, own, 1)
+        weight = (beyond * known).sum(0) / ((beyond**2).sum(0) + 1e-20)
+        known, base_at_few = known - weight * own, weight * evaluate(base, few, members)
     coefficients = np.tensordot(fit, known, 1)
     slopes, bend = coefficients[1:-1], 0 * known[0]
     # Where a line misses, it is mostly by a bend along the line itself, as from a link function.
@@ -205,6 +208,8 @@ def _by_regression(
             np.arange(len(draws)),
             base_at_few + fitted(few, np.s_[:]),
         )
-        at_all = fitted(every, good) + at_base(every, own)
+        at_all = fitted(every, good)
+        if base is not None:
+            at_all += weight[..., good] * evaluate(base, every, own)
         found[..., own] = _mapped(at_all, at_few[..., good], fine[..., own])
-    return np.asarray(members[~good])
+    return np.asarray(~good)

@@ -83,6 +83,7 @@ class SubjectPosteriors:
         self.block = first_block(block_arrays(layout, rule, draws.typical, each=True))
         self.lanes = 1 if batch <= 8 else _FEW_LANES if batch < 2000 else 256
         self.width = max(9, 2 * self.form.effects) if self.form.effects else 1
+        self.is_costly = bool(quantity and quantity.is_costly)
         self.regular = frozen.is_log_concave
         self._placed: dict[bytes, Any] = {}
         self.exact = Normal(*normal_part(self.form, draws.given(-1), self.block)[:2])
@@ -128,16 +129,17 @@ class SubjectPosteriors:
     ) -> tuple[np.ndarray, np.ndarray]:
         """At z [draw or 1, point, effect, member or 1], in calls that all have one shape."""
         site, (count, points), results = site or self.site, (len(given.values), z.shape[1]), []
-        runs, size = -(-points // self.width), self.lanes
+        function, width = self.quantity and self.quantity.function, self.width
+        if self.is_costly:
+            function, width = (None, width) if density_alone else (function, 1)
+        runs, size = -(-points // width), self.lanes
         if len(members) < size / 2 and count * runs > 32:
             size = min(size, _FEW_LANES)
-        function, slots = self.quantity and self.quantity.function, min(512 // size, 128)
-        if self.quantity and self.quantity.is_costly:
-            function, slots = (None, slots) if density_alone else (function, min(slots, 16))
+        slots = min(2048 // size, 256) if self.is_costly and function else min(512 // size, 128)
         slot = np.arange(-(-count * runs // slots) * slots).reshape(-1, slots) % (count * runs)
         draw, point = (
             slot // runs,
-            ((slot % runs)[..., None] * self.width + np.arange(self.width)) % points,
+            ((slot % runs)[..., None] * width + np.arange(width)) % points,
         )
         static = self.form, function
         for first in range(0, len(members), size):
@@ -157,9 +159,9 @@ class SubjectPosteriors:
             ]
             results.append([np.concatenate(x)[: count * runs] for x in zip(*calls, strict=True)])
         log_density, quantity = (
-            np.concatenate(x, -1).reshape(
-                count, runs * self.width, *x[0].shape[2:-1], len(x) * size
-            )[:, :points, ..., : len(members)]
+            np.concatenate(x, -1).reshape(count, runs * width, *x[0].shape[2:-1], len(x) * size)[
+                :, :points, ..., : len(members)
+            ]
             for x in zip(*results, strict=True)
         )
         return np.where(np.isnan(log_density), -np.inf, log_density), quantity
@@ -261,8 +263,18 @@ class SubjectPosteriors:
         def evaluate(*arguments: Any) -> Array:
             return unbounded(self._integrate(self.draws, *arguments)[1])
 
+        levels, finest = self.levels, self.levels[len(self.levels) > 2 :]
+        if self.is_costly and self.form.effects:  # its value at the mean is cheap at every draw
+            levels = [Points(np.zeros((1, self.form.effects)), np.zeros(1)), *levels]
         found = at_every_draw(
-            self.draws, evaluate, self.levels, len(self.everyone), tolerance, natural
+            self.draws,
+            evaluate,
+            levels,
+            len(self.everyone),
+            tolerance,
+            natural,
+            finest,
+            self.is_costly,
         )
         return Found(natural(found.draws), found.error)
 

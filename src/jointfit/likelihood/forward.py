@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jointfit.arrays.grids import Grid, Grids
-from jointfit.catalog.backend import Array, mapped, namespace, scanned, stored
+from jointfit.catalog.backend import Array, along_subjects, mapped, namespace, scanned, stored
 from jointfit.likelihood.hazard import increments, log_baseline, node_weights
 from jointfit.likelihood.trajectory import Subjects
 from jointfit.spec.states import STAYS
@@ -26,11 +26,12 @@ _HIGHEST = 1e6  # cumulative hazard within a cell
 
 
 class Rate(NamedTuple):
-    """A cell's cumulative hazard is `relative` times one of the others."""
+    """A cell's cumulative hazard is `relative` times one of the baseline's integrals."""
 
     relative: Array  # [cell, *counts, 1, subject]
-    old: Array  # [cell, age or 1, subject]: by cells since the reset, and last, for no reset yet
-    new: Array  # [cell, 1, subject]: twice the mean exposure of those who reset within the cell
+    unreset: Array  # [cell, 1, subject]: for those whose clock has run since before the landmark
+    # [age, subject], by cells since the reset. The first is twice the mean exposure in that cell.
+    by_age: Array
 
 
 def _rate(form: Form, subjects: Subjects, grid: Grid, name: str, shape: tuple[int, ...]) -> Rate:
@@ -39,15 +40,14 @@ def _rate(form: Form, subjects: Subjects, grid: Grid, name: str, shape: tuple[in
     totals = xp.minimum(abs(totals.reshape(len(totals), cells, -1, n).sum(2)), 1e100)
     relative = stored(totals.swapaxes(0, 1).reshape(cells, *shape, 1, n))
     if name not in grid.ages:
-        return Rate(relative, *np.ones((2, cells, 1, 1)))
+        return Rate(relative, None, None)
     (span, position), hazard = grid.ages[name], next(h for h in form.hazards if h.name == name)
     shares = xp.exp(log_baseline(hazard, subjects, span.at.baselines[name]))
     shares = (shares * node_weights(hazard, subjects, span)).reshape(position.shape) / grid.step
     whole, late = shares.sum(1), (shares * position).sum(1)[:cells]
     early, unreset = whole[:cells] - late, whole[cells:-1] - whole[-1] * np.eye(cells, 1)
-    by_age = xp.broadcast_to(late[:-1] + early[1:], (cells, cells - 1, n))
-    old = xp.concatenate([by_age, unreset[:, None]], 1)
-    return Rate(relative, abs(old), xp.broadcast_to(2 * abs(early[:1]), (cells, 1, n)))
+    by_age = xp.concatenate([2 * early[:1], late[:-1] + early[1:]])
+    return Rate(relative, abs(unreset[:, None]), abs(by_age))
 
 
 def _exposure(xp: Any, total: Array, arrives: bool) -> Array:
@@ -73,10 +73,10 @@ def _step(
     """Gives the change in each state, the count of each flow, and the share of the cell alive."""
 
     def rate(flow: Flow, is_new: bool) -> Array:
-        relative, old, new = rates[flow.hazard]
-        return xp.minimum(
-            relative * ((new if is_new else old) if flow.ages else old[-1:]), _HIGHEST
-        )
+        relative, baseline, by_age = rates[flow.hazard]
+        if flow.ages:
+            baseline = by_age[:1] if is_new else xp.concatenate([by_age[1:], baseline])
+        return xp.minimum(relative if baseline is None else relative * baseline, _HIGHEST)
 
     def summed(mass: Array) -> Array:
         return mass.reshape(-1, mass.shape[-1]).sum(0)
@@ -125,19 +125,20 @@ def _step(
     return after, xp.stack([*changes, *counts.values(), alive])
 
 
-def _evolved(
-    xp: Any, process: Process, rates: dict[str, Rate], initial: Array, cells: int
-) -> Array:
+def _evolved(process: Process, cells: int, rates: dict[str, Rate], initial: Array) -> Array:
     """[what `_step` gives, cell, subject]."""
-    held = []
+    xp, held = namespace(initial, *(rate.relative for rate in rates.values())), []
     for state in range(process.states):
         start = np.zeros((*process.counts, cells if state in process.aged else 1, 1))
         start[(0,) * len(process.counts) + (-1,)] = 1
         held.append(start * (initial.sum(0) if process.is_apart else initial[state]))
-    found = scanned(
-        xp, lambda own, x: _step(xp, process, own, x[0]), held, (rates, np.zeros(cells))
-    )
-    return found.swapaxes(0, 1)
+
+    def step(held: list[Array], cell: tuple[dict[str, Any], Array]) -> tuple[list[Array], Array]:
+        own = {name: Rate(*now, rates[name].by_age) for name, now in cell[0].items()}
+        return _step(xp, process, held, own)
+
+    by_cell = {name: rate[:2] for name, rate in rates.items()}
+    return scanned(xp, step, held, (by_cell, np.zeros(cells))).swapaxes(0, 1)
 
 
 @dataclass(frozen=True)
@@ -163,7 +164,7 @@ class Forward:
         @cache
         def run(process: Process) -> Array:
             rates = {flow.hazard: rate(flow.hazard, flow.shape) for flow in process.flows}
-            return _evolved(xp, process, rates, initial, cells)
+            return along_subjects(xp, partial(_evolved, process, cells))(rates, initial)
 
         def count(name: str, process: Process) -> Array:
             own = run(process)[process.states + [f.hazard for f in process.flows].index(name)]

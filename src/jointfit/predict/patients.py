@@ -101,9 +101,9 @@ def risk_draws(
     def finish(own: SubjectPosteriors) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
         wide = {} if level is None else weighted_interval(*own.sample(_samples(draws)), level)
         if wanted == COUNTS:  # the tolerance of a large count is relative
-            found, error = own.expect(TOLERANCE, _log_count, lambda x: np.log1p(np.exp(x) - _TINY))
+            found, error = own.expect(tolerance, _log_count, lambda x: np.log1p(np.exp(x) - _TINY))
             return np.where(found < 1e-15, 0.0, np.expm1(found)), error, wide
-        found, error = own.expect(TOLERANCE, log_odds, probability)
+        found, error = own.expect(tolerance, log_odds, probability)
         if wanted == STATES:
             by_state = found.reshape(len(found), -1, len(horizons), found.shape[-1])
             found = (by_state / by_state.sum(1, keepdims=True)).reshape(found.shape)

@@ -16,7 +16,7 @@ from jointfit.arrays.compiling import compiled
 from jointfit.arrays.devices import in_threads
 from jointfit.arrays.features import SubjectFeatures, TimeFeatures
 from jointfit.arrays.layout import Layout
-from jointfit.catalog.backend import Array, float64, namespace
+from jointfit.catalog.backend import Array, float64, mapped, namespace
 from jointfit.catalog.families import FAMILIES
 from jointfit.data.study import Study, just_after
 from jointfit.errors import InputError
@@ -47,6 +47,7 @@ class Average(NamedTuple):
     arrays: Callable[[Layout, Rule], Any]
     units: np.ndarray  # [quantity]: what its tolerance is a share of
     in_time: float = _TOLERANCE
+    is_costly: bool = False
 
 
 @compiled
@@ -58,12 +59,20 @@ def _sums(
     weights: Array,
     *arrays: Any,
 ) -> Array:
-    def at(k: Array) -> Array:
-        own = Population(*(part[k] for part in given))
+    def at(own: Population) -> Array:
         return static[1](static[0], own, own.cholesky @ normals, *arrays) @ weights
 
-    empty = jnp.zeros((len(given.values), *jax.eval_shape(at, 0).shape))
-    return jax.lax.fori_loop(0, count, lambda k, sums: sums.at[k].set(at(k)), empty)
+    together = _PEOPLE // len(weights)  # draws, when the people are few
+    groups = jax.tree.map(lambda x: x.reshape(len(x) // together, together, *x.shape[1:]), given)
+
+    def of_group(k: Array) -> Array:
+        return mapped(jnp, at, Population(*(part[k] for part in groups)))
+
+    empty = jnp.zeros((len(groups.values), *jax.eval_shape(of_group, 0).shape))
+    found = jax.lax.fori_loop(
+        0, -(-count // together), lambda k, sums: sums.at[k].set(of_group(k)), empty
+    )
+    return found.reshape(len(given.values), -1)
 
 
 def _people(order: np.ndarray, effects: int, count: int) -> Iterator[tuple[np.ndarray, ...]]:
@@ -71,7 +80,7 @@ def _people(order: np.ndarray, effects: int, count: int) -> Iterator[tuple[np.nd
     rank = (2 * np.arange(count) + 1) * len(order) // (2 * count)
     weights = 1 / np.bincount(rank)[rank]
     normals = sobol(effects, count).points if effects else np.zeros((count, 0))
-    for own in np.arange(count).reshape(-1, _PEOPLE):
+    for own in np.arange(count).reshape(-1, min(count, _PEOPLE)):
         yield order[rank[own]], normals[own].T, weights[own] / weights.sum()
 
 
@@ -92,7 +101,7 @@ def _averages(draws: Draws, studies: Sequence[Study], average: Average) -> np.nd
     order = np.argsort(studies[0].patterns(), kind="stable")
 
     def arrays(k: int, subjects: np.ndarray, rule: Rule) -> tuple[SubjectFeatures, Any]:
-        layout = Layout.of(models[k], studies[k].of(subjects), _PEOPLE, dense=True)
+        layout = Layout.of(models[k], studies[k].of(subjects), len(subjects), dense=True)
         return first_block((layout.subjects, average.arrays(layout, rule)))
 
     def under(rule: Rule, _: np.ndarray) -> np.ndarray:
@@ -109,19 +118,25 @@ def _averages(draws: Draws, studies: Sequence[Study], average: Average) -> np.nd
     rules = time_rules(draws.frozen, 5 if len(average.units) > 12 else 8)
     rule = rules[refine(under, rules, lambda a, b: abs(a - b).max(), average.in_time).position[0]]
 
-    def evaluate(count: int, positions: np.ndarray, _: np.ndarray) -> np.ndarray:
+    def evaluate(level: tuple[int, Rule], positions: np.ndarray, _: np.ndarray) -> np.ndarray:
         chunks = np.split(positions, range(_DRAWS_AT_ONCE, len(positions), _DRAWS_AT_ONCE))
 
         def work(job: tuple[int, tuple[np.ndarray, ...]]) -> np.ndarray:
             k, (subjects, *points) = job
-            static, own = (models[k].form, average.function), (*points, *arrays(k, subjects, rule))
-            parts = (
-                _sums(static, draws.given(np.resize(c, _DRAWS_AT_ONCE)), len(c), *own)
-                for c in chunks
+            static, own = (
+                (models[k].form, average.function),
+                (*points, *arrays(k, subjects, level[1])),
             )
+
+            def at(chunk: np.ndarray) -> Array:
+                return _sums(
+                    static, draws.given(np.resize(chunk, _DRAWS_AT_ONCE)), len(chunk), *own
+                )
+
+            parts = map(at, chunks) if len(jobs) > 1 else in_threads(at, chunks)
             return np.concatenate(list(parts))[: len(positions)]
 
-        jobs = [(k, block) for block in _people(order, q, count) for k in range(len(studies))]
+        jobs = [(k, block) for block in _people(order, q, level[0]) for k in range(len(studies))]
         sums = np.reshape(
             list(in_threads(work, jobs)), (-1, len(studies), len(positions), len(average.units))
         )
@@ -130,9 +145,12 @@ def _averages(draws: Draws, studies: Sequence[Study], average: Average) -> np.nd
         return np.asarray(found.reshape(len(positions), -1, 1))
 
     top = min(max(8192, 1 << (len(order) - 1).bit_length()), _MOST_PEOPLE)
-    finest = [count for count in (top // 2, top, 2 * top, 4 * top) if count <= _MOST_PEOPLE]
+    finest = [(n, rule) for n in (top // 2, top, 2 * top, 4 * top) if n <= _MOST_PEOPLE]
+    levels = [(_PEOPLE * 4**k, rule) for k in range(4)]
+    if average.is_costly:  # the first rule's error changes slowly with the parameters too
+        levels = [(n, rules[0]) for n in (16, 64, 256, 1024, 4096) if n > 2 * q]
     found = at_every_draw(
-        draws, evaluate, [_PEOPLE * 4**k for k in range(4)], 1, _TOLERANCE, finest=finest
+        draws, evaluate, levels, 1, _TOLERANCE, finest=finest, is_costly=average.is_costly
     )
     means = found.draws.reshape(len(draws), len(studies), -1) * average.units
     if not np.isfinite(means).all():

@@ -70,7 +70,9 @@ def _from_origin(
     chosen = list(studies.values())
     if wanted:
         units = np.concatenate([_units(frozen, kind, length) for kind in wanted]).ravel()
-        average = Average(_OfPeople(Forward.of(frozen, *wanted)), arrays, units, grids.TOLERANCE)
+        average = Average(
+            _OfPeople(Forward.of(frozen, *wanted)), arrays, units, grids.TOLERANCE, True
+        )
         chosen = [study.at_entry(np.full(len(study), frozen.origin)) for study in chosen]
     else:
         average = Average(

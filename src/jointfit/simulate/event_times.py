@@ -71,7 +71,8 @@ def event_times(
 
     multipliers = np.broadcast_to(multipliers, (len(batch.frozen.hazards), len(batch.study)))
     total = partial(_total, batch, multipliers)
-    for cells in _CELLS:
+    # Between the events of a history, the stretches are short and the calls many.
+    for cells in [4] * (batch.values.ndim > 2) + _CELLS:
         if (found := _locate(total, start, end.max(0), exponential, cells)).error <= _ACCURACY:
             break
     else:
@@ -152,6 +153,8 @@ def _locate(
                 waiting & ~here,
             )
             before += np.where(waiting, half, 0)
+        if not waiting.any():
+            break
     return _Cell(low, high, before, float(error.max()))
 
 

@@ -89,6 +89,7 @@ class _Lives:
             self._now(lives),
             self.values[None, :, self.draw[lives]],
             self.b[None, :, lives],
+            dense=True,
         )
 
     def follow(
