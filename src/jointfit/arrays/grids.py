@@ -60,11 +60,11 @@ def _panels(low: np.ndarray, high: np.ndarray, breaks: Breaks) -> tuple[np.ndarr
     start = np.repeat(cells.stop[:, None], 1 << int(rank.max(initial=0)).bit_length(), 1)
     length = np.zeros(start.shape)
     start[found.subject, rank], length[found.subject, rank] = found.start, found.stop - found.start
-    start, length = (
+    starts, lengths = (
         x.reshape(*low.shape, -1).swapaxes(2, 3).reshape(len(low), -1, low.shape[2])
         for x in (start, length)
     )
-    return start, length
+    return starts, lengths
 
 
 def _ages(hazard: FrozenHazard, age: np.ndarray, edges: np.ndarray) -> list[Ages]:

@@ -97,9 +97,11 @@ def _watched(spells: Spells, name: str, status: np.ndarray, is_new: bool) -> Wat
     if not is_new:  # dropping them would keep only those who had the event
         fault = f"'{text}' is empty where '{name}' did not happen"
         sources.refuse(subject[~known], fault, "Give the time up to which it was watched for.")
-    stop = on_columns(surv.exit, table.take(known).values, spec.functions) if known.any() else []
+    stop = np.empty(0)
+    if known.any():
+        stop = on_columns(surv.exit, table.take(known).values, spec.functions)
     start = (spells.start[spells.of_row] if surv.entry else entry[subject])[known]
-    rows = np.array([as_time(surv.exit, np.asarray(stop)), start, subject[known]])
+    rows = np.array([as_time(surv.exit, stop), start, subject[known]])
     order = np.lexsort(rows)
     first = np.flatnonzero((np.diff(rows[:, order], prepend=np.nan) != 0).any(0))
     (stop, start, _), subject = rows[:, order[first]], subject[known][order[first]]

@@ -98,7 +98,8 @@ def state_diagram(spec: ModelSpec, events: Mapping[str, int]) -> Figure:
             )
     boxes = [
         axes.text(
-            *place,
+            place[0],
+            place[1],
             plain("\n".join([state, *(f"↻ {text}" for text in texts.pop((k, k), []))])),
             ha="center",
             va="center",
@@ -110,7 +111,7 @@ def state_diagram(spec: ModelSpec, events: Mapping[str, int]) -> Figure:
         ).get_bbox_patch()
         for k, (state, place) in enumerate(zip(states.names, places, strict=True))
     ]
-    for (source, target), own in texts.items():
+    for (source, target), lines in texts.items():
         start, end = places[source], places[target]
         bend = 0.25 * ((target, source) in texts)
         style = {"arrowstyle": "-|>", "color": DATA, "connectionstyle": f"arc3,rad={bend}"}
@@ -119,8 +120,9 @@ def state_diagram(spec: ModelSpec, events: Mapping[str, int]) -> Figure:
         middle = 0.55 * start + 0.45 * end + bend / 2 * (end - start)[::-1] * [1, -1]
         backing = {"fc": "white", "ec": "none", "pad": 1}
         axes.text(
-            *middle,
-            plain("\n".join(own)),
+            middle[0],
+            middle[1],
+            plain("\n".join(lines)),
             ha="center",
             va="center",
             fontsize="small",

@@ -108,7 +108,7 @@ def _description(spec: ModelSpec) -> str:
     markers = [
         [name, m.formula, m.family, m.sigma, dict(m.scaling)] for name, m in spec.markers.items()
     ]
-    events = [
+    events: list[list[Any]] = [
         [name, e.formula, e.baseline, e.knots, dict(e.scaling)] for name, e in spec.events.items()
     ]
     for row, e in zip(events, spec.events.values(), strict=True):

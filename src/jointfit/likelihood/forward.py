@@ -134,10 +134,10 @@ def _evolved(process: Process, cells: int, rates: dict[str, Rate], initial: Arra
         held.append(start * (initial.sum(0) if process.is_apart else initial[state]))
 
     def step(held: list[Array], cell: tuple[dict[str, Any], Array]) -> tuple[list[Array], Array]:
-        own = {name: Rate(*now, rates[name].by_age) for name, now in cell[0].items()}
+        own = {name: now._replace(by_age=rates[name].by_age) for name, now in cell[0].items()}
         return _step(xp, process, held, own)
 
-    by_cell = {name: rate[:2] for name, rate in rates.items()}
+    by_cell = {name: rate._replace(by_age=None) for name, rate in rates.items()}
     return scanned(xp, step, held, (by_cell, np.zeros(cells))).swapaxes(0, 1)
 
 

@@ -35,7 +35,7 @@ def with_fitting_centres(kernel: Kernel, metric: Metric, steps: int) -> Kernel:
     site = approximate(exact, Normal(old.precision, linear), expand, steps + 2)
     still = kernel.with_centres(CentreSite(*site, 0 * old.cross, anchor))
     nudges = kernel.nudge * np.eye(1 + form.population + effects, form.population + effects, -1)
-    here, *moved = (slope(still, *np.split(own, [form.population]), signs) for own in nudges)
+    here, *moved = (slope(still, own[: len(anchor)], own[len(anchor) :], signs) for own in nudges)
     with np.errstate(all="ignore"):
         change = np.nan_to_num((moved - here) / kernel.nudge, posinf=0, neginf=0)
     in_x, in_w = np.split(change, [form.population])

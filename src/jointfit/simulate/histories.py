@@ -104,7 +104,7 @@ class _Lives:
             batch, start, each = self._batch(active), now[active], np.arange(len(active))
             at_risk, stop = states.acts_in(state_after(self.spec, batch.study, start)), end[active]
             at_risk[left_out] = False
-            for hazard in np.flatnonzero(at_risk.any(1)):
+            for hazard in np.flatnonzero(at_risk.any(1)).tolist():
                 gaps = gaps_of(batch.study, hazard)
                 at_risk[hazard] &= ~in_gap(gaps, each, np.nextafter(start, np.inf))
                 for edge in (gaps.time, gaps.columns["stop"]):

@@ -45,7 +45,7 @@ class Coordinates(NamedTuple):
 def coordinates_of(form: Form, parameters: Sequence[Parameter], basis: np.ndarray) -> Coordinates:
     scalars, parameters = parameters[: form.scalars], parameters[: form.population]
     each = (form.varying - form.effects, form.centres)
-    shapes = (each[0], *each), each, (form.population, *each), form.population
+    shapes = (each[0], *each), each, (form.population, *each), (form.population,)
     centring, gaps = np.eye(len(parameters)), np.eye(form.scalars)
     for k, parameter in enumerate(scalars):
         centring[k, list(parameter.centres)] = list(parameter.centres.values())
@@ -84,5 +84,5 @@ def coordinates_of(form: Form, parameters: Sequence[Parameter], basis: np.ndarra
         centring=centring,
         priors=tuple(priors),
         eta=eta,
-        centres=CentreSite(*map(np.zeros, shapes)) if form.centres else None,
+        centres=CentreSite(*(np.zeros(s) for s in shapes)) if form.centres else None,
     )
