@@ -8,6 +8,7 @@ from support import MODELS
 
 import jointfit as jf
 from jointfit.data.assemble import assemble
+from jointfit.data.episodes import observed_episodes
 from jointfit.data.nonparametric import aalen_johansen, mean_count
 
 SOUND = [[(0, 1, "ill"), (1, 3, "dead")], [(0, 2, "dead")], [(0, 4, "no")]]
@@ -82,6 +83,49 @@ def test_stated_states_must_agree_with_the_events():
         read("states", SOUND)[0].audit(rows)
     audit = read("states", SOUND)[0].update(initial_state="from").audit(rows)
     assert audit["(transitions)"]["start in ill"] == 1
+
+
+def by_transition(stays, pairs):
+    """mstate's layout, for a model with only these of its transitions."""
+    rows = [
+        (k, source, target, start, stop, int(target == reached))
+        for k, source, start, stop, reached in stays
+        for target in {1, 2, 3} - {source}
+    ]
+    rows = pd.DataFrame(rows, columns=["id", "from", "to", "Tstart", "Tstop", "status"])
+    events = {
+        f"t{a}{b}": jf.Event("Surv(Tstart, Tstop, status) ~ 1", transition=[a, b]) for a, b in pairs
+    }
+    return jf.JointModel(events=events, initial_state="from"), rows
+
+
+def test_no_row_of_a_transition_is_lost_or_taken_for_another():
+    stays = [(1, 1, 0, 2, 2), (1, 2, 2, 3, 1), (1, 1, 3, 4, 3), (2, 2, 0, 5, 3)]
+    pairs = [(1, 2), (2, 1), (1, 3), (2, 3)]
+    model, rows = by_transition([*stays, (3, 1, 0, 1, 2), (3, 2, 1, 1, 3)], pairs)
+    with pytest.raises(jf.InputError, match=r"one time, for subjects 3.*Tstop \+ 0.5"):
+        model.audit(rows)
+    settled = dict.fromkeys(
+        model.events, "Surv(Tstart, Tstop + 0.5 * (Tstop == Tstart), status) ~ 1"
+    )
+    assert model.update(events=settled).audit(rows).transitions()["3"].tolist() == [1, 2]
+    with pytest.raises(jf.InputError, match="lacks the row of a transition.*subjects 1"):
+        model.audit(rows.drop(1).query("id < 3"))
+    model, rows = by_transition(stays, pairs[:2])
+    with pytest.raises(jf.InputError, match="from '1' to '3', for subjects 1, 2"):
+        model.audit(rows)
+    censored = dict.fromkeys(model.events, "Surv(Tstart, Tstop, status & to != '3') ~ 1")
+    assert model.update(events=censored).audit(rows).transitions()["(censored)"].sum() == 2
+
+
+def test_copies_of_a_row_must_agree():
+    with pytest.raises(jf.InputError, match="disagree on to == 'dead', for subjects 4"):
+        read("states", [*SOUND, [(0, 2, "no"), (0, 2, "dead")]])
+
+
+def test_a_death_in_a_gap():
+    model, study = read("recurrent", [*FLARING, [(0, 5, "flare"), (7, 7, "death")]])
+    assert [observed_episodes(model, study, name)[0].stop[-1] for name in model.events] == [5, 7]
 
 
 def test_centres_that_cannot_be():

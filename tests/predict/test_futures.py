@@ -1,5 +1,7 @@
 """States, counts and risks, against forward simulation and dense grids."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -15,9 +17,10 @@ from histories import (
     truth_of,
 )
 from scipy import stats
-from support import at_parameters, small_study
+from support import at_parameters, fitted, small_study
 
 import jointfit as jf
+from jointfit.data.history import read_history
 
 PATHS = 600_000  # a share then has a standard error of at most 0.00065
 VISITS = pd.DataFrame({"id": 1, "t": [0, 0.8], "y": [1.0, 1.3]})
@@ -134,8 +137,60 @@ def test_only_the_history_up_to_the_landmark_counts():
     silent = fit.state_probabilities(VISITS, pd.DataFrame({"id": [1]}), **given)
     assert silent["estimate"][0] == 1
     assert "'onset' is not given" in silent["note"][0]
+    blank = fit.state_probabilities(VISITS, table_of([(0, 0.4, "ill"), (0.4, 1, None)]), **given)
+    assert blank["note"][0] == "not followed to the landmark"
     with pytest.raises(jf.InputError, match="stop"):
         fit.predict(VISITS, later.drop(columns="stop"), **given)
+
+
+@pytest.mark.parametrize(
+    ("rows", "note"),
+    [
+        ({"start": 0, "stop": [0.5], "flare": 0}, "'flare' is not given up to the landmark"),
+        ({"start": 0, "stop": [1], "flare": None}, "'flare' is not given up to the landmark"),
+        ({"start": [0, 1.2], "stop": [0.5, 2], "flare": 1}, "in a gap"),
+    ],
+)
+def test_what_is_assumed_of_a_history_is_noted(rows, note):
+    model = model_of(CASES["recurrent"]).update(
+        events={"flare": "Surv(start, stop, flare) ~ 1", "death": "Surv(end, died) ~ 1"}
+    )
+    known = SimpleNamespace(origin=0, end=4, profile={"ranges": {}, "long_gaps": {}})
+    history = read_history(model, VISITS, pd.DataFrame(rows).assign(id=1, end=2, died=0), 1, known)
+    assert history.notes[0].startswith(note)
+
+
+@pytest.mark.parametrize(
+    ("record", "options"),
+    [
+        ("start / 365, stop / 365", {}),
+        ("start, stop", {"dates": {"origin": "day", "unit": "years"}}),
+    ],
+)
+def test_a_plan_needs_no_start(record, options):
+    event = jf.Event(f"Surv({record}, flare) ~ 1", "exponential", recurrent=True)
+    model = jf.JointModel(events={"flare": event}, **options)
+    rows = model.simulate(200, {"flare": {"Intercept": 0}}, follow_up=2, seed=1).subjects
+    audit = model.audit(rows)["flare"]
+    assert audit["time at risk"] == "400"
+    assert audit["events"] == pytest.approx(400, abs=3.5 * 20)
+
+
+@pytest.mark.slow
+def test_an_association_that_depends_on_a_count():
+    hazards = CASES["recurrent"]
+    model = model_of(hazards).update(
+        events={"death": "Surv(start, stop, to == 'death') ~ value(m) * previous(flare)"}
+    )
+    with pytest.warns(jf.ConvergenceWarning):  # noqa: PT031
+        fit = fitted(model, study_of(hazards, 100), draws=20)
+        curve = fit.association_curve(
+            "m", "death", reference=0, values=[1], at={"previous(flare)": 2}
+        )
+    draws = fit._estimates.pooled[
+        :, [fit._estimates.names.index(f"death: value(m){x}") for x in ("", ":previous(flare)")]
+    ]
+    assert curve.table["hazard_ratio"].item() == pytest.approx(np.exp(np.median(draws @ [1, 2])))
 
 
 def test_two_reset_clocks_that_depend_on_each_other_are_refused():

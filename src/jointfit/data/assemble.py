@@ -69,7 +69,7 @@ def assemble(
 
 def _read(spec: ModelSpec, sources: Sources) -> tuple[Study, dict[str, Counter[str]]]:
     centres, spells = read_centres(spec, sources), Spells.of(spec, sources, has_starts=True)
-    records, past = read_events(spells) if spec.has_history else (read_records(spells), None)
+    records, past = read_events(spells)[:2] if spec.has_history else (read_records(spells), None)
     markers, left_out = {}, {}
     for name in spec.markers:
         markers[name], left_out[name] = read_measurements(

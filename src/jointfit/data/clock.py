@@ -13,7 +13,7 @@ from jointfit.errors import InputError, unknown
 from jointfit.spec.model import ModelSpec
 from jointfit.spec.tables import DAYS_IN
 
-_ANY_DAY = pd.Timestamp("2000-01-01")  # for simulated subjects who were given no origin
+ANY_DAY = pd.Timestamp("2000-01-01")  # for simulated subjects who were given no origin
 
 
 def on_the_clock(wanted: Wanted, sources: Sources) -> Sources:
@@ -71,7 +71,7 @@ def read_origins(spec: ModelSpec, sources: Sources) -> pd.Series:
 def planned_origins(spec: ModelSpec, sources: Sources) -> pd.Series:
     if _holders(spec, sources):
         return read_origins(spec, sources)
-    return pd.Series(_ANY_DAY, range(len(sources.ids)))
+    return pd.Series(ANY_DAY, range(len(sources.ids)))
 
 
 def subject_times(spec: ModelSpec, table: Table, name: str) -> np.ndarray:

@@ -1,8 +1,7 @@
 """Subjects' paths through states, and their recurrences.
 
-Each Surv() says when its outcome happened, and for how long it was watched for. The states then say
-which hazard each outcome belongs to. So a row per subject, start-stop rows and a row per transition
-are all read alike.
+Each Surv() says when its outcome happened, and the states say which hazard that belongs to. So a
+row per subject, start-stop rows and a row per transition are all read alike.
 """
 
 from typing import NamedTuple
@@ -12,21 +11,20 @@ import pandas as pd
 
 from jointfit.data.cleaning.cells import read_ids
 from jointfit.data.paths import STATE, state_path
-from jointfit.data.records import FIRST_DAY, Spells, as_time, require_indicator
+from jointfit.data.records import Spells
 from jointfit.data.sources import Sources, one_per_group
 from jointfit.data.study import NO_EVENT, Past, Records, Rows, Study
-from jointfit.data.wanted import FROM, TO
+from jointfit.data.wanted import FROM
+from jointfit.data.watched import stated_transitions, watch
 from jointfit.errors import listing, unknown
 from jointfit.spec.expression import columns_in, labels, on_columns
 from jointfit.spec.model import ModelSpec
 
 
-class Watched(NamedTuple):
-    """One hazard's, from its own Surv()."""
-
-    events: Rows
-    gaps: Rows  # between the rows
-    until: np.ndarray  # [subject]
+class Told(NamedTuple):
+    records: Records
+    past: Past
+    until: dict[int, np.ndarray]  # by hazard: how long each subject was watched for it
 
 
 def initial_states(spells: Spells) -> np.ndarray:
@@ -53,92 +51,6 @@ def initial_states(spells: Spells) -> np.ndarray:
     return initial.astype(int)
 
 
-def _statuses(
-    spec: ModelSpec, sources: Sources, names: list[str], is_new: bool
-) -> dict[str, np.ndarray]:
-    """Whether each row has each event. In mstate's layout, `from` and `to` tell its rows apart."""
-    (table, subject), found = sources.subjects, {}
-    for name in names:
-        surv = spec.events[name].surv
-        assert surv.status is not None
-        known = np.ones(len(subject), bool)
-        for column in columns_in(surv.status):
-            if not is_new:
-                sources.require_complete(column, table.values(column), subject)
-            known &= ~pd.isna(table.values(column))
-        found[name] = np.zeros(len(subject), bool)
-        if known.any():
-            status = on_columns(surv.status, table.take(known).values, spec.functions)
-            require_indicator(surv, status)
-            found[name][known] = status == 1
-    if FROM not in table or TO not in table or not found:
-        return found
-    source, target = (read_ids(table.cells(column)) for column in (FROM, TO))
-    flagged = np.any(list(found.values()), 0)
-    if not {*source[flagged], *target[flagged]} <= set(spec.states.names):
-        return found
-    for name in names:
-        if pair := spec.events[name].transition:
-            found[name] &= (source == pair[0]) & (target == pair[1])
-    if (lost := flagged & ~np.any(list(found.values()), 0)).any():
-        fault = f"No event is the transition from '{source[lost][0]}' to '{target[lost][0]}'"
-        sources.refuse(subject[lost], fault, "Add one.")
-    return found
-
-
-def _watched(spells: Spells, name: str, status: np.ndarray, is_new: bool) -> Watched:
-    spec, sources = spells.spec, spells.sources
-    (table, subject), surv = sources.subjects, spec.events[name].surv
-    entry, text = spells.start[np.roll(spells.is_last, 1)], surv.exit.text
-    known = ~np.any([pd.isna(table.values(column)) for column in columns_in(surv.exit)], 0)
-    sources.refuse(
-        subject[~known & status], f"'{name}' happened, but '{text}' is empty", "Fill it in."
-    )
-    if not is_new:  # dropping them would keep only those who had the event
-        fault = f"'{text}' is empty where '{name}' did not happen"
-        sources.refuse(subject[~known], fault, "Give the time up to which it was watched for.")
-    stop = np.empty(0)
-    if known.any():
-        stop = on_columns(surv.exit, table.take(known).values, spec.functions)
-    start = (spells.start[spells.of_row] if surv.entry else entry[subject])[known]
-    rows = np.array([as_time(surv.exit, stop), start, subject[known]])
-    order = np.lexsort(rows)
-    first = np.flatnonzero((np.diff(rows[:, order], prepend=np.nan) != 0).any(0))
-    (stop, start, _), subject = rows[:, order[first]], subject[known][order[first]]
-    status = np.logical_or.reduceat(status[known][order], first)  # over the copies of a row
-    sources.refuse(subject[~np.isfinite(stop)], f"'{text}' is not finite", "Correct it.")
-    fault = f"'{text}' is before the start of its row, or of follow-up"
-    sources.refuse(subject[stop < start], fault, "Follow-up cannot be negative: correct it.")
-
-    spans = Rows(subject, stop, {"start": start}).where(stop > start)
-    after, same = spans.columns["start"][1:], np.diff(spans.subject) == 0
-    apart = same & ~np.isclose(after, spans.time[:-1], rtol=1e-9, atol=0)
-    sources.refuse(
-        spans.subject[1:][apart & (after < spans.time[:-1])],
-        f"The rows of '{name}' overlap",
-        "Keep one row for each subject, or write Surv(start, stop, status) with each row starting "
-        "where the last one stops. Times are on the study's clock, even if the hazard's resets.",
-    )
-    if not any(event.recurrent for event in spec.events.values()):
-        remedy = (
-            "Each row must start where the one before it stops: in a gap, the state is unknown."
-        )
-        sources.refuse(spans.subject[1:][apart], "The start-stop rows leave a gap", remedy)
-    events = Rows(subject, stop, {}).where(status)
-    events = events.where(np.argsort(events.keys, kind="stable"))
-    fault = f"'{name}' is recorded with no time at risk before it"
-    sources.refuse(events.subject[~np.isin(events.keys, spans.keys)], fault, FIRST_DAY)
-    sources.refuse(
-        events.subject[1:][np.diff(events.keys) == 0],
-        f"'{name}' happens twice at one time",
-        "Count it once, or move one of the two by half a day.",
-    )
-    until = entry.copy()
-    np.maximum.at(until, subject, stop)
-    gaps = Rows(spans.subject[:-1], spans.time[:-1], {"stop": after}).where(apart)
-    return Watched(events, gaps, until)
-
-
 def _tagged(rows: Rows, hazard: int) -> Rows:
     return rows._replace(columns=rows.columns | {"hazard": np.full(len(rows.time), hazard)})
 
@@ -155,6 +67,7 @@ def _walk(spec: ModelSpec, sources: Sources, initial: np.ndarray, outcomes: Rows
     claimed[outcomes.columns["hazard"], moment] = True
     targets = np.array(states.targets)
     same_outcome = np.array([[a.surv == b.surv for a in events] for b in events])
+    same_outcome &= stated_transitions(spec, sources.subjects.table) is None
     same_outcome |= targets[:, None] == targets
     rank = np.arange(len(keys)) - np.searchsorted(subject, subject)
     state, hazard = initial.copy(), np.zeros(len(keys), int)
@@ -195,7 +108,7 @@ def _refuse_tie(spec: ModelSpec, sources: Sources, a: str, b: str, subjects: np.
             " If the later one is a last row of no length, end the rows at "
             f"{time.text} + 0.5 * ({time.text} == {start.text}), in every Surv()."
         )
-    if (time, status) == (later, other):
+    if (time, status) == (later, other) and not stated_transitions(spec, sources.subjects.table):
         remedy = f"Give each its own status, as in {status.text} == 1 & trans == 2."
     elif ends[b] and not ends[a] and time != later:
         remedy += (
@@ -205,7 +118,7 @@ def _refuse_tie(spec: ModelSpec, sources: Sources, a: str, b: str, subjects: np.
     sources.refuse(subjects, f"Two transitions, '{a}' and '{b}', happen at one time", remedy)
 
 
-def read_events(spells: Spells, landmark: np.ndarray | None = None) -> tuple[Records, Past]:
+def read_events(spells: Spells, landmark: np.ndarray | None = None) -> Told:
     """With a landmark, the subjects are new: an outcome that is later or not given is left out."""
     spec, sources, is_new = spells.spec, spells.sources, landmark is not None
     entry, everyone = spells.start[np.roll(spells.is_last, 1)], np.arange(len(sources.ids))
@@ -215,8 +128,7 @@ def read_events(spells: Spells, landmark: np.ndarray | None = None) -> tuple[Rec
     )
     names = recorded_events(spec, sources) if is_new else list(spec.events)
     watched = {
-        list(spec.events).index(name): _watched(spells, name, status, is_new)
-        for name, status in _statuses(spec, sources, names, is_new).items()
+        list(spec.events).index(name): own for name, own in watch(spells, names, is_new).items()
     }
     recurs = [event.recurrent for event in spec.events.values()]
     initial, recurrences, gaps = Past.uneventful(initial_states(spells))
@@ -237,14 +149,12 @@ def read_events(spells: Spells, landmark: np.ndarray | None = None) -> tuple[Rec
     exit_time = np.max([entry, *(own.until for own in watched.values())], 0)
     cause, last = np.full(len(entry), NO_EVENT), moves.where(ends)
     exit_time[last.subject], cause[last.subject] = last.time, last.columns["hazard"]
-    rows = Rows(spells.subject, spells.start, {})
-    late = [own.subject[own.time > exit_time[own.subject]] for own in (recurrences, rows)]
-    if spec.surv.entry is not None:  # a row that starts at the end, and has some length
-        starting = np.zeros(len(entry), bool)
-        starting[
-            rows.subject[(rows.time == exit_time[rows.subject]) & (rows.time > entry[rows.subject])]
-        ] = True
-        late += [everyone[starting & (own.until > exit_time)] for own in watched.values()]
+    # An outcome may be watched for past the end in a column of its own, but not in a further row.
+    last_start = spells.start[spells.is_last]
+    late = [recurrences.subject[recurrences.time > exit_time[recurrences.subject]]]
+    late += [
+        everyone[(last_start >= exit_time) & (own.until > exit_time)] for own in watched.values()
+    ]
     sources.refuse(
         np.intersect1d(np.concatenate(late), last.subject),
         "Follow-up goes on after an event that ends it",
@@ -258,7 +168,7 @@ def read_events(spells: Spells, landmark: np.ndarray | None = None) -> tuple[Rec
     )
     for k, own in () if is_new else watched.items():
         past = past._replace(gaps=past.gaps.plus(_unwatched(spec, path, k, own.until, exit_time)))
-    return records, past
+    return Told(records, past, {k: own.until for k, own in watched.items()})
 
 
 def recorded_events(spec: ModelSpec, sources: Sources) -> list[str]:
@@ -285,11 +195,11 @@ def _unwatched(
 def _require_stated_states(spells: Spells, path: Rows, end: np.ndarray) -> None:
     """A column that names each row's state has to agree with the events."""
     (table, subject), names = spells.sources.subjects, np.array(spells.spec.states.names, object)
-    if FROM not in table or not set(stated := read_ids(table.cells(FROM))) <= set(names):
+    if FROM not in table or not set(stated := read_ids(table.cells(FROM))) & set(names):
         return
     start = spells.start[spells.of_row]
     found = names[path.at(STATE, subject, np.nextafter(start, np.inf))]
-    if (wrong := (found != stated) & (start < end[subject])).any():
+    if (wrong := (found != stated) & ~pd.isna(stated) & (start < end[subject])).any():
         spells.sources.refuse(
             subject[wrong],
             f"The path is impossible: '{FROM}' is '{stated[wrong][0]}' where the events lead to "

@@ -10,11 +10,11 @@ import pandas as pd
 from jointfit.data.agreement import require_agreement
 from jointfit.data.centres import centre_numbers, read_centres
 from jointfit.data.clock import on_the_clock
-from jointfit.data.events import read_events, recorded_events
+from jointfit.data.events import Told, read_events, recorded_events
 from jointfit.data.guards.doubt import Fitted, Reading
 from jointfit.data.guards.run import guard_study, guard_tables
 from jointfit.data.measurements import read_measurements
-from jointfit.data.paths import with_past
+from jointfit.data.paths import in_gap, past_of, state_after, with_past
 from jointfit.data.records import Spells, without_empty_rows
 from jointfit.data.sources import IncompleteError, Linked, Sources, Visits, link
 from jointfit.data.study import NO_EVENT, Covariates, Measurements, Records, Rows, Study
@@ -87,10 +87,8 @@ def read_history(
             "without it."
         ) from None
     if told is not None:
-        outcomes = [
-            _Outcome(k, told.exit, np.where(told.cause == k, told.exit, np.nan))
-            for k in range(len(spec.events))
-        ]
+        _, end, _, ending = told.records
+        outcomes = [_Outcome(k, end, np.where(ending == k, end, np.nan)) for k in told.until]
     cause, notes = np.full(len(study), NO_EVENT), np.full(len(study), note, object)
     for k, followed, event_time in outcomes:
         notes[(followed < study.records.exit) & (cause == NO_EVENT)] = (
@@ -98,16 +96,27 @@ def read_history(
         )
         gone = event_time <= study.records.exit
         cause[gone], notes[gone] = k, f"had the event '{list(spec.events)[k]}' by the landmark"
-    for name, ends in zip(spec.events, spec.states.is_terminal, strict=True):
-        if not ends and name not in recorded_events(spec, sources):
-            _add(
-                notes,
-                study.records.exit > study.records.entry,
-                f"'{name}' is not given: taken as none",
-            )
+    for where, text in _assumptions(spec, study, told) if told else ():
+        _add(notes, where & (cause == NO_EVENT), text)
     if spec.centre:
         _add(notes, centre_numbers(spec, study, fitted.centres) < 0, f"a new {spec.centre}")
     return History(study, cause, notes)
+
+
+def _assumptions(spec: ModelSpec, study: Study, told: Told) -> Iterator[tuple[np.ndarray, str]]:
+    """What a prediction takes for granted about some subjects' histories."""
+    entry, landmark, _, _ = study.records
+    at_risk, everyone = (
+        spec.states.acts_in(state_after(spec, study, landmark)),
+        np.arange(len(study)),
+    )
+    for k, name in enumerate(spec.events):
+        if spec.states.is_terminal[k]:
+            continue
+        until = told.until.get(k, entry)
+        short = until < np.where(until > entry, np.minimum(landmark, told.records.exit), landmark)
+        yield short & at_risk[k], f"'{name}' is not given up to the landmark: taken as none"
+    yield in_gap(past_of(study).gaps, everyone, landmark), "in a gap: taken to end at the landmark"
 
 
 def _add(notes: np.ndarray, where: np.ndarray, note: str) -> None:
@@ -162,7 +171,7 @@ def _without_later_rows(
 
 def _read(
     spec: ModelSpec, sources: Sources, landmark: float | str, origin: float
-) -> tuple[Study, Records | None]:
+) -> tuple[Study, Told | None]:
     """Also returns what the tables say of follow-up, where past events matter."""
     n, centres = len(sources.ids), read_centres(spec, sources, required=False)
     end = np.full(n, np.inf if landmark == LAST else landmark, float)
@@ -174,10 +183,10 @@ def _read(
     starts = columns_in(spec.surv.entry) if spec.surv.entry else []
     needed = any(event.role == "censoring" for event in spec.events.values())
     has_starts = bool(starts) and (needed or all(name in sources.subjects.table for name in starts))
-    told, past = None, None
+    told = None
     if spec.has_history:
         _require_whole_records(spec, sources)
-        told, past = read_events(Spells.of(spec, sources, has_starts), end)
+        told = read_events(Spells.of(spec, sources, has_starts), end)
     if sources.one_table:
         sources = _without_later_rows(spec, sources, end, has_starts)
     markers = {
@@ -187,9 +196,9 @@ def _read(
     spells = Spells.of(spec, sources, has_starts)
     entry = np.maximum(spells.start[np.roll(spells.is_last, 1)], origin)
     if landmark == LAST:
-        end = entry.copy() if told is None or markers else np.maximum(entry, told.exit)
+        end = entry.copy() if told is None or markers else np.maximum(entry, told.records.exit)
         for rows in [marker.visits for marker in markers.values()] + (
-            [past.events] if past else []
+            [told.past.events] if told else []
         ):
             np.maximum.at(end, rows.subject, rows.time)
     if (entry > end).any():
@@ -210,7 +219,7 @@ def _read(
         {},
         {},
     )
-    return known_at(with_past(spec, study, past) if past else study, end), told
+    return known_at(with_past(spec, study, told.past) if told else study, end), told
 
 
 def _require_whole_records(spec: ModelSpec, sources: Sources) -> None:

@@ -93,5 +93,6 @@ def capped(study: Study, highest: Mapping[str, int]) -> Study:
                 columns={column: np.minimum(paths[column].columns[column], most)}
             )
             for column, most in highest.items()
+            if column in paths
         }
     )

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from jointfit.data.assemble import declared_levels
 from jointfit.data.centres import read_centres
-from jointfit.data.clock import on_the_clock, planned_origins
+from jointfit.data.clock import ANY_DAY, on_the_clock, planned_origins
 from jointfit.data.events import initial_states
 from jointfit.data.measurements import read_covariates
 from jointfit.data.opening import open_table
@@ -22,8 +22,10 @@ from jointfit.data.table import Table, TableLike
 from jointfit.data.wanted import Use, Wanted
 from jointfit.errors import InputError
 from jointfit.spec.expression import columns_in, is_text
+from jointfit.spec.inverse import solve
 from jointfit.spec.keywords import is_number
 from jointfit.spec.model import ModelSpec
+from jointfit.spec.syntax import Node
 from jointfit.spec.wording import require_clear_formulas
 
 Schedule: TypeAlias = Sequence[float] | np.ndarray | TableLike
@@ -62,9 +64,8 @@ def read_plan(
             roster, frame=roster.frame.assign(**{subject_id: np.arange(1, len(roster.frame) + 1)})
         )
     start = spec.surv.entry
-    if spec.has_history and start and start.kind == "name" and start.value not in roster:
-        zero = roster.cells(spec.dates["origin"]) if spec.dated else spec.origin or 0.0
-        roster = replace(roster, frame=roster.frame.assign(**{start.value: zero}))
+    if spec.has_history and start and not any(name in roster for name in columns_in(start)):
+        roster = _starting_at_the_origin(spec, roster, start)
     if schedule is None:
         if spec.markers:
             raise InputError("Give the visits: times since entry, or a table of ids and times.")
@@ -122,6 +123,16 @@ def read_plan(
         Rows(subject[order], time[order], {}),
         planned_origins(spec, given) if spec.dated else None,
     )
+
+
+def _starting_at_the_origin(spec: ModelSpec, roster: Table, start: Node) -> Table:
+    """The rows of a history need a start, which a plan may leave out."""
+    columns: dict[str, Any] = solve(spec, start, np.full(len(roster.frame), spec.origin or 0.0))
+    if spec.dated:
+        origin = spec.dates["origin"]
+        day = roster.cells(origin) if origin in roster else ANY_DAY
+        columns = dict.fromkeys([*columns, *[origin] * (origin not in roster)], day)
+    return replace(roster, frame=roster.frame.assign(**columns))
 
 
 def _require_one_row(spells: Spells) -> None:

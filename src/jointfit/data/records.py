@@ -127,6 +127,11 @@ def _when_it_varies(spec: ModelSpec, column: str) -> str:
         if column in columns_in(marker.response):
             return f"It is measured by the marker '{name}': in the hazard, write value({name})."
     rule = f"An event's formula needs one value for each '{spec.id}'."
+    if any(event.transition for event in spec.events.values()):
+        rule += (
+            " With a row for each transition, use the column as it was before it was expanded: "
+            "each event has coefficients of its own."
+        )
     if column == spec.time:
         return f"{rule} In Surv(), name the column that holds the end of follow-up."
     return (

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jointfit.catalog.functions import BASES, FACTOR
 from jointfit.data.paths import capped, highest_counts
 from jointfit.data.profile import profile_of
 from jointfit.data.study import Study
@@ -15,6 +16,7 @@ from jointfit.errors import InputError
 from jointfit.learning.coding import hazard_constants, marker_constants, response_levels
 from jointfit.learning.hazard_scaling import scale_effects, scale_hazards
 from jointfit.learning.pilot import Pilot, fit_pilot
+from jointfit.spec.expression import columns_in, is_learned
 from jointfit.spec.model import ModelSpec
 from jointfit.structure.constants import Constants, MarkerConstants
 from jointfit.structure.model import FrozenModel
@@ -86,6 +88,13 @@ def with_constants(spec: ModelSpec, study: Study, constants: Mapping[str, Any]) 
 def unscaled(spec: ModelSpec, study: Study, levels: Mapping[str, list[str]]) -> FrozenModel:
     """For a study with no outcomes yet. Its default priors mean nothing."""
     for name, event in spec.events.items():
+        for node in (node for factor in event.factors for node in factor.walk()):
+            learned = node.calls(FACTOR, *BASES) or is_learned(node, spec.functions)
+            if learned and set(columns_in(node)) & set(spec.counted):
+                raise InputError(
+                    f"The levels, knots or scale of '{node.text}' come from data. Give "
+                    "constants=fit.constants, or write it with comparisons or pmin()."
+                )
         listed = event.baseline == "piecewise" and isinstance(event.knots, Sequence)
         if event.smooths or (event.baseline in ("piecewise", "pspline") and not listed):
             raise InputError(

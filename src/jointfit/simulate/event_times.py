@@ -79,6 +79,8 @@ def event_times(
         raise InputError(
             "The hazard is too steep or too rough to be integrated, so events cannot be simulated "
             "from it."
+            + " Bound any count in it, as in pmin(previous(event), 3)."
+            * bool(batch.frozen.spec.counted)
         )
     inside, t = (found.high > found.low) & (found.low < end), end.copy()
     if inside.any():
