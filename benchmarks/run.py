@@ -22,11 +22,11 @@ from benchmarks.workloads import FILES, WORKLOADS, tables, truth, written
 CACHED_UP_TO = 15  # seconds; in a longer fit, compiling hardly shows
 
 
-def fit(name, files, folder, seed, checkout=None):
+def fit(name, files, folder, seed, checkout=None, draws=None):
     """Its figures and its summary. A second call with the same seed finds its code cached."""
     label = f"{'earlier' if checkout else 'this'}{seed}"
     arguments = ["fit", WORKLOADS[name].path, *files, "--out", folder / f"{label}.nc"]
-    options = ["--seed", seed, "--format", "csv", "--quiet"]
+    options = ["--seed", seed, "--format", "csv", "--quiet", *["--draws", draws] * bool(draws)]
     process = measure("jointfit", [*arguments, *options], folder / label, checkout)
     summary = pd.read_csv(io.StringIO(process.output), index_col=["submodel", "term"])
     figures = {
@@ -74,9 +74,11 @@ def compare(name, folder, options):
     files = written(tables(workload), folder)
     for seed in range(1, options.seeds + 1):
         for checkout in dict.fromkeys([None, options.before]):
-            runs.setdefault((checkout, "cold"), []).append(fit(name, files, folder, seed, checkout))
+            runs.setdefault((checkout, "cold"), []).append(
+                fit(name, files, folder, seed, checkout, options.draws)
+            )
             if runs[None, "cold"][0][0]["seconds"] < CACHED_UP_TO and name.startswith("pbc"):
-                again = fit(name, files, folder, seed, checkout)
+                again = fit(name, files, folder, seed, checkout, options.draws)
                 runs.setdefault((checkout, "cached"), []).append(again)
     results = medians(runs[None, "cold"])
     if (None, "cached") in runs:
@@ -105,6 +107,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
     parser.add_argument("--seeds", type=int, default=3, help="figures are medians over them")
+    parser.add_argument("--draws", type=int, help="of each chain, in place of a default fit")
     parser.add_argument("--before", type=Path, help="a checkout of an earlier version, to compare")
     parser.add_argument("--peers", nargs="*", default=list(PEERS), choices=list(PEERS))
     options, results = parser.parse_args(), {}

@@ -198,4 +198,4 @@ def test_a_covariate_from_after_the_landmark_is_not_carried_back():
     visits = visits.assign(dose=np.arange(len(visits)) % 3).query("id != 5 or t > 1")
     case = Likelihood(model_of("value(m)", "y ~ dose + (1 | id)"), visits, subjects)
     with pytest.raises(jf.InputError, match="'dose'.*not yet known for subjects 5\\."):
-        require_scorable(case.frozen, case.study, np.array([[1.0, 5.0]]))
+        require_scorable(case.frozen, case.study, np.array([[1.0, 5.0]]), None)

@@ -151,7 +151,7 @@ def test_the_transported_target_is_the_plain_one_plus_its_log_jacobian(build):
             y, t, own_b = (
                 seen[model.markers[name].response.text],
                 seen["t"],
-                b[form.predictor(name).effects][:, seen["id"] - 1],
+                b[list(form.predictor(name).effects)][:, seen["id"] - 1],
             )
             m = named[f"{name}:Intercept"] + named[f"{name}:t"] * t + own_b[0]
             if marker.family == "bernoulli":

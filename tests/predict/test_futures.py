@@ -112,7 +112,7 @@ def test_a_populations_future(name):
         assert found.tolist() == pytest.approx(expected, abs=0.003)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", NAMES)
 def test_simulated_histories(name):
     hazards, n, rng = CASES[name], 4000, np.random.default_rng(3)
     rows = study_of(hazards, n).subjects

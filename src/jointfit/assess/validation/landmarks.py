@@ -23,8 +23,8 @@ class Landmark(NamedTuple):
     cause: np.ndarray
     last: np.ndarray  # [subject, marker], NaN for one who has no value yet
     covariates: np.ndarray
-    causes: int
-    chosen: int  # the cause that is being scored
+    causes: int = 1
+    chosen: int = 1  # the cause that is being scored
 
     def last_values(self, training: "Landmark") -> np.ndarray:
         """One who has none gets the training subjects' mean, and an indicator."""
