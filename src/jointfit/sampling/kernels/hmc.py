@@ -39,6 +39,7 @@ from jointfit.structure.coordinates import CentreSite
 # which flatters the bulk ESS while the tails stop mixing.
 _PATH = (0.9, 2.3)
 _LONGER = 0.25  # with z held, which leaves draws a little alike
+_WITH_FRAILTY = 1.6  # times as long: few events leave a frailty tied to its SD, even in z
 _MOST_STEPS = 200
 _LOCAL_SHARE = 0.15  # of the subjects' own moves, for one whom fresh draws seldom suit
 _COHORT_SHARE = 0.6  # of a cohort's draws move its subjects, on whom theta hardly depends
@@ -231,7 +232,11 @@ class HMC(GradientKernel):
         return np.asarray(state.grad_x), np.asarray(state.grad_z)
 
     def _plans(self, tuning: Tuning, rng: np.random.Generator) -> Plan:
-        path = tuning.reach * rng.uniform(*_PATH, self.batch) + _LONGER * self.holds_z
+        frail = self.layout.frozen.spec.frail and not self.holds_z
+        path = (
+            tuning.reach * (_WITH_FRAILTY if frail else 1) * rng.uniform(*_PATH, self.batch)
+            + _LONGER * self.holds_z
+        )
         steps = np.minimum(np.ceil(path / tuning.step), _MOST_STEPS).astype(int)
         angle = np.where(rng.uniform(size=self.batch) < _LOCAL_SHARE, 0.5, np.pi / 2)
         step = np.minimum(path / steps, tuning.step)
