@@ -20,8 +20,7 @@ from jointfit.structure.model import FrozenModel
 
 Level = TypeVar("Level")
 FEW = 16
-# Of a posterior SD. The second changes an interval's width by 0.5%, where chance changes it by 3%.
-_UNEXPLAINED, _UNEXPLAINED_IF_COSTLY = 0.02, 0.1
+_UNEXPLAINED = 0.02  # of a posterior SD
 _MOST_LEVELS = 4  # that may be taken at every draw
 
 
@@ -126,12 +125,12 @@ def at_every_draw(
 ) -> Found:
     """`evaluate(level, positions, members)` is [draw, quantity, member], on a scale without bounds.
     `natural` takes that to the scale of the tolerance. `finest` may replace the levels for it."""
-    few, limit = draws.few, _UNEXPLAINED_IF_COSTLY if is_costly else _UNEXPLAINED
+    few = draws.few
     cheap = refine(
         lambda level, members: evaluate(level, few, members),
         levels[: _MOST_LEVELS + 1 + is_costly],
         _unexplained,
-        limit,
+        _UNEXPLAINED,
         count,
     )
     exact = refine(
@@ -153,7 +152,7 @@ def at_every_draw(
             if draws.regression:
                 known = evaluate(level, draws.regression[0], members)
                 for base in [None, *levels[: position if is_costly else min(position, 1)]]:
-                    left = _by_regression(draws, evaluate, known, base, members, fine, found, limit)
+                    left = _by_regression(draws, evaluate, known, base, members, fine, found)
                     members, known = members[left], known[..., left]
             if len(members):
                 at_all = evaluate(level, np.arange(len(draws)), members)
@@ -171,7 +170,6 @@ def _by_regression(
     members: np.ndarray,
     fine: np.ndarray,
     found: np.ndarray,
-    limit: float,
 ) -> np.ndarray:
     """Fills in `found` where it is accurate, and says for which members it is not."""
     if draws.regression is None or not len(members):
@@ -186,7 +184,9 @@ def _by_regression(
         return line
 
     def misses() -> np.ndarray:
-        return ~(_unexplained(base_at_few + fitted(few, np.s_[:]), fine[..., members]) < limit)
+        return ~(
+            _unexplained(base_at_few + fitted(few, np.s_[:]), fine[..., members]) < _UNEXPLAINED
+        )
 
     weight, base_at_few = np.zeros((2, *known.shape[1:]))
     if base is not None:  # it counts for as much as it explains beyond the parameters
