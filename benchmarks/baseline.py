@@ -21,7 +21,7 @@ import numpyro.distributions as dist
 import pandas as pd
 from arviz_stats.base import array_stats
 
-from benchmarks import baseline_histories
+from benchmarks import baseline_formulas, baseline_histories
 from benchmarks.workloads import WORKLOADS
 
 numpyro.enable_x64()
@@ -81,9 +81,11 @@ def build(workload, visits, subjects):
 def main(name, visits, subjects):
     workload, start = WORKLOADS[name], numpyro.infer.init_to_median
     tables = pd.read_csv(visits), pd.read_csv(subjects)
-    model = (
-        build(workload, *tables) if workload.markers else baseline_histories.build(name, *tables)
-    )
+    if workload.markers:
+        model = build(workload, *tables)
+    else:
+        own = baseline_formulas if name in baseline_formulas.STUDIES else baseline_histories
+        model = own.build(name, *tables)
     if workload.subjects > 1000:  # among so many, a chain that starts at the median gets stuck
         flat = {"alpha": np.zeros(1), "gamma": np.zeros(2), "beta": np.zeros(2), "level": -3.0}
         spread = {"sd": np.array([1.0, 0.3]), "root": jnp.eye(2), "sigma0": 1.0, "shape": 1.0}

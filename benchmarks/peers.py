@@ -13,7 +13,10 @@ import jointfit as jf
 from benchmarks.process import measure
 from benchmarks.workloads import WORKLOADS
 
-WITH_HISTORIES = ("oak_states", "centres_value", "colorectal_recurrent")
+WRITTEN_APART = (
+    *("oak_states", "centres_value", "colorectal_recurrent"),
+    *("oak_growth", "threec_variability"),
+)
 NUMPYRO_UP_TO = 5000  # subjects; beyond that it takes hours
 
 
@@ -23,7 +26,7 @@ def _files(folder):
 
 def numpyro(name, folder):
     workload = WORKLOADS[name]
-    if not (workload.markers or name in WITH_HISTORIES) or workload.subjects > NUMPYRO_UP_TO:
+    if not (workload.markers or name in WRITTEN_APART) or workload.subjects > NUMPYRO_UP_TO:
         return None
     peer = measure("benchmarks.baseline", [name, *_files(folder)], folder / "peer")
     return {"seconds": peer.seconds, "ESS": float(peer.output)}

@@ -51,6 +51,7 @@ WORKLOADS |= {
         *("pbc_plain", "pbc_spline", "pbc_five", "renal_three"),
         *("threec_entry", "paquid_entry", "epileptic_slope", "nafld"),
         *("oak_states", "centres_value", "colorectal_recurrent", "prothro_states", "nafld_states"),
+        *("oak_growth", "threec_variability"),
     )
 }
 # The studies that are not bundled, as files in STUDIES_FOLDER: visits, and then any subjects.
@@ -58,6 +59,7 @@ FILES = {
     "aids_value": ("aids_visits.csv", "aids_subjects.csv"),
     "renal_three": ("renal_labs.csv.gz", "renal_subjects.csv"),
     "threec_entry": ("threec_visits.csv", "threec_subjects.csv"),
+    "threec_variability": ("threec_visits.csv", "threec_subjects.csv"),
     "paquid_entry": ("paquid.csv",),
     "epileptic_slope": ("epileptic.csv",),
     "nafld": ("nafld_labs.csv.gz", "nafld_subjects.csv"),
@@ -65,7 +67,7 @@ FILES = {
     "colorectal_recurrent": ("colorectal_visits.csv", "colorectal_subjects.csv"),
     "prothro_states": ("prothro_visits.csv", "prothro_transitions.csv"),
 }
-BUNDLED = {"oak_states": "oak", "centres_value": "centres"}
+BUNDLED = {"oak_states": "oak", "oak_growth": "oak", "centres_value": "centres"}
 
 
 def truth(workload):

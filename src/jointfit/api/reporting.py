@@ -32,9 +32,7 @@ def _contrasts(posterior: Posterior) -> Iterator[tuple[str, list[object]]]:
     spec, categories = posterior.frozen.spec, factor_columns(posterior.frozen.spec.expressions)
     named = {c for root in spec.expressions for _, c, _ in compared_texts(root)}
     for name, (_, covariates) in posterior.study.markers.items():
-        for column in (
-            c for factor in spec.markers[name].trajectory_factors for c in columns_in(factor)
-        ):
+        for column in (c for factor in spec.trajectory_factors(name) for c in columns_in(factor)):
             if (values := covariates.fixed.get(column)) is None:
                 continue
             levels = sorted(set(values))

@@ -6,17 +6,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jointfit.catalog.associations import FUNCTIONALS, RANDOM
+from jointfit.catalog.associations import FUNCTIONALS, PARAMETER, RANDOM
 from jointfit.catalog.backend import Array
 from jointfit.data.centres import centre_numbers
 from jointfit.data.paths import ZERO, capped, clock_path
 from jointfit.data.study import Covariates, Rows, Study
 from jointfit.spec.expression import Association, reads_marker
+from jointfit.spec.nonlinear import LEAF, RATE
 from jointfit.spec.predictor import MAIN
 from jointfit.structure.form import Key
 from jointfit.structure.model import FrozenModel
 from jointfit.terms.coding import Coding, Piece, Product, product_text, require_finite
 from jointfit.terms.timeline import Breaks, Timeline
+
+WEIGHTS = f"{LEAF}weights"
+# Where the panels of an area end. A linear one is summed once, so it can afford to follow log(t).
+_SHARES = (0, 0.04, 0.2, 0.45, 0.72, 1)
+_GRADED_SHARES = (0, *(0.25 ** np.arange(8, 0, -1)), 0.5, 0.75, 1)
 
 
 class SubjectFeatures(NamedTuple):
@@ -27,7 +33,8 @@ class SubjectFeatures(NamedTuple):
 
 
 Parts = dict[str, tuple[Array, ...]]
-"""The parts of some of a submodel's predictors, by name. Each is [node or 1, row or 1]."""
+"""The parts of some of a submodel's predictors, by name, and any leaves of its trajectory. Each is
+[node or 1, row or 1]."""
 
 
 class TimeFeatures(NamedTuple):
@@ -135,30 +142,69 @@ class Features:
         )
 
     def _reading(self, association: Association, subject: np.ndarray, t: np.ndarray) -> Parts:
-        """A linear map of a linear predictor is that map of each of its parts."""
-        marker, functional = self.frozen.marker(association.marker), FUNCTIONALS[association.kind]
-        line, found = self.lines[marker.name], {}
+        """A linear map of a linear predictor is that map of each of its parts. A nonlinear m(t)
+        has its own derivatives, and is integrated over points along one more axis."""
+        functional, line = FUNCTIONALS[association.kind], self.lines[association.marker]
         t = np.maximum(t - association.lag, line.origin) if association.lag else t
+        if association.kind == PARAMETER:
+            parts = self.frozen.submodel(association.marker).predictors[association.effect].parts
+            products = [part.timed for part in parts]
+            values = line.values(products, subject, t)
+            return {association.effect: self._checked(values, products, subject)}
+        marker, order = self.frozen.marker(association.marker), max(functional.derivative, 0)
         whole = functional.on_response_scale and marker.family.own_mean
-        for name in marker.predictors if whole else [MAIN]:
-            products = [part.timed for part in marker.predictors[name].parts]
-            if functional.derivative > 0:
-                values = line.derivatives(products, subject, t, functional.derivative)
-            elif functional.derivative < 0:
-                start = np.maximum(t - association.window, line.origin)
-                values = line.areas(products, subject, start, t, functional.averaged)
-            else:
+        wanted = marker.products(marker.predictors if whole else marker.spec.of_trajectory, order)
+        start = np.maximum(t - association.window, line.origin)
+        if functional.derivative < 0 and (marker.curves or np.isfinite(association.half_life)):
+            return self._at_points(association, wanted, subject, start, t)
+        found = {}
+        for name, products in wanted.items():
+            if marker.curves or not functional.derivative:
                 values = line.values(products, subject, t)
+                for k in range(1, 1 + order * (name in marker.predictors)):
+                    rates = line.derivatives(products, subject, t, k)
+                    found[name + k * RATE] = self._checked(rates, products, subject)
+            elif order:
+                values = line.derivatives(products, subject, t, order)
+            else:
+                values = line.areas(products, subject, start, t, functional.averaged)
             found[name] = self._checked(values, products, subject)
         return found
+
+    def _at_points(
+        self,
+        association: Association,
+        wanted: dict[str, list[Product]],
+        subject: np.ndarray,
+        start: np.ndarray,
+        t: np.ndarray,
+    ) -> Parts:
+        name, found = association.marker, {}
+        is_linear, line = not self.frozen.marker(name).curves, self.lines[name]
+        factors = [piece.factor for own in wanted.values() for product in own for piece in product]
+        shares = _GRADED_SHARES if is_linear else _SHARES
+        times, weights = line.points(factors, subject, start, t, association.half_life, shares)
+        if FUNCTIONALS[association.kind].averaged:  # over no time at all, it is the value
+            weights = np.where(weights.any(0), weights, 1.0)
+            weights = weights / weights.sum(0)
+        for key, products in wanted.items():
+            flat = line.values(products, subject, times.reshape(-1, times.shape[-1]))
+            found[key] = tuple(
+                v.reshape(*times.shape[:2], -1) if len(v) > 1 else v
+                for v in self._checked(flat, products, subject)
+            )
+        if is_linear:
+            return {MAIN: tuple((weights * v).sum(0) for v in found[MAIN])}
+        return found | {WEIGHTS: (weights,)}
 
     @cached_property
     def breaks(self) -> Breaks:
         """Where any hazard has a kink or a jump."""
         frozen = self.frozen
         parts = [self.plain_line.breaks(frozen.form.leaves, 1)]
-        for a in {a for own in frozen.associations.values() for a in own if a.kind != RANDOM}:
-            factors = frozen.marker(a.marker).spec.trajectory_factors
+        read = {a for name in frozen.spec.markers for a in frozen.spec.readings_of(name)}
+        for a in (a for a in read if a.kind != RANDOM):
+            factors = frozen.spec.trajectory_factors(a.marker)
             kinks = self.lines[a.marker].breaks(factors, 1 + FUNCTIONALS[a.kind].derivative)
             own = Breaks.union([Breaks(np.array([frozen.origin])), kinks])
             parts += [own.later(delay) for delay in (a.lag, a.lag + a.window) if np.isfinite(delay)]

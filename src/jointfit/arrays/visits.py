@@ -47,8 +47,7 @@ def by_subject(left: np.ndarray, right: np.ndarray, subject: np.ndarray, count: 
 def one_by_one(marker: FrozenMarker, rows: Rows, ids: np.ndarray) -> Visits:
     """Each visit in a row of its own. What is the same for all has a length of 1."""
     parts = {}
-    for name, predictor in marker.predictors.items():
-        products = [part.timed for part in predictor.parts]
+    for name, products in marker.products(marker.predictors).items():
         values = marker.coding.products(products, rows.columns.__getitem__)
         require_finite(values, map(product_text, products), ids[rows.subject])
         parts[name] = tuple(np.atleast_1d(v) for v in values)
@@ -69,10 +68,9 @@ def visits(layout: Layout, marker: FrozenMarker) -> Visits:
     one = np.ones((blocks.count, 1, 1))
     parts = {
         name: tuple(
-            packed(v) if part.timed else one
-            for v, part in zip(own, marker.predictors[name].parts, strict=True)
+            packed(v) if product else one for v, product in zip(flat.parts[name], own, strict=True)
         )
-        for name, own in flat.parts.items()
+        for name, own in marker.products(marker.predictors).items()
     }
     observed = jax.tree.map(packed, flat.observed)
     if not marker.spec.offsets:

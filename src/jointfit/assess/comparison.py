@@ -57,7 +57,9 @@ def _outcomes(posterior: Posterior) -> dict[str, object]:
         rows = study.markers[marker.name].visits
         at = marker.observed(rows, study.ids)
         limits = [at.known[side] for side in ("lower", "upper") if side in at.known]
-        responses.append((_digest(rows.subject, rows.time, at.y, *limits), marker.family.discrete))
+        masses = marker.family.discrete or (marker.family.has_zeros and (at.y == 0).any())
+        kind = marker.family.discrete, bool(masses)
+        responses.append((_digest(rows.subject, rows.time, at.y, *limits), kind))
     return {
         "subjects": study.ids.tolist(),
         "responses (their values, transformation, detection limits or being discrete)": sorted(

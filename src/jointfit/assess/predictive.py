@@ -7,6 +7,7 @@ from typing import TypeAlias
 import numpy as np
 import pandas as pd
 
+from jointfit.catalog.family import LOG
 from jointfit.data.episodes import observed_episodes
 from jointfit.data.nonparametric import aalen_johansen, kaplan_meier, mean_count, nelson_aalen
 from jointfit.data.study import NO_EVENT, RESPONSE, Past, Records, Rows, Study
@@ -16,6 +17,7 @@ from jointfit.posterior.posterior import Posterior
 from jointfit.simulate.measuring import Measuring
 from jointfit.simulate.replicates import Replicate, observed_records, replicate_visits, replicates
 from jointfit.spec.model import ModelSpec
+from jointfit.structure.predictors import FrozenMarker
 
 # The statistic, its submodel, the group, the time (or NaN), and the value.
 Statistic: TypeAlias = tuple[str, str, str, float, float]
@@ -71,8 +73,13 @@ def _of_records(
 
 
 def _of_marker(
-    name: str, rows: Rows, groups: dict[str, np.ndarray], edges: np.ndarray, centres: np.ndarray
+    marker: FrozenMarker,
+    rows: Rows,
+    groups: dict[str, np.ndarray],
+    edges: np.ndarray,
+    centres: np.ndarray,
 ) -> Iterator[Statistic]:
+    name, family = marker.name, marker.family
     for group, members in groups.items():
         own = rows.where(members[rows.subject])
         y, counts = own.columns[RESPONSE], np.bincount(own.subject, minlength=len(members))[members]
@@ -86,6 +93,12 @@ def _of_marker(
             np.nan,
             np.corrcoef(y[pairs], y[pairs + 1])[0, 1],
         )
+        if family.has_zeros or (family.discrete and family.link is LOG):
+            yield "share of zeros", name, group, np.nan, np.mean(y == 0)
+        if not family.discrete:  # subjects who differ in variability make it large
+            steps = np.bincount(own.subject[pairs], abs(y[pairs + 1] - y[pairs]))
+            each = steps[seen := np.flatnonzero(steps)] / np.bincount(own.subject[pairs])[seen]
+            yield "CV of subjects' variability", name, group, np.nan, each.std() / each.mean()
         window = np.searchsorted(edges, own.time)
         for k, centre in enumerate(centres):
             yield "mean", name, group, centre, np.mean(y[window == k])
@@ -120,8 +133,8 @@ def predictive_table(
         found = list(
             _of_records(frozen.spec, Study.of_outcomes(study.ids, records, past), groups, grid)
         )
-        for name, rows, window in zip(frozen.spec.markers, visits, windows, strict=True):
-            found += _of_marker(name, rows, groups, *window)
+        for marker, rows, window in zip(frozen.markers, visits, windows, strict=True):
+            found += _of_marker(marker, rows, groups, *window)
         return found
 
     def of_replicate(replicate: Replicate, rng: np.random.Generator) -> list[float]:

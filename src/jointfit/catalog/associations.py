@@ -12,9 +12,10 @@ class Functional(NamedTuple):
 
     @property
     def options(self) -> tuple[str, ...]:
-        return ("lag", "window") if self.derivative < 0 else ("lag",)
+        return ("lag", "window", "half_life") if self.derivative < 0 else ("lag",)
 
 
+PARAMETER = "parameter"  # the value of a named predictor, in place of m(t)
 FUNCTIONALS = {
     "value": Functional(),
     "expected": Functional(on_response_scale=True),
@@ -22,6 +23,7 @@ FUNCTIONALS = {
     "acceleration": Functional(derivative=2),
     "area": Functional(derivative=-1),
     "average": Functional(derivative=-1, averaged=True),
+    PARAMETER: Functional(),
 }
 RANDOM = "random"
 ASSOCIATIONS = (*FUNCTIONALS, RANDOM)

@@ -1,75 +1,17 @@
-"""The distributions of a measurement given its linear predictor `eta`.
-
-`extra` holds a family's own parameters in the order of `Family.extras`; `known` holds the
-columns that come with a measurement (the number of trials, detection limits).
-"""
+"""Every family of measurements."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from jointfit.catalog.backend import Array, expit, log1mexp, namespace, softplus, special
-from jointfit.catalog.priors import Prior, prior
+from jointfit.catalog.family import LOG, LOGIT, Auxiliary, Extra, Family, Known
+from jointfit.catalog.priors import prior
+from jointfit.catalog.zeros import NEGATIVE_BINOMIAL, POISSON, hurdle, zero_inflated
 
-Extra: TypeAlias = Sequence[Array]
-Known: TypeAlias = Mapping[str, Array]
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
-
-
-class Link(NamedTuple):
-    name: str
-    inverse: Callable[[Array], Array]
-    least_scale: float  # of a predictor, for default priors; 0 where the data decide alone
-
-
-IDENTITY = Link("", lambda eta: eta, 0.0)
-LOG = Link("log", lambda eta: namespace(eta).exp(eta), 1.0)
-LOGIT = Link("logit", expit, 2.0)
-
-
-class Auxiliary(NamedTuple):
-    """A family's own parameter. Without a prior, it is in the predictor's units."""
-
-    term: str
-    prior: Prior | None = None
-    start: float = 0.5
-    link: Link = LOG  # of its formula, if it has one
-
-    @property
-    def predictor(self) -> str:
-        return f"{self.link.name}_{self.term}"
-
-
-@dataclass(frozen=True)
-class Family:
-    log_density: Callable[[Array, Array, Extra, Known], Array]
-    draw: Callable[[np.random.Generator, Array, Extra, Known], Array]
-    link: Link = IDENTITY
-    # A rough, finite value of eta for each measurement.
-    rough: Callable[[Array, Known], Array] = lambda y, known: y
-    in_support: Callable[[Array, Known], Array] = lambda y, known: np.isfinite(y)
-    support: str = "finite numbers"
-    extras: tuple[Auxiliary, ...] = ()
-    known: tuple[str, ...] = ()
-    # The mean, where it is not the inverse link, and what the link is of instead.
-    own_mean: Callable[[Array, Extra], Array] | None = None
-    linked: str = "mean"
-    # The levels are ordered, and one cutpoint between each pair stands in for the intercept.
-    ordered: bool = False
-    discrete: bool = False
-    log_concave: bool = True  # in eta. Otherwise a subject's posterior may have several modes.
-
-    def mean(self, eta: Array, extra: Extra) -> Array:
-        return self.own_mean(eta, extra) if self.own_mean else self.link.inverse(eta)
-
-    def equation(self, name: str, response: str, eta: str) -> str:
-        if self.ordered:
-            return f"logit P({response} ≤ k) = cutpoint k − ({eta})"
-        linked = f"{self.link.name}({self.linked})" if self.link.name else self.linked
-        return f"{response} ~ {name}, with {linked} = {eta}"
 
 
 def _is_count(y: Array, known: Known) -> Array:
@@ -89,6 +31,18 @@ def _gaussian(y: Array, eta: Array, extra: Extra, known: Known) -> Array:
 def _draw_gaussian(rng: np.random.Generator, eta: Array, extra: Extra, known: Known) -> Array:
     y = rng.normal(eta, extra[0])
     return np.clip(y, known.get("lower", -np.inf), known.get("upper", np.inf))
+
+
+def _gaussian_with(sd: Callable[..., Array], text: str, *extras: Auxiliary) -> Family:
+    """Its SD depends on its mean."""
+    return Family(
+        lambda y, eta, extra, known: _gaussian(y, eta, [sd(eta, *extra)], known),
+        lambda rng, eta, extra, known: _draw_gaussian(rng, eta, [sd(eta, *extra)], known),
+        extras=extras,
+        known=("lower", "upper"),
+        remark=f" and SD = {text}",
+        log_concave=False,
+    )
 
 
 def _logs(known: Known) -> Known:
@@ -177,6 +131,7 @@ def _draw_ordinal(rng: np.random.Generator, eta: Array, cuts: Extra, known: Know
 
 
 _DISPERSION = prior("lognormal", 1.5, 2)
+_RELATIVE = Auxiliary("sigma", prior("half_normal", 1), 0.4, typical=(math.log(0.2), 0.5))
 _BINOMIAL = Family(
     _binomial,
     lambda rng, eta, extra, known: rng.binomial(known["trials"].astype(int), expit(eta)),
@@ -274,4 +229,23 @@ FAMILIES = {
         ordered=True,
         discrete=True,
     ),
+}
+FAMILIES |= {
+    "gaussian_proportional": _gaussian_with(
+        lambda eta, cv: cv * abs(eta), "sigma · |mean|", _RELATIVE
+    ),
+    "gaussian_combined": _gaussian_with(
+        lambda eta, sigma, cv: (sigma**2 + (cv * eta) ** 2) ** 0.5,
+        "√(sigma² + (cv · mean)²)",
+        Auxiliary("sigma"),
+        _RELATIVE._replace(term="cv"),
+    ),
+    "hurdle_lognormal": hurdle(FAMILIES["lognormal"]),
+    "hurdle_gamma": hurdle(FAMILIES["gamma"]),
+    "hurdle_poisson": hurdle(FAMILIES["poisson"], POISSON),
+    "hurdle_negative_binomial": replace(
+        hurdle(FAMILIES["negative_binomial"], NEGATIVE_BINOMIAL), log_concave=False
+    ),
+    "zero_inflated_poisson": zero_inflated(FAMILIES["poisson"]),
+    "zero_inflated_negative_binomial": zero_inflated(FAMILIES["negative_binomial"]),
 }

@@ -1,5 +1,6 @@
 """Every operator and function that an expression may use. Nothing else can be called."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import NamedTuple
@@ -61,6 +62,33 @@ FUNCTIONS: dict[str, Function] = {
 }
 
 BUILT_IN = OPERATORS | FUNCTIONS
+
+# The derivative in each of the arguments x and y. But for ifelse(), the rest are steps.
+PARTIALS = {
+    "+": ("1", "1"),
+    "-": ("1", "-1"),
+    "*": ("y", "x"),
+    "/": ("1 / y", "-x / y^2"),
+    "^": ("y * x^(y - 1)", "x^y * log(x)"),
+    "negative": ("-1",),
+    "I": ("1",),
+    "exp": ("exp(x)",),
+    "log": ("1 / x",),
+    "log2": (f"{1 / math.log(2)} / x",),
+    "log10": (f"{1 / math.log(10)} / x",),
+    "log1p": ("1 / (1 + x)",),
+    "expm1": ("exp(x)",),
+    "sqrt": ("0.5 / sqrt(x)",),
+    "tanh": ("1 - tanh(x)^2",),
+    "sin": ("cos(x)",),
+    "cos": ("-sin(x)",),
+    "abs": ("ifelse(x < 0, -1, 1)",),
+    "expit": ("expit(x) * expit(-x)",),
+    "logit": ("1 / (x * (1 - x))",),
+    "softplus": ("expit(x)",),
+    "maximum": ("x >= y", "x < y"),
+    "minimum": ("x < y", "x >= y"),
+}
 
 BASES = ("ns", "bs", "poly")
 FACTOR = "factor"

@@ -78,6 +78,13 @@ class Prior(NamedTuple):
     def __str__(self) -> str:
         return f"{self.name}({', '.join(f'{a:.4g}' for a in self.arguments)})"
 
+    def typical(self) -> tuple[float, float]:
+        """A centre and a scale."""
+        if not DISTRIBUTIONS[self.name].positive:
+            return self.arguments[-2], self.arguments[-1]
+        low, median, high = self.quantile(np.array([0.16, 0.5, 0.84]), True)
+        return float(median), float(high - low) / 2
+
     def quantile(self, probability: np.ndarray, positive: bool) -> np.ndarray:
         from scipy import stats
 

@@ -90,9 +90,7 @@ def read_covariates(
     time, covariates = table.values(spec.time), Covariates({}, {})
     columns = {spec.time: time}
     # The others, such as an offset, matter only to a subject who has a measurement.
-    between_visits = {
-        c for factor in spec.markers[name].trajectory_factors for c in columns_in(factor)
-    }
+    between_visits = {c for factor in spec.trajectory_factors(name) for c in columns_in(factor)}
     for column in (c for factor in spec.markers[name].visit_factors for c in columns_in(factor)):
         if column in columns:
             continue

@@ -60,7 +60,7 @@ class Wanted:
             roots.append(
                 (marker.response, Use.RANK if FAMILIES[marker.family].ordered else Use.NUMBER)
             )
-            roots += [(node, Use.NUMBER) for node in marker.offsets]
+            roots += [(node, Use.NUMBER) for node in (*marker.offsets, *marker.leaves)]
             roots += [(node, Use.TERM) for node in marker.term_factors]
         for event in spec.events.values():
             entry, exit_time, status, upper = event.surv

@@ -4,6 +4,7 @@ import base64
 import io
 from collections.abc import Iterator
 from importlib.resources import files
+from itertools import groupby
 from typing import Any
 
 import jinja2
@@ -11,31 +12,57 @@ import pandas as pd
 from matplotlib import pyplot as plt
 from matplotlib.figure import Figure
 
+from jointfit.catalog.curves import CURVES
 from jointfit.display.text import cell_text
 from jointfit.spec.predictor import MAIN
 from jointfit.structure.model import FrozenModel
-from jointfit.structure.predictors import LinearPredictor
-from jointfit.terms.coding import product_text
+from jointfit.structure.predictors import FrozenMarker, LinearPredictor
+from jointfit.terms.coding import Column
 
 
-def _varying(predictor: LinearPredictor) -> list[str]:
+def _varying(predictor: LinearPredictor, mark: str = "") -> list[str]:
     levels = ("b", predictor.random), ("u", predictor.varying[len(predictor.random) :])
     return [
-        f"{symbol}{k}" + f" · {column.name.partition(' | ')[0]}" * bool(column.pieces)
+        f"{symbol}{k}{mark}" + _times(predictor, column)
         for symbol, columns in levels
         for k, column in enumerate(columns)
     ]
 
 
+def _times(predictor: LinearPredictor, column: Column) -> str:
+    name = column.name.partition(" | ")[0]
+    return f" · {name[len(predictor.name) + 1 : -1] if predictor.name else name}" * bool(
+        column.pieces
+    )
+
+
+def _predictor(predictor: LinearPredictor) -> str:
+    """The symbols of a named one carry its name."""
+    mark = f"[{predictor.name}]" * bool(predictor.name)
+    terms = [f"β{k}{mark}{_times(predictor, c)}" for k, c in enumerate(predictor.fixed)]
+    left = predictor.name or f"{predictor.submodel}(t)"
+    return f"{left} = {' + '.join(terms + _varying(predictor, mark))}"
+
+
+def _curve(marker: FrozenMarker) -> list[str]:
+    if not (own := marker.spec.nonlinear):
+        return []
+    named = dict.fromkeys(node.value for node in own.written.walk() if node.calls(*CURVES))
+    return [f"{marker.name}(t) = {own.written.text}"] + [
+        f"{name}({', '.join(['t', *CURVES[name].roles])}) = {CURVES[name].equation}"
+        for name in named
+    ]
+
+
+def _correlations(frozen: FrozenModel) -> list[str]:
+    blocks = [list(own) for _, own in groupby(frozen.effects, lambda effect: effect.block)]
+    named = ("{" + ", ".join(f"{e.submodel}: {e.term}" for e in own) + "}" for own in blocks)
+    return [f"These sets are independent of each other: {'; '.join(named)}"] * (len(blocks) > 1)
+
+
 def equations(frozen: FrozenModel, is_delayed: bool) -> Iterator[tuple[str, list[str]]]:
     for marker in frozen.markers:
-        name, lines = marker.name, []
-        for key, predictor in marker.predictors.items():
-            terms = [
-                f"β{k} · {product_text(c.pieces) if key else c.name}" if c.pieces else f"β{k}"
-                for k, c in enumerate(predictor.fixed)
-            ]
-            lines.append(f"{key or name + '(t)'} = {' + '.join(terms + _varying(predictor))}")
+        name, lines = marker.name, [*_curve(marker), *map(_predictor, marker.predictors.values())]
         eta = " + ".join([f"{name}(t)", *(node.text for node in marker.spec.offsets)])
         lines.append(marker.family.equation(marker.spec.family, marker.spec.response.text, eta))
         yield (
@@ -43,7 +70,7 @@ def equations(frozen: FrozenModel, is_delayed: bool) -> Iterator[tuple[str, list
             lines + [f"{key}: {node.text}" for key, node in marker.spec.known.items()],
         )
     lines = ["b ~ Normal(0, D), for each subject"] * bool(frozen.effects)
-    lines += ["A hazard's b is independent of all the others."] * bool(frozen.spec.frail)
+    lines += _correlations(frozen)
     if frozen.spec.centre:
         lines.append(
             f"u ~ Normal(0, Σ), for each {frozen.spec.centre}, and independent between formulas"
@@ -60,6 +87,7 @@ def equations(frozen: FrozenModel, is_delayed: bool) -> Iterator[tuple[str, list
         terms += [*(node.text for node in event.smooths), *_varying(hazard.predictors[MAIN])]
         lines = [
             f"log h(t) = {' + '.join(['log h₀(t − s)' if event.resets else 'log h₀(t)', *terms])}",
+            *(_predictor(hazard.predictors[key]) for key in event.parameters),
             f"log h₀(t) = {hazard.baseline.equation}{strata}",
             f"Records: {event.formula.partition('~')[0].strip()}",
         ]

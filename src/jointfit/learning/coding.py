@@ -14,7 +14,6 @@ from jointfit.data.study import RESPONSE, Study
 from jointfit.errors import InputError, listing
 from jointfit.spec.expression import columns_in, is_text, reads_marker
 from jointfit.spec.model import ModelSpec
-from jointfit.spec.predictor import MAIN
 from jointfit.structure.constants import HazardConstants, MarkerConstants
 from jointfit.structure.predictors import stratum_labels
 from jointfit.terms.bases import MAX_BASIS, are_apart
@@ -110,7 +109,9 @@ def _hazard_coding(
 ) -> Coding:
     event, records, paths = spec.events[name], study.records, study.covariates.paths
     coding = Coding({}, spec.functions)
-    for factor in (f for f in event.predictors[MAIN].factors if not reads_marker(f)):
+    for factor in (
+        f for own in event.predictors.values() for f in own.factors if not reads_marker(f)
+    ):
         subject, t = np.arange(len(study)), records.upper
         if columns_in(factor) == [spec.time]:  # knots in time go where the events are
             ends = [origin + 1e-9 * (t.max() - origin), t.max()]

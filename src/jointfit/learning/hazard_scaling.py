@@ -26,6 +26,7 @@ from jointfit.terms.scaling import learn_scaling, override
 
 _SHARES = np.array([0.1, 0.3, 0.5, 0.7, 0.9, 1.0])[:, None]  # of each episode
 _MOST_POINTS = 100_000
+_BULK = (0.01, 0.99)
 
 
 def scale_effects(predictor: LinearPredictor, z: np.ndarray, where: str) -> dict[str, list[float]]:
@@ -45,8 +46,7 @@ def scale_hazards(draft: FrozenModel, study: Study, pilot: Pilot) -> Iterator[Ha
     q, n, known = draft.form.effects, len(study), len(pilot.effects.linear)
     mean, factor = np.zeros((q, n)), np.eye(q)[..., None].repeat(n, -1)
     mean[:known], factor[:known, :known] = pilot.effects.moments()
-    values = np.append(pilot.values, np.zeros(draft.form.size - len(pilot.values)))
-    features = Features(draft, study)
+    values, features = draft.typical_values(pilot.values), Features(draft, study)
     return (_scale_hazard(hazard, features, values, mean, factor) for hazard in draft.hazards)
 
 
@@ -83,6 +83,10 @@ def _scale_hazard(
                 "measurements: use a function that is defined everywhere, such as "
                 "log(softplus(x)), or model the marker on the log scale."
             )
+        if any(marker.curves for marker in form.markers) and np.ptp(
+            ends := np.quantile(found, _BULK)
+        ):
+            return np.clip(found, *ends)  # one explosive curve must not narrow a default prior
         return found
 
     shape, predictor, where = (
@@ -101,6 +105,11 @@ def _scale_hazard(
         strata = [Column(f"the stratum {suffix}", "", pieces) for suffix in hazard.strata[1:]]
         members = [np.broadcast_to(row, shape).ravel() for row in own.strata[name][1:]]
         learn_scaling(strata + hazard.columns, np.vstack([members, matrix]), True, where)
+    for key in hazard.spec.parameters:
+        columns = hazard.predictors[key].fixed
+        terms = features.lines[name].values([column.pieces for column in columns], subject, t)
+        flat = np.array([np.broadcast_to(term, t.shape).ravel() for term in terms])
+        scaling |= learn_scaling(columns, flat, True, where)
     override(scaling, hazard.spec.scaling, name)
     smooths = {}
     for node in hazard.spec.smooths:

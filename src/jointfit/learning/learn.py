@@ -14,6 +14,7 @@ from jointfit.data.profile import profile_of
 from jointfit.data.study import Study
 from jointfit.errors import InputError
 from jointfit.learning.coding import hazard_constants, marker_constants, response_levels
+from jointfit.learning.curves import Pooled, from_roles, require_priors
 from jointfit.learning.hazard_scaling import scale_effects, scale_hazards
 from jointfit.learning.pilot import Pilot, fit_pilot
 from jointfit.spec.expression import columns_in, is_learned
@@ -31,18 +32,22 @@ def learn(
     spec: ModelSpec, study: Study, constants: Mapping[str, Any] | None = None
 ) -> tuple[FrozenModel, Pilot]:
     """`constants`, if given, are another fit's, and are used in place of the data's own."""
+    require_priors(spec)
     if constants is not None:
         frozen = with_constants(spec, study, constants)
         return frozen, pilot_for(frozen, study)
     draft = _draft(spec, study, {name: response_levels(spec, name, study) for name in spec.markers})
-    if len(some := _some(study)) < len(study):
+    if len(some := _some(spec, study)) < len(study):
         with suppress(InputError):  # a rare level may look constant among these
             return _scaled(draft, some)
     return _scaled(draft, study)
 
 
-def _some(study: Study) -> Study:
-    visits = sum(len(marker.visits.time) for marker in study.markers.values())
+def _some(spec: ModelSpec, study: Study) -> Study:
+    visits = sum(  # each costs about the square of its predictors
+        len(marker.visits.time) * len(spec.markers[name].predictors) ** 2
+        for name, marker in study.markers.items()
+    )
     count = min(_ENOUGH_SUBJECTS, max(100, len(study) * _ENOUGH_VISITS // max(visits, 1)))
     if count >= len(study):
         return study
@@ -50,11 +55,12 @@ def _some(study: Study) -> Study:
 
 
 def pilot_for(frozen: FrozenModel, study: Study) -> Pilot:
-    return fit_pilot(frozen, _some(study))
+    return fit_pilot(frozen, _some(frozen.spec, study))
 
 
 def _scaled(draft: FrozenModel, study: Study) -> tuple[FrozenModel, Pilot]:
     draft = draft.with_constants(markers={m.name: _scale_marker(m, study) for m in draft.markers})
+    draft = draft.with_constants(markers={m.name: _located(draft, m, study) for m in draft.markers})
     pilot = fit_pilot(draft, study)
     events = dict(zip(draft.spec.events, scale_hazards(draft, study, pilot), strict=True))
     frozen = FrozenModel(draft.spec, replace(draft.constants, events=events))
@@ -114,7 +120,7 @@ def unscaled(spec: ModelSpec, study: Study, levels: Mapping[str, list[str]]) -> 
 
 def _description(spec: ModelSpec) -> str:
     """Everything in a model that its constants depend on."""
-    markers = [
+    markers: list[list[Any]] = [
         [name, m.formula, m.family, m.sigma, dict(m.scaling)] for name, m in spec.markers.items()
     ]
     events: list[list[Any]] = [
@@ -122,6 +128,9 @@ def _description(spec: ModelSpec) -> str:
     ]
     for row, e in zip(events, spec.events.values(), strict=True):
         row += [e.transition, e.recurrent, e.clock] * spec.has_history
+        row += [dict(e.parameters)] * bool(e.parameters)
+    for row, m in zip(markers, spec.markers.values(), strict=True):
+        row += [dict(m.parameters), m.zero] * bool(m.parameters or m.zero)
     return json.dumps([markers, events, spec.origin], default=float)
 
 
@@ -171,5 +180,17 @@ def _scale_marker(marker: FrozenMarker, study: Study) -> MarkerConstants:
     override(scaling, marker.spec.scaling, marker.name)
     response = scaling.pop("(response)")[:2]
     return replace(
-        marker.constants, scaling=scaling, random_scaling=random_scaling, response=response
+        marker.constants,
+        scaling=scaling,
+        random_scaling=random_scaling,
+        response=response,
+        typical=from_roles(marker, visits, rough),
     )
+
+
+def _located(draft: FrozenModel, marker: FrozenMarker, study: Study) -> MarkerConstants:
+    """With the centres and scales that no named curve gives."""
+    known = marker.constants.typical
+    if len(known) == len(marker.spec.parameters):
+        return marker.constants
+    return replace(marker.constants, typical=Pooled(draft, marker, study).typical() | known)

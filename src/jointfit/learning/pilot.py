@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jointfit.arrays.visits import by_subject
+from jointfit.arrays.visits import by_subject, one_by_one
 from jointfit.data.study import Study
 from jointfit.latent.normal import (
     Normal,
@@ -19,6 +19,7 @@ from jointfit.latent.normal import (
     towards,
     transposed,
 )
+from jointfit.learning.curves import Pooled
 from jointfit.likelihood.trajectory import family_parameters
 from jointfit.likelihood.triangles import inverse_cholesky
 from jointfit.spec.predictor import MAIN
@@ -53,6 +54,7 @@ class _MarkerFit:
             frozen.form.marker(marker.name),
             visits.subject,
         )
+        self.whole = frozen.form
         self.observed, self.count = marker.observed(visits, study.ids), len(study)
         self.x = [p.matrix(p.fixed, visits, study.ids) for p in own]
         self.z = [p.matrix(p.random, visits, study.ids) for p in own]
@@ -64,9 +66,20 @@ class _MarkerFit:
         ]
         self.extras = [k for k in self.form.extras if isinstance(k, int)]
         self.centres, self.sizes = np.array([marker.typical(name) for name in marker.predictors]).T
+        self.leaves = (
+            {
+                name: own[0]
+                for name, own in one_by_one(marker, visits, study.ids).parts.items()
+                if name not in marker.predictors
+            }
+            if marker.curves
+            else {}
+        )
+        if marker.curves:
+            self.centres[: len(marker.spec.parameters)] = Pooled(frozen, marker, study).start()
 
     def start(self, values: np.ndarray) -> None:
-        family, size = self.marker.family, self.sizes[0]
+        family, size = self.marker.family, self.marker.constants.response[1]
         if family.ordered:
             below = np.cumsum(
                 np.bincount(self.observed.y.astype(int), minlength=len(self.extras) + 2)[1:] + 0.5
@@ -95,9 +108,8 @@ class _MarkerFit:
         return eta, own + np.diag(1e-3 * self.sizes)[..., None] ** 2
 
     def log_density(self, values: np.ndarray, eta: np.ndarray) -> np.ndarray:
-        m, extras = family_parameters(
-            self.form, values, dict(zip(self.marker.predictors, eta, strict=True))
-        )
+        variables = self.leaves | dict(zip(self.marker.predictors, eta, strict=True))
+        m, extras = family_parameters(self.whole, self.form, values, variables)
         y, offset, known = self.observed
         return np.asarray(self.marker.family.log_density(y, m + offset, extras, known))
 
@@ -144,9 +156,10 @@ class _MarkerFit:
     def rough_derivatives(self, values: np.ndarray) -> tuple[np.ndarray, ...]:
         """As if each predictor had been measured, roughly, at each visit."""
         aim = self.centres[:, None] + np.zeros(len(self.subject))
+        sds = self.sizes / 2 * (len(self.subject) / self.count) ** 0.5  # of a mere guess
         if MAIN in self.marker.predictors:
-            aim[0] = self.marker.rough(self.observed)
-        weight = np.diag(4 / self.sizes**2)[..., None] + np.zeros(len(self.subject))
+            aim[0], sds[0] = self.marker.rough(self.observed), self.sizes[0] / 2
+        weight = np.diag(sds**-2)[..., None] + np.zeros(len(self.subject))
         eta = self.fixed_part(values)
         return eta, times(weight, aim - eta), weight
 
@@ -175,18 +188,22 @@ class _MarkerFit:
                 total.xx[np.ix_(fixed, self.fixed[k])] += (self.x[j] * weight[j, k]) @ self.x[k].T
 
 
-def _ridge(fits: list[_MarkerFit], size: int) -> np.ndarray:
-    """It keeps a separated binary marker finite."""
-    ridge = np.zeros((size, size))
+def _ridge(fits: list[_MarkerFit], size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Its precision and centre. It keeps finite a separated binary marker, and a parameter that
+    the data bound on one side only."""
+    ridge, anchor = np.zeros((size, size)), np.zeros(size)
     for fit in fits:
         ridge[fit.extras, fit.extras] = 1
-        for predictor, own, scale in zip(
-            fit.marker.predictors.values(), fit.fixed, fit.sizes, strict=True
+        for predictor, own, centre, scale in zip(
+            fit.marker.predictors.values(), fit.fixed, fit.centres, fit.sizes, strict=True
         ):
             standard = np.linalg.inv(to_users_units(predictor.fixed, fit.marker.constants.scaling))
-            standard = standard[[bool(column.pieces) for column in predictor.fixed]] / (10 * scale)
+            if predictor.name == MAIN:
+                standard = standard[[bool(c.pieces) for c in predictor.fixed]] / (10 * scale)
+            else:
+                standard, anchor[own[0]] = standard / (2 * scale), centre
             ridge[np.ix_(own, own)] = standard.T @ standard
-    return ridge
+    return ridge, anchor
 
 
 def fit_pilot(frozen: FrozenModel, study: Study) -> Pilot:
@@ -194,18 +211,23 @@ def fit_pilot(frozen: FrozenModel, study: Study) -> Pilot:
     p = sum(len(fit.extras) + sum(map(len, fit.fixed)) for fit in fits)
     n, q = len(study), sum(effect.submodel in frozen.spec.markers for effect in frozen.effects)
     block, basis = [effect.block for effect in frozen.effects[:q]], frozen.effect_basis[:q, :q]
-    values, ridge, site = np.zeros(p), _ridge(fits, p), Normal.flat(q, n)
+    values, (ridge, anchor), site = np.zeros(p), _ridge(fits, p), Normal.flat(q, n)
     covariance = guess = basis @ basis.T / 4
     prior = Normal(np.linalg.inv(covariance)[..., None], np.zeros((q, 1)))
     # With plain Gaussian markers every step is exact, and needs no limit.
     cautious = not all(marker.conjugate for marker in frozen.markers)
+    # Effects with no rough measurement of their own first have to spread out.
+    waiting = 4 * any(effect.predictor != MAIN for effect in frozen.effects[:q])
+    positive = np.flatnonzero(
+        [own.kind == "unknown" and own.positive for own in frozen.parameters[:p]]
+    )
     for fit in fits:
         fit.start(values)
     for iteration in range(_ITERATIONS * bool(fits)):
         local = _Quadratic(Normal.flat(q, n), np.zeros((q, p, n)), ridge.copy(), np.zeros(p))
         mean, factor = prior.plus(site).moments()
         own = times(factor, transposed(factor))
-        if iteration:
+        if iteration > waiting:
             covariance = (
                 (mean @ mean.T + own.sum(-1) + 0.1 * guess)
                 / (n + 0.1)
@@ -221,13 +243,14 @@ def fit_pilot(frozen: FrozenModel, study: Study) -> Pilot:
         # The effects are eliminated, so that the fixed ones move as far as they should.
         mean, factor = prior.plus(local.site).moments()
         whitened = times(transposed(factor), local.zx).swapaxes(0, 1).reshape(p, q * n)
-        grad = local.grad - np.einsum("jpn,jn->p", local.zx, mean) - ridge @ values
+        grad = local.grad - np.einsum("jpn,jn->p", local.zx, mean) - ridge @ (values - anchor)
         step = np.linalg.solve(local.xx - whitened @ whitened.T, grad)
         for fit in fits:
             step[fit.extras] = 0
             if iteration and cautious:
                 largest = np.sqrt((fit.fixed_part(step) ** 2).mean(1)) / fit.sizes
                 step[np.concatenate(fit.fixed)] *= 0.7 / max(1, 2 * largest.max())
+        step[positive] = np.maximum(step[positive], -values[positive] / 2)
         values += step
         moved = Normal(0 * site.precision, np.einsum("jpn,p->jn", local.zx, step))
         aim = local.site.plus(moved, -1)

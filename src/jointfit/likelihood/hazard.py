@@ -37,7 +37,7 @@ def reader(
     def reading(association: Association) -> Array:
         if association in given:
             return given[association]
-        return trajectory(form, subjects, association, at.readings[association])
+        return trajectory(form, subjects, association, at.readings[association], live)
 
     def known(node: Node) -> Array:
         # Masking on both sides of an expression keeps padding from putting NaN in a gradient.

@@ -11,19 +11,21 @@ from jointfit.structure.form import Form, MarkerForm, cut
 
 
 def at_visits(
-    marker: MarkerForm, subjects: Subjects, visits: Visits
+    form: Form, marker: MarkerForm, subjects: Subjects, visits: Visits
 ) -> tuple[Array, Sequence[Array]]:
     """The family's linear predictor and its own parameters."""
     predictors = linear(subjects.in_rows(visits.owner), marker.name, visits.parts)
-    m, extras = family_parameters(marker, subjects.values, predictors)
+    m, extras = family_parameters(form, marker, subjects.values, predictors, visits.live)
     return m + visits.observed.offset, extras
 
 
-def marker_log_likelihood(marker: MarkerForm, subjects: Subjects, visits: Visits) -> Array:
+def marker_log_likelihood(
+    form: Form, marker: MarkerForm, subjects: Subjects, visits: Visits
+) -> Array:
     """Each subject's, from their visits."""
-    xp, (eta, extras) = namespace(subjects.values), at_visits(marker, subjects, visits)
+    xp, (eta, extras) = namespace(subjects.values), at_visits(form, marker, subjects, visits)
     y, _, known = visits.observed
-    density = FAMILIES[marker.family].log_density(y, xp.where(visits.live, eta, 0.0), extras, known)
+    density = FAMILIES[marker.family].log_density(y, xp.where(visits.live, eta, 1.0), extras, known)
     return per_subject(
         stored(xp.where(visits.live, density, 0.0)), visits.owner, subjects.effects.shape[-1]
     )

@@ -78,5 +78,5 @@ def other_part(form: Form, subjects: Subjects, block: Block) -> Array:
     """Each subject's log-likelihood of their events and of the markers that are not conjugate."""
     found = event_log_likelihood(form, subjects, block.risks)
     for name, own in block.visits.items():
-        found = found + marker_log_likelihood(form.marker(name), subjects, own)
+        found = found + marker_log_likelihood(form, form.marker(name), subjects, own)
     return found

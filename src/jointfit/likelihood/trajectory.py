@@ -4,19 +4,23 @@ These functions take NumPy or JAX arrays.
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jointfit.arrays.blocks import per_row
-from jointfit.arrays.features import Parts, SubjectFeatures
-from jointfit.catalog.associations import FUNCTIONALS, RANDOM
-from jointfit.catalog.backend import Array, stored, total, weighted_rows
+from jointfit.arrays.features import WEIGHTS, Parts, SubjectFeatures
+from jointfit.catalog.associations import FUNCTIONALS, PARAMETER, RANDOM
+from jointfit.catalog.backend import Array, float64, namespace, stored, total, weighted_rows
 from jointfit.catalog.families import FAMILIES
 from jointfit.likelihood import centres
-from jointfit.spec.expression import Association
+from jointfit.spec.calculus import with_partials
+from jointfit.spec.expression import Association, evaluate
+from jointfit.spec.nonlinear import LEAF, RATE
 from jointfit.spec.predictor import MAIN
+from jointfit.spec.syntax import Node
 from jointfit.structure.form import Form, Key, MarkerForm, PredictorForm, cut
 
 
@@ -73,32 +77,61 @@ def subjects_given(form: Form, values: Array, b: Array, features: SubjectFeature
 
 
 def linear(subjects: Subjects, submodel: str, parts: Parts) -> dict[str, Array]:
-    """The values of some of a submodel's predictors."""
+    """The values of some of a submodel's predictors. Leaves are passed on."""
+
+    def summed(name: str, own: tuple[Array, ...]) -> Array:
+        coefficients = subjects.coefficients[submodel, name.rstrip(RATE)]
+        return sum(part * c for part, c in zip(own, coefficients, strict=True))
+
     return {
-        name: sum(
-            part * c for part, c in zip(own, subjects.coefficients[submodel, name], strict=True)
-        )
-        for name, own in parts.items()
+        name: own[0] if name.startswith(LEAF) else summed(name, own) for name, own in parts.items()
     }
 
 
+def _nonlinear(form: Form, curve: Node, variables: dict[str, Array], live: Array) -> Array:
+    xp, functions = namespace(*variables.values()), with_partials(dict(form.functions), curve)
+    if live is not True:  # in padding, an overflow would put NaN in the gradient
+        variables = {
+            name: own if name.startswith(LEAF) else xp.where(live, own, 1.0)
+            for name, own in variables.items()
+        }
+    with np.errstate(all="ignore"), float64() if functions else nullcontext():
+        m = evaluate(curve, lambda n: variables[n.value] if n.kind == "name" else None, functions)
+        return xp.where(live, xp.asarray(m), 1.0)
+
+
 def family_parameters(
-    marker: MarkerForm, values: Array, predictors: dict[str, Array]
+    form: Form,
+    marker: MarkerForm,
+    values: Array,
+    variables: dict[str, Array],
+    live: Array = True,
+    order: int = 0,
 ) -> tuple[Array, Sequence[Array]]:
-    """m(t), and those of the family's own parameters that these predictors give."""
+    """m(t), and those of the family's own parameters that these predictors give. A nonlinear m(t)
+    may be differentiated to some `order`, and has meaning only where `live`."""
     links = {extra.predictor: extra.link for extra in FAMILIES[marker.family].extras}
     extras = [
-        values[k] if isinstance(k, int) else links[k].inverse(predictors.get(k, 0.0))
+        values[k] if isinstance(k, int) else links[k].inverse(variables.get(k, 0.0))
         for k in marker.extras
     ]
-    return predictors[MAIN], extras
+    if marker.curves:
+        return _nonlinear(form, marker.curves[order], variables, live), extras
+    return variables[MAIN], extras
 
 
-def trajectory(form: Form, subjects: Subjects, association: Association, parts: Parts) -> Array:
+def trajectory(
+    form: Form, subjects: Subjects, association: Association, parts: Parts, live: Array = True
+) -> Array:
     """m(t), its derivative, its integral or its mean: whichever the `parts` were made for."""
     if association.kind == RANDOM:
         return subjects.effects[dict(form.shared_effects)[association]][None]
-    marker = form.marker(association.marker)
-    m, extras = family_parameters(marker, subjects.values, linear(subjects, marker.name, parts))
-    on_response_scale = FUNCTIONALS[association.kind].on_response_scale
-    return FAMILIES[marker.family].mean(m, extras) if on_response_scale else m
+    variables = linear(subjects, association.marker, parts)
+    if association.kind == PARAMETER:
+        return variables[association.effect]
+    marker, functional = form.marker(association.marker), FUNCTIONALS[association.kind]
+    order = max(functional.derivative, 0)
+    m, extras = family_parameters(form, marker, subjects.values, variables, live, order)
+    if WEIGHTS in variables:
+        return (variables[WEIGHTS] * m).sum(0)
+    return FAMILIES[marker.family].mean(m, extras) if functional.on_response_scale else m

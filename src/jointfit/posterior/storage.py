@@ -28,7 +28,7 @@ from jointfit.spec.model import ModelSpec
 from jointfit.structure.constants import Constants
 from jointfit.structure.model import FrozenModel
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _DRAW = ("chain", "draw")
 
 

@@ -1,6 +1,6 @@
 """The hazard ratio against a marker's value, through all the terms that read it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import pandas as pd
 
 from jointfit.arrays.compiling import compiled
 from jointfit.arrays.features import Features, SubjectFeatures, TimeFeatures
+from jointfit.catalog.associations import PARAMETER
 from jointfit.catalog.backend import Array
 from jointfit.data.episodes import observed_episodes
 from jointfit.errors import InputError, listing, require_choice, unknown
@@ -29,15 +30,21 @@ from jointfit.spec.keywords import is_number
 from jointfit.spec.submodel import same_term
 from jointfit.spec.syntax import Node
 from jointfit.structure.form import Form
+from jointfit.structure.model import FrozenModel
 
 SUPPORT = (0.025, 0.975)
 
 
 def readings_of(posterior: Posterior, k: int) -> list[Node]:
-    factors = posterior.frozen.hazards[k].spec.factors
-    return list(
-        {Association.of(node): node for f in factors for node in associations_in(f)}.values()
-    )
+    return list(_readings(posterior.frozen, posterior.frozen.hazards[k].spec.factors).values())
+
+
+def _readings(frozen: FrozenModel, factors: Sequence[Node]) -> dict[Association, Node]:
+    """Without the hazards' own unknowns, which differ from draw to draw but not by subject."""
+    found = {Association.of(node): node for f in factors for node in associations_in(f)}
+    return {
+        a: n for a, n in found.items() if a.kind != PARAMETER or a.marker in frozen.spec.markers
+    }
 
 
 def readings_over_follow_up(
@@ -161,12 +168,11 @@ def _log_hazards(
         if any(own in map(Association.of, associations_in(f)) for f in term)
         for f in term
     ]
-    others = {
-        n.text: Association.of(n)
-        for f in factors
-        for n in associations_in(f)
-        if Association.of(n) != own
-    }
+    readings = _readings(frozen, factors)
+    others = {node.text: reading for reading, node in readings.items() if reading != own}
+    every = (Association.of(node) for f in factors for node in associations_in(f))
+    for unknown_one in [reading for reading in every if reading not in readings]:
+        factors += frozen.spec.events[unknown_one.marker].predictors[unknown_one.effect].factors
     given: dict[str, Any] = {}
     names = [*others, *(name for factor in factors for name in columns_in(factor))]
     for key, value in at.items():
@@ -183,12 +189,12 @@ def _log_hazards(
     held = held | {reading: given.pop(text) for text, reading in others.items()}
     t, subject = np.full((1, 1), float(given.pop(frozen.spec.time, frozen.end))), np.arange(1)
     features = Features(frozen, with_values(frozen, posterior.study.of(subject), given))
-    readings = {reading: value + 0 * x[:, None] for reading, value in held.items()} | {
+    forced = {reading: value + 0 * x[:, None] for reading, value in held.items()} | {
         own: x[:, None]
     }
     at_time = features.at(subject, t, [hazard.name])
     return np.asarray(
-        _at_readings(frozen.form, posterior.pooled, features.of(subject), at_time, readings)
+        _at_readings(frozen.form, posterior.pooled, features.of(subject), at_time, forced)
     )
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from jointfit.catalog.families import LOG
+from jointfit.catalog.family import LOG
 from jointfit.data.study import NO_EVENT, Study, just_after
 from jointfit.likelihood.batch import Batch
 from jointfit.posterior.intervals import interval

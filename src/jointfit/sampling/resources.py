@@ -60,7 +60,8 @@ def require_memory(layout: Layout, rule: Rule, settings: Settings, whole_draws: 
     form, some = frozen.form, Layout.of(frozen, layout.study.of(np.arange(n)[:: -(-n // 256)]))
     events = sum(x.nbytes for x in jax.tree.leaves(at_risk(some, rule))) * n / len(some.study)
     visits = sum(
-        len(layout.study.markers[p.submodel].visits.time) * (len(p.parts) + 3)
+        len(layout.study.markers[p.submodel].visits.time)
+        * (len(p.parts) + len(marker.spec.leaves) + 3)
         for marker in frozen.markers
         for p in marker.predictors.values()
     )

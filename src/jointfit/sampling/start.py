@@ -19,10 +19,10 @@ _DISPERSION = 2.0  # of the starting points, in posterior SDs
 def rough_values(frozen: FrozenModel, study: Study, pilot: Pilot) -> np.ndarray:
     """The pilot's markers, with constant hazards that ignore them."""
     form = frozen.form
-    values = np.array(
-        [0.3 if p.kind == "shrinkage" else float(p.positive) for p in frozen.parameters]
-    )
-    values[: len(pilot.values)] = pilot.values
+    values = frozen.typical_values(pilot.values)
+    for k, p in enumerate(frozen.parameters[len(pilot.values) :], len(pilot.values)):
+        if p.positive and p.kind != "unknown":
+            values[k] = 0.3 if p.kind == "shrinkage" else 1.0
     for hazard, own in zip(form.hazards, frozen.hazards, strict=True):
         _, start, stop = observed_episodes(frozen.spec, study, own.name)[0]
         rate = sum(own.constants.events) / (stop - start).sum()

@@ -42,8 +42,9 @@ def build_target(layout: Layout, rule: Rule, values: np.ndarray) -> Target:
     # In a cohort, a subject follows only those parameters that move them most.
     curved = layout.frozen.has_curved_hazard
     markers = [marker for marker in form.markers if curved or not marker.conjugate]
-    loose = [k for marker in markers for k in form.predictor(marker.name).fixed]
+    loose = [k for marker in markers for k in form.fixed_of(marker.name)]
     loose += [k for k, p in enumerate(layout.frozen.parameters) if p.kind == "association"]
+    loose += [k for p in form.predictors if p.key[1] for k in p.fixed if k not in loose]
     for hazard in (hazard for hazard in form.hazards if hazard.name in layout.frozen.spec.frail):
         loose += [k for k in (*form.predictor(hazard.name).fixed, *hazard.levels) if k not in loose]
     crossed = np.array(loose if layout.is_large else range(form.scalars), int)

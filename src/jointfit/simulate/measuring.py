@@ -34,7 +34,7 @@ class Measuring:
         self, marker: FrozenMarker, visits: Visits, values: np.ndarray, b: np.ndarray
     ) -> tuple[np.ndarray, Sequence[np.ndarray]]:
         subjects = subjects_given(self.form, values, b, self.features)
-        return at_visits(self.form.marker(marker.name), subjects, visits)
+        return at_visits(self.form, self.form.marker(marker.name), subjects, visits)
 
     def draw(
         self,

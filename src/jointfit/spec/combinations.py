@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from jointfit.catalog.associations import RANDOM
-from jointfit.errors import InputError, listing, unknown
+from jointfit.catalog.associations import PARAMETER, RANDOM
+from jointfit.errors import InputError, listing, require_choice, unknown
 from jointfit.spec.expression import (
     Association,
     associations_in,
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def check_combinations(spec: "ModelSpec") -> None:
-    for check in (_groups, _records, _states, _counts, _steps):
+    for check in (_groups, _parameters, _records, _states, _counts, _steps):
         check(spec)
 
 
@@ -32,7 +32,8 @@ def _groups(spec: "ModelSpec") -> None:
         for bar in (bar for bar in event.random if not spec.of_centres(bar.group)):
             if any(reads_marker(factor) for term in bar.terms for factor in term):
                 raise InputError("An association that differs by subject is not supported.")
-        for node in (node for factor in event.factors for node in associations_in(factor)):
+        nodes = (node for factor in event.factors for node in associations_in(factor))
+        for node in (node for node in nodes if not node.calls(PARAMETER)):
             owner = Association.of(node).marker
             if owner == name:
                 raise InputError(f"'{name}' has its own frailty already: remove {node.text}.")
@@ -41,6 +42,20 @@ def _groups(spec: "ModelSpec") -> None:
                     f"In '{node.text}', '{owner}' is an event. Its frailty is random({owner}, "
                     f"'Intercept'), and its count so far is previous({owner})."
                 )
+
+
+def _parameters(spec: "ModelSpec") -> None:
+    for name, part in spec.submodels.items():
+        if spec.time in part.parameters:
+            raise InputError(f"'{spec.time}' is the time, so it cannot name a parameter.")
+        named = list(filter(None, part.predictors))
+        for reading in (a for a in spec.readings_of(name) if a.kind == PARAMETER):
+            if not named:
+                raise InputError(
+                    f"parameter({name}, '{reading.effect}') reads a formula that '{name}' lacks. "
+                    'Give it one, as in sigma = "~ (1 | id)".'
+                )
+            require_choice(f"parameter of '{name}'", reading.effect, named)
 
 
 def _records(spec: "ModelSpec") -> None:

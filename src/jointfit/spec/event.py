@@ -1,15 +1,24 @@
 """A hazard, and the `Surv(...)` record that it explains."""
 
 from collections.abc import Collection, Mapping, Sequence
+from copy import copy
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
+from jointfit.catalog.associations import PARAMETER
 from jointfit.catalog.baselines import BASELINES
 from jointfit.catalog.functions import FACTOR, SMOOTH
 from jointfit.errors import InputError, require_choice
-from jointfit.spec.expression import check_expression, columns_in, label, reads_marker
+from jointfit.spec.expression import (
+    Association,
+    associations_in,
+    check_expression,
+    columns_in,
+    label,
+    reads_marker,
+)
 from jointfit.spec.formula import Bar, Formula, Term, parse_formula
 from jointfit.spec.keywords import checked_keywords, choose, is_number
 from jointfit.spec.predictor import MAIN, PredictorSpec
@@ -53,6 +62,8 @@ class Event:
         recurrent: Whether the subject stays at risk after the event.
         clock: `study`, or `reset` for a baseline in the time since entering the state, or since
             being at risk again after the last recurrence.
+        parameters: A formula for each unknown inside an association, such as `{"knee": "~ 1"}`.
+            Its intercept needs a prior.
         knots: The baseline's interior knots, or how many to place.
         priors: Priors by term, in the user's units, such as `{"age": "normal(0, 0.1)"}`.
         scaling: The centre and scale by term, from which default priors are made.
@@ -65,6 +76,7 @@ class Event:
     transition: Sequence[str] | None = None
     recurrent: bool = False
     clock: str = "study"
+    parameters: Mapping[str, str] = field(default_factory=dict)
     knots: int | Sequence[float] | None = None
     priors: Mapping[str, str] = field(default_factory=dict)
     scaling: Mapping[str, Sequence[float]] = field(default_factory=dict)
@@ -75,6 +87,7 @@ class Event:
         choose(self, "clock", ("study", "reset"))
         check_by_term(self)
         self._check_history()
+        self._check_parameters()
         for factor in (f for f in self.factors if f.calls("frailty") and f.args):
             raise InputError(f"For {factor.text}, write (1 | {factor.args[0].text}).")
         if () not in self._parsed.terms:
@@ -107,6 +120,25 @@ class Event:
                 "clock: write Surv(start, stop, status)."
             )
 
+    def _check_parameters(self) -> None:
+        used = {Association.of(node).effect for node in associations_in(self.right)}
+        for name in self.parameters:
+            if name not in used:
+                raise InputError(f"The parameter '{name}' is not used in \"{self.formula}\".")
+            if self.predictors[name].random:
+                raise InputError(
+                    f"Random effects in a hazard's parameter, '{name}', are not supported."
+                )
+
+    def named(self, name: str) -> "Event":
+        """Its parameters are read as parameter(name, 'knee'), so another hazard's are apart."""
+        if not self.parameters:
+            return self
+        other = copy(self)
+        vars(other).update(_parsed=self._parse(name))
+        vars(other).pop("factors", None)
+        return other
+
     @property
     def resets(self) -> bool:
         return self.clock == "reset"
@@ -128,7 +160,14 @@ class Event:
 
     @cached_property
     def _parsed(self) -> Formula:
-        return parse_formula(self.formula)
+        return self._parse("")
+
+    def _parse(self, owner: str) -> Formula:
+        readings = {
+            name: Node("call", PARAMETER, (Node("name", owner), Node("text", name)), text=name)
+            for name in self.parameters
+        }
+        return parse_formula(self.formula, readings)
 
     @cached_property
     def surv(self) -> Surv:
@@ -186,7 +225,8 @@ class Event:
 
     @property
     def predictors(self) -> dict[str, PredictorSpec]:
-        return {MAIN: PredictorSpec(self.terms, self.random)}
+        unknowns = {name: PredictorSpec.of(name, text) for name, text in self.parameters.items()}
+        return {MAIN: PredictorSpec(self.terms, self.random, self.right)} | unknowns
 
     @property
     def clusters(self) -> list[str]:
@@ -199,7 +239,7 @@ class Event:
 
     @cached_property
     def factors(self) -> list[Node]:
-        in_terms = self.predictors[MAIN].factors
+        in_terms = [factor for own in self.predictors.values() for factor in own.factors]
         return list(dict.fromkeys([*in_terms, *self._whole("strata"), *self.smooths]))
 
     def check_expressions(self, functions: Collection[str], markers: Collection[str]) -> None:
@@ -218,6 +258,8 @@ class Event:
                     "high). For a curve in a covariate, use ns()."
                 )
             check_expression(node.args[0], functions, markers)
+        for name in self.parameters:
+            check_factors(self.predictors[name].factors, functions)
         for factor in self.predictors[MAIN].factors:
             if factor.calls(SMOOTH, "strata", "offset"):
                 what = (

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import pandas as pd
 
-from jointfit.catalog.associations import ASSOCIATIONS, FUNCTIONALS, RANDOM
+from jointfit.catalog.associations import ASSOCIATIONS, FUNCTIONALS, PARAMETER, RANDOM
 from jointfit.catalog.backend import Array, float64
 from jointfit.catalog.functions import (
     BASES,
@@ -48,26 +48,32 @@ class Association(NamedTuple):
     marker: str
     lag: float = 0.0
     window: float = np.inf
-    effect: str = ""
+    effect: str = ""  # the name of a random effect, or of a predictor
+    half_life: float = np.inf
 
     @classmethod
     def of(cls, node: Node) -> "Association":
-        wanted = 2 if node.calls(RANDOM) else 1
+        wanted = 2 if node.calls(RANDOM, PARAMETER) else 1
         if len(node.args) != wanted or node.args[0].kind not in ("name", "text"):
-            example = "random(marker, 'Intercept')" if wanted == 2 else f"{node.value}(marker)"
+            second = {RANDOM: ", 'Intercept'", PARAMETER: ", 'log_sigma'"}.get(node.value, "")
+            example = f"{node.value}(marker{second})"
             raise InputError(f"Write '{node.text}' as {example}, with a marker's name.")
         allowed = () if node.calls(RANDOM) else FUNCTIONALS[node.value].options
         for key, _ in node.keywords:
             require_choice(f"option of {node.value}()", key, allowed)
         options = {key: number(value) for key, value in node.keywords}
         lag, window = options.get("lag", 0.0), options.get("window", np.inf)
-        if lag < 0 or window <= 0:
+        half_life = options.get("half_life", np.inf)
+        if lag < 0 or min(window, half_life) <= 0:
             raise InputError(
-                f"In '{node.text}', a lag cannot be negative and a window must be positive."
+                f"In '{node.text}', a lag cannot be negative, and a window or a half-life must be "
+                "positive."
             )
         effect = node.args[-1]
         name = effect.value if effect.kind == "text" else effect.text
-        return cls(node.value, node.args[0].value, lag, window, name if wanted == 2 else "")
+        return cls(
+            node.value, node.args[0].value, lag, window, name if wanted == 2 else "", half_life
+        )
 
 
 def reads_marker(node: Node) -> bool:

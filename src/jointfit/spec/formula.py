@@ -1,10 +1,11 @@
 """The algebra of model terms: `a*b`, `a:b`, `- 1`, and lme4's `(time | id)`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from jointfit.errors import InputError
-from jointfit.spec.syntax import Node, number, parse
+from jointfit.spec.syntax import Node, number, parse, substituted
 
 MAX_TERMS = 300
 PREVIOUS = "previous"
@@ -46,17 +47,21 @@ def count_column(event: str) -> str:
     return f"{PREVIOUS}({event})"
 
 
-def parse_formula(source: str) -> Formula:
+def parse_formula(
+    source: str, names: Mapping[str, Node] | None = None, is_linear: bool = True
+) -> Formula:
+    """`names` stand for other expressions, on the right. Only a linear formula has terms."""
     tree = _with_counts(parse(source))
     if not tree.calls("~"):
         raise InputError(f'The formula "{source}" needs a \'~\', as in "y ~ time + (1 | id)".')
-    terms = _with_intercept(tree.args[-1])
+    right = substituted(tree.args[-1], names or {})
+    terms = _with_intercept(right) if is_linear else ()
     bars = [term[0] for term in terms if len(term) == 1 and term[0].calls("|", "||")]
     return Formula(
         response=tree.args[0] if len(tree.args) == 2 else None,
         terms=tuple(term for term in terms if not (len(term) == 1 and term[0] in bars)),
         random=tuple(map(_random_effects, bars)),
-        right=tree.args[-1],
+        right=right,
     )
 
 

@@ -4,11 +4,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 
+from jointfit.catalog.curves import CURVES
 from jointfit.catalog.families import FAMILIES
+from jointfit.catalog.family import LOG
 from jointfit.errors import InputError
 from jointfit.spec.expression import check_expression, columns_in
 from jointfit.spec.formula import Bar, Formula, Term, parse_formula
 from jointfit.spec.keywords import checked_keywords, choose, is_number
+from jointfit.spec.nonlinear import Arithmetic, Nonlinear
 from jointfit.spec.predictor import MAIN, PredictorSpec
 from jointfit.spec.submodel import check_by_term, check_factors
 from jointfit.spec.syntax import Node, parse
@@ -19,12 +22,17 @@ from jointfit.spec.syntax import Node, parse
 class Marker:
     """A mixed model for one marker, such as `Marker("log(y) ~ time + (time | id)")`.
 
-    The trajectory is m(t) = x(t)'β + z(t)'b, and a measurement is y ~ family(m(t)).
+    The trajectory is m(t) = x(t)'β + z(t)'b, and a measurement is y ~ family(m(t)). With
+    `parameters`, m(t) is any arithmetic in them, such as
+    `Marker("y ~ asymptotic(time, a, b, k)", parameters={"a": "~ (1 | id)", ...})`.
 
     Attributes:
         formula: An lme4-style formula, with random effects of the subject and perhaps a centre.
         family: The distribution of a measurement.
-        sigma: A formula for the log of the residual scale, such as `"~ arm"`.
+        parameters: A formula for each named parameter of a nonlinear trajectory.
+        sigma: A formula for the log of the residual SD, such as `"~ arm + (1 | id)"`.
+        zero: For a hurdle or zero-inflated family, a formula for the log odds of a zero.
+        correlated: Whether the random effects of these formulas correlate with each other.
         trials: For the binomial family, the number of trials: a number or a column.
         lower: For the Gaussian family, a detection limit on the response's scale: a number or
             an expression of columns. A value at or below it is only known to be so.
@@ -36,7 +44,10 @@ class Marker:
     formula: str
     family: str = "gaussian"
     _: KW_ONLY
+    parameters: Mapping[str, str] = field(default_factory=dict)
     sigma: str | None = None
+    zero: str | None = None
+    correlated: bool = True
     trials: str | float | None = None
     lower: str | float | None = None
     upper: str | float | None = None
@@ -51,7 +62,25 @@ class Marker:
         family = FAMILIES[self.family]
         if not columns_in(self.response):
             raise InputError(f'The response of "{self.formula}" must read a column.')
-        if not self._parsed.random:
+        if not isinstance(self.correlated, bool):
+            raise InputError("'correlated' must be true or false.")
+        for key in ("sigma", "zero"):
+            if getattr(self, key) is not None and key not in [e.term for e in family.extras]:
+                raise InputError(
+                    f"A formula for {key} is not supported with the {self.family} family."
+                )
+        if not self.correlated and len(self.predictors) == 1:
+            raise InputError(
+                "On a marker, 'correlated' is about its several formulas, and this has one. For "
+                "independent effects in it, write (time || id). For independent markers it is a "
+                "setting of the model: in a model file, move it above the first [heading]."
+            )
+        if not self.random:
+            if self.parameters or any(node.calls(*CURVES) for node in self.right.walk()):
+                raise InputError(
+                    f'"{self.formula}" has no random effects. Give each parameter a formula, as in '
+                    'parameters = { b = "~ (1 | id)", g = "~ arm + (1 | id)" }.'
+                )
             raise InputError(
                 f'"{self.formula}" has no random effects. Add them, as in "+ (1 | id)" or "+ '
                 '(time | id)".'
@@ -68,17 +97,22 @@ class Marker:
                 "The binomial family needs 'trials': a number or a column. For a marker that is 0 "
                 "or 1, the family is 'bernoulli'."
             )
-        if family.ordered and () not in self.fixed:
+        if family.ordered and not self.parameters and () not in self._parsed.terms:
             raise InputError(
                 "An ordinal marker's cutpoints are its intercepts: remove the '0' or '- 1'."
             )
-        if self.sigma is not None and "sigma" not in [extra.term for extra in family.extras]:
-            raise InputError(f"A formula for sigma is not supported with the {self.family} family.")
-        _ = self.predictors
+        if clash := [name for name in columns_in(self.response) if name in self.parameters]:
+            raise InputError(f"'{clash[0]}' is both the response and a parameter. Rename one.")
+        _ = self.nonlinear
 
     @cached_property
     def _parsed(self) -> Formula:
-        return parse_formula(self.formula)
+        return parse_formula(self.formula, is_linear=not self.parameters)
+
+    @cached_property
+    def nonlinear(self) -> Nonlinear | None:
+        has_log_link = FAMILIES[self.family].link is LOG
+        return Nonlinear.of(self.right, self.parameters, has_log_link) if self.parameters else None
 
     @property
     def response(self) -> Node:
@@ -97,30 +131,37 @@ class Marker:
         return self._parsed.right
 
     @property
-    def fixed(self) -> tuple[Term, ...]:
-        return tuple(term for term in self._parsed.terms if not _is_offset(term))
-
-    @property
     def random(self) -> tuple[Bar, ...]:
-        return self._parsed.random
+        return tuple(bar for predictor in self.predictors.values() for bar in predictor.random)
 
     @property
     def offsets(self) -> tuple[Node, ...]:
+        if self.nonlinear:
+            return self.nonlinear.offsets
         return tuple(term[0].args[0] for term in self._parsed.terms if _is_offset(term))
 
     @cached_property
     def predictors(self) -> dict[str, PredictorSpec]:
-        """The location, and each of the family's own parameters that has a formula."""
-        found = {MAIN: PredictorSpec(self.fixed, self.random)}
-        if self.sigma is not None:
-            formula = parse_formula(self.sigma)
-            if formula.response is not None or formula.random or () not in formula.terms:
-                raise InputError(
-                    'Write sigma as fixed effects with an intercept, such as "~ arm"; got '
-                    f'"{self.sigma}".'
-                )
-            found["log_sigma"] = PredictorSpec(formula.terms)
+        """Those of the trajectory, and each of the family's own parameters that has a formula."""
+        fixed = tuple(term for term in self._parsed.terms if not _is_offset(term))
+        found = {name: PredictorSpec.of(name, text) for name, text in self.parameters.items()}
+        found = found or {MAIN: PredictorSpec(fixed, self._parsed.random, self.right)}
+        for extra in FAMILIES[self.family].extras:
+            if (text := vars(self).get(extra.term)) is not None or extra.formula:
+                found[extra.predictor] = PredictorSpec.of(extra.term, text or extra.formula or "")
         return found
+
+    @property
+    def of_trajectory(self) -> list[str]:
+        """The predictors that m(t) is made of."""
+        return list(self.parameters) or [MAIN]
+
+    @cached_property
+    def leaves(self) -> tuple[Node, ...]:
+        """The data in a nonlinear trajectory."""
+        if not self.nonlinear:
+            return ()
+        return Arithmetic.of(self.nonlinear.expression, self.parameters).leaves
 
     @cached_property
     def known(self) -> dict[str, Node]:
@@ -136,11 +177,11 @@ class Marker:
             if value is not None
         }
 
-    @property
-    def trajectory_factors(self) -> list[Node]:
-        """What is needed between visits too."""
-        names = self.predictors if FAMILIES[self.family].own_mean else [MAIN]
-        return list(dict.fromkeys(f for name in names for f in self.predictors[name].factors))
+    def trajectory_factors(self, read: Collection[str]) -> list[Node]:
+        """What is needed between visits too, if hazards `read` these predictors."""
+        names = self.predictors if FAMILIES[self.family].own_mean else [*self.of_trajectory, *read]
+        factors = (f for name in names for f in self.predictors[name].factors)
+        return list(dict.fromkeys([*factors, *self.leaves]))
 
     @property
     def term_factors(self) -> list[Node]:
@@ -149,11 +190,15 @@ class Marker:
     @property
     def visit_factors(self) -> list[Node]:
         """Everything but the response that is evaluated at a visit."""
-        return [*self.term_factors, *self.offsets, *self.known.values()]
+        return [*self.term_factors, *self.leaves, *self.offsets, *self.known.values()]
 
     def check_expressions(self, functions: Collection[str]) -> None:
         for node in (self.response, *self.offsets, *self.known.values()):
             check_expression(node, functions)
+        if self.nonlinear:
+            for node in (n for n in self.right.walk() if n.calls(*CURVES) and n.value in functions):
+                raise InputError(f"{node.value}() is a named curve. Rename your own function.")
+            check_expression(self.nonlinear.expression, functions)
         check_factors(self.term_factors, functions)
 
 

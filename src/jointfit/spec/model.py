@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import cached_property
 from os import PathLike
+from types import MappingProxyType
 from typing import Any, Self
 
-from jointfit.catalog.associations import RANDOM
+from jointfit.catalog.associations import PARAMETER, RANDOM
 from jointfit.catalog.functions import ORDERINGS
 from jointfit.errors import InputError, listing, require_choice
 from jointfit.spec.combinations import check_combinations
@@ -76,10 +77,13 @@ class ModelSpec:
         freeze(self, "functions", object, '{"f": f}')
         self._check_settings()
         self._check_names()
+        events = {name: event.named(name) for name, event in self.events.items()}
+        object.__setattr__(self, "events", MappingProxyType(events))
+        owners = [*self.markers, *self.frail, *(name for name in events if events[name].parameters)]
         for marker in self.markers.values():
             marker.check_expressions(self.functions)
         for event in self.events.values():
-            event.check_expressions(self.functions, [*self.markers, *self.frail])
+            event.check_expressions(self.functions, owners)
         check_combinations(self)
         self._check_tables()
 
@@ -261,10 +265,17 @@ class ModelSpec:
         )
         return {name for names in switches if self.time in names for name in names} - {self.time}
 
+    def readings_of(self, owner: str) -> list[Association]:
+        nodes = (n for e in self.events.values() for f in e.factors for n in associations_in(f))
+        return [reading for reading in map(Association.of, nodes) if reading.marker == owner]
+
+    def trajectory_factors(self, marker: str) -> list[Node]:
+        read = [a.effect for a in self.readings_of(marker) if a.kind == PARAMETER]
+        return self.markers[marker].trajectory_factors(read)
+
     def reads_curve(self, marker: str) -> bool:
         """Whether a hazard reads this marker's trajectory, and not just its random effects."""
-        nodes = (n for e in self.events.values() for f in e.factors for n in associations_in(f))
-        return any(not n.calls(RANDOM) and Association.of(n).marker == marker for n in nodes)
+        return any(reading.kind != RANDOM for reading in self.readings_of(marker))
 
     def to_dict(self) -> dict[str, Any]:
         """The model as plain data. Functions are left out: formulas hold only their names."""
@@ -351,7 +362,7 @@ class ModelSpec:
 
 def _submodel(kind: type[Marker | Event], name: str, table: Mapping[str, Any]) -> Marker | Event:
     """In TOML, a setting of the model that is typed at the end lands in the last table."""
-    settings = {f.name for f in fields(ModelSpec)}
+    settings = {f.name for f in fields(ModelSpec)} - {f.name for f in fields(kind)}
     if misplaced := [key for key in table if key.casefold() in settings]:
         raise InputError(
             f"'{misplaced[0]}' is a setting of the model, not of '{name}'. In a model file, move "

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from jointfit.catalog.functions import BASES, FACTOR, SMOOTH
-from jointfit.catalog.priors import ARGUMENTS, Prior
+from jointfit.catalog.priors import ARGUMENTS, DISTRIBUTIONS, Prior
 from jointfit.errors import InputError, require_choice
 from jointfit.spec.expression import check_expression, columns_in, reads_marker
 from jointfit.spec.keywords import freeze, is_number
@@ -27,7 +27,14 @@ def parse_prior(source: str) -> Prior:
 
 
 def check_by_term(submodel: object) -> None:
-    """Check and freeze the `priors` and `scaling` of a marker or an event."""
+    """Check and freeze the `parameters`, `priors` and `scaling` of a marker or an event."""
+    freeze(submodel, "parameters", str, '{"g": "~ 1"}')
+    for name in vars(submodel)["parameters"]:
+        if not name.replace(".", "_").isidentifier() or name in ("log_sigma", "logit_zero"):
+            raise InputError(
+                f"'{name}' cannot name a parameter. Use letters, digits, '_' and '.', and leave "
+                "log_sigma and logit_zero to the keys 'sigma' and 'zero'."
+            )
     freeze(submodel, "priors", str, '{"age": "normal(0, 0.1)"}')
     freeze(submodel, "scaling", (list, tuple), '{"age": [50, 10]}')
     priors: Mapping[str, str] = vars(submodel)["priors"]
@@ -46,6 +53,16 @@ def same_term(a: str, b: str) -> bool:
         return "".join(text.split()).replace("**", "^").replace('"', "'")
 
     return plain(a) == plain(b)
+
+
+def intercept_prior(priors: Mapping[str, str], parameter: str) -> Prior | None:
+    """The user's, where it gives the parameter a centre and a scale."""
+    given = (parse_prior(p) for key, p in priors.items() if same_term(key, intercept_of(parameter)))
+    return next((prior for prior in given if prior.name in DISTRIBUTIONS), None)
+
+
+def intercept_of(parameter: str) -> str:
+    return f"{parameter}[Intercept]"
 
 
 def check_factors(

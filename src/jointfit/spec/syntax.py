@@ -1,7 +1,7 @@
 """Text to a syntax tree, with R's precedence. Formulas are never given to Python's `eval`."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -84,6 +84,12 @@ def parse(source: str) -> Node:
     tree = parser.expression(0, 0)
     parser.expect("")
     return tree
+
+
+def substituted(node: Node, names: Mapping[str, Node]) -> Node:
+    if node.kind == "name":
+        return names.get(node.value, node)
+    return replace(node, args=tuple(substituted(arg, names) for arg in node.args))
 
 
 def literal(node: Node) -> Any:

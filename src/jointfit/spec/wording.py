@@ -6,7 +6,6 @@ These are refused when data are read, so that a stored fit with such a formula s
 from jointfit.catalog.functions import EQUALITIES, ORDERINGS
 from jointfit.errors import InputError
 from jointfit.spec.expression import columns_in, require_plain_comparisons
-from jointfit.spec.formula import parse_formula
 from jointfit.spec.model import ModelSpec
 from jointfit.spec.syntax import Node
 
@@ -14,17 +13,16 @@ _ALGEBRA = ("+", "-", "*", ":", "/", "^", "negative")
 
 
 def require_clear_formulas(spec: ModelSpec) -> None:
-    for marker in spec.markers.values():
-        if marker.right.calls("|", "||") and not marker.right.enclosed:
-            raise InputError(
-                f'In "{marker.formula}", put the random effects in parentheses, as in '
-                f'"y ~ {spec.time} + ({spec.time} | {spec.id})".'
-            )
-        _require_clear_terms(marker.right)
-        if marker.sigma:
-            _require_clear_terms(parse_formula(marker.sigma).right)
-    for event in spec.events.values():
-        _require_clear_terms(event.right)
+    for part in spec.submodels.values():
+        for right in (predictor.right for predictor in part.predictors.values()):
+            if right.calls("|", "||") and not right.enclosed and part in spec.markers.values():
+                raise InputError(
+                    f'In "~ {right.text}", put the random effects in parentheses, as in '
+                    f'"~ {spec.time} + ({spec.time} | {spec.id})".'
+                )
+            _require_clear_terms(right)
+    for marker in (marker for marker in spec.markers.values() if marker.nonlinear):
+        require_plain_comparisons(marker.right)
     for node in spec.expressions:
         require_plain_comparisons(node)
     require_no_outcome_on_the_right(spec)
@@ -64,7 +62,9 @@ def require_no_outcome_on_the_right(spec: ModelSpec) -> None:
         if node
         for name in columns_in(node)
     } - {spec.time, *(columns_in(spec.surv.entry) if spec.surv.entry else ())}
-    factors = [f for marker in spec.markers.values() for f in marker.term_factors]
+    factors = [
+        f for marker in spec.markers.values() for f in (*marker.term_factors, *marker.leaves)
+    ]
     for factor in factors + [f for event in spec.events.values() for f in event.factors]:
         if read := [name for name in columns_in(factor) if name in outcomes]:
             raise InputError(

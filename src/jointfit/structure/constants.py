@@ -19,6 +19,7 @@ class SubmodelConstants:
 class MarkerConstants(SubmodelConstants):
     levels: list[str] = field(default_factory=list)  # of an ordinal response
     response: list[float] = field(default_factory=lambda: [0.0, 1.0])  # its centre and scale
+    typical: dict[str, list[float]] = field(default_factory=dict)  # the same of each parameter
 
 
 @dataclass(frozen=True)

@@ -28,16 +28,27 @@ class Effects(tuple[Effect, ...]):
     def of(cls, submodels: Sequence[Submodel], correlated: bool) -> "Effects":
         """The subject's, and then the centre's. Only the former correlate across markers."""
         markers = [part for part in submodels if isinstance(part, FrozenMarker)]
-        of_markers = sum(len(p.blocks) for m in markers for p in m.predictors.values())
         joined = correlated and len(markers) > 1
-        if joined and of_markers > len(markers):
-            raise InputError(
-                "Uncorrelated random effects within a marker are not supported together with "
-                "correlation across markers. Use one bar in each formula, or set correlated = "
-                "false."
-            )
+        keys: list[int] = []
+        for marker in markers:
+            counts = [len(p.blocks) for p in marker.predictors.values() if p.blocks]
+            together = marker.spec.correlated and len(counts) > 1
+            if together and max(counts) > 1:
+                raise InputError(
+                    f"One formula of '{marker.name}' has uncorrelated random effects, which is not "
+                    "supported together with correlation between its formulas. Use one bar in "
+                    "each, or set correlated = false on the marker."
+                )
+            if joined and sum(counts) > 1 and not together:
+                raise InputError(
+                    "Uncorrelated random effects within a marker are not supported together with "
+                    "correlation across markers. Use one bar in each formula, or set correlated = "
+                    "false."
+                )
+            own = range(len(keys), len(keys) + sum(counts))
+            keys += [0 if joined else own[0] if together else k for k in own]
         table = cls(
-            Effect(*predictor.key, column.name, 0 if joined and k < of_markers else k)
+            Effect(*predictor.key, column.name, keys[k] if k < len(keys) else k)
             for k, (_, predictor, block) in enumerate(_blocks(submodels))
             for column in block
         )

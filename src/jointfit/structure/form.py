@@ -31,6 +31,7 @@ class MarkerForm(NamedTuple):
     family: str
     conjugate: bool
     extras: tuple[int | str, ...]  # the family's own: a parameter's position, or a predictor's name
+    curves: tuple[Node, ...]  # a nonlinear m(t), and those of its derivatives that are read
 
 
 class HazardForm(NamedTuple):
@@ -76,6 +77,9 @@ class Form:
 
     def predictor(self, submodel: str, name: str = "") -> PredictorForm:
         return next(p for p in self.predictors if p.key == (submodel, name))
+
+    def fixed_of(self, submodel: str) -> list[int]:
+        return [k for p in self.predictors if p.key[0] == submodel for k in p.fixed]
 
     def marker(self, name: str) -> MarkerForm:
         return next(marker for marker in self.markers if marker.name == name)

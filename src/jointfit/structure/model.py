@@ -53,6 +53,9 @@ class FrozenModel:
     def submodels(self) -> list[Submodel]:
         return [*self.markers, *self.hazards]
 
+    def submodel(self, name: str) -> Submodel:
+        return next(part for part in self.submodels if part.name == name)
+
     @property
     def predictors(self) -> list[LinearPredictor]:
         return [predictor for part in self.submodels for predictor in part.predictors.values()]
@@ -65,7 +68,7 @@ class FrozenModel:
     @property
     def is_log_concave(self) -> bool:
         """In the random effects, as far as the markers go."""
-        return all(marker.family.log_concave for marker in self.markers)
+        return all(marker.is_log_concave for marker in self.markers)
 
     @cached_property
     def has_curved_hazard(self) -> bool:
@@ -179,6 +182,11 @@ class FrozenModel:
     @cached_property
     def coordinates(self) -> Coordinates:
         return coordinates_of(self.form, self.parameters, self.effect_basis)
+
+    def typical_values(self, known: np.ndarray) -> np.ndarray:
+        """After those that are `known`, 0; but a named parameter is at its prior's centre."""
+        rest = [p.typical * (p.kind == "unknown") for p in self.parameters[len(known) :]]
+        return np.append(known, rest)
 
     def positions(self, submodel: str, *kinds: str) -> np.ndarray:
         return np.flatnonzero([p.submodel == submodel and p.kind in kinds for p in self.parameters])

@@ -6,18 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from jointfit.catalog.priors import LKJ, Prior, prior
+from jointfit.catalog.priors import DISTRIBUTIONS, LKJ, Prior, prior
 from jointfit.spec.model import SHARED
 from jointfit.spec.predictor import MAIN
+from jointfit.spec.submodel import intercept_prior
 from jointfit.structure.effects import Effects
 from jointfit.structure.form import HazardForm, Key, MarkerForm, correlated_pairs
 from jointfit.structure.predictors import (
     FrozenHazard,
     FrozenMarker,
-    LinearPredictor,
+    Submodel,
     is_association,
 )
-from jointfit.terms.scaling import Scaling, scale_of
+from jointfit.terms.scaling import scale_of
 
 WIDTH = 2.5  # the default prior SD of a standardised coefficient
 _SMOOTHNESS = prior("half_student_t", 4, 1)
@@ -30,7 +31,8 @@ class Parameter:
     submodel: str
     term: str
     prior: Prior | None
-    # Or association, baseline, penalised, shrinkage, extra, sd, cor, centre.
+    # Or association, unknown (a named parameter's intercept), baseline, penalised, shrinkage,
+    # extra, sd, cor, centre.
     kind: str = "coefficient"
     positive: bool = False
     scale: float = 1.0
@@ -45,6 +47,10 @@ class Parameter:
     shown: bool = True
     aliases: Sequence[str] = ()
 
+    @property
+    def typical(self) -> float:
+        return self.scale if self.positive else self.shift
+
 
 class ParameterList(list[Parameter]):
     def __init__(self) -> None:
@@ -58,15 +64,20 @@ class ParameterList(list[Parameter]):
         return range(start, len(self))
 
     def add_predictor(
-        self, predictor: LinearPredictor, scaling: Scaling, level: float, size: float
+        self, owner: Submodel, name: str, level: float, size: float
     ) -> dict[int, float]:
         """Add the coefficients of a predictor of this level and size, and return their centres."""
-        start, centres, submodel = len(self), {}, predictor.submodel
+        start, centres, submodel = len(self), {}, owner.name
+        predictor, scaling = owner.predictors[name], owner.constants.scaling
         intercept = any(not column.pieces for column in predictor.fixed)
         for column in predictor.fixed:
             if not column.pieces:
                 default = prior("normal", level, 2 * WIDTH * size)
-                self.add(submodel, column.name, default, scale=size, shift=level)
+                k = self.add(submodel, column.name, default, scale=size, shift=level)
+                if name in owner.spec.parameters:
+                    self[k].kind, given = "unknown", intercept_prior(owner.spec.priors, name)
+                    if given and DISTRIBUTIONS[given.name].positive and len(predictor.fixed) == 1:
+                        self[k].positive, self[k].scale, self[k].shift = True, level, 0.0
                 continue
             centre, scale, inflation = scale_of(scaling, column.name)
             unit = (size if intercept else np.hypot(size, level)) / scale
@@ -83,8 +94,7 @@ class ParameterList(list[Parameter]):
     def add_marker(self, marker: FrozenMarker) -> MarkerForm:
         name, levels, size = marker.name, marker.constants.levels, marker.constants.response[1]
         centres = {
-            key: self.add_predictor(predictor, marker.constants.scaling, *marker.typical(key))
-            for key, predictor in marker.predictors.items()
+            key: self.add_predictor(marker, key, *marker.typical(key)) for key in marker.predictors
         }
         extras: list[int | str] = []
         for extra in marker.family.extras:
@@ -102,17 +112,20 @@ class ParameterList(list[Parameter]):
                 f"cutpoint[{levels[k - 1]}|{levels[k]}]",
                 prior("normal", 0, 2 * WIDTH * size),
                 "extra",
-                centres={j: -centre for j, centre in centres[MAIN].items()},
+                centres={j: -centre for j, centre in centres.get(MAIN, {}).items()},
                 follows=len(self) - 1 if k > 1 else None,
                 aliases=("cutpoint",),
             )
             for k in range(1, len(levels))
         ]
-        return MarkerForm(name, marker.spec.family, marker.conjugate, tuple(extras))
+        curves = tuple(curve.expression for curve in marker.curves)
+        return MarkerForm(name, marker.spec.family, marker.conjugate, tuple(extras), curves)
 
     def add_hazard(self, hazard: FrozenHazard) -> HazardForm:
         name, constants = hazard.name, hazard.constants
-        centres = self.add_predictor(hazard.predictors[MAIN], constants.scaling, 0.0, 1.0)
+        centres = self.add_predictor(hazard, MAIN, 0.0, 1.0)
+        for key in hazard.spec.parameters:
+            self.add_predictor(hazard, key, *hazard.typical(key))
         # One event in a typical follow-up. The Weibull's centring absorbs the unit of time.
         level = 0.0 if hazard.baseline.power_law else -np.log(constants.follow_up)
         start, curves = len(self), []

@@ -1,17 +1,21 @@
 """Linear predictors, and the markers and hazards that are made of them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from jointfit.catalog.associations import FUNCTIONALS, RANDOM
 from jointfit.catalog.baselines import BASELINES
 from jointfit.catalog.families import FAMILIES
 from jointfit.data.study import RESPONSE, Rows
+from jointfit.spec.calculus import ONE, derivative, with_partials
 from jointfit.spec.expression import columns_in, labels, reads_marker
 from jointfit.spec.model import ModelSpec
+from jointfit.spec.nonlinear import LEAF, RATE, Arithmetic
 from jointfit.spec.predictor import MAIN, PredictorSpec
+from jointfit.spec.submodel import intercept_prior
 from jointfit.spec.syntax import Node
 from jointfit.structure.constants import Constants
 from jointfit.terms.coding import (
@@ -89,18 +93,47 @@ class Observed(NamedTuple):
     known: dict[str, np.ndarray]
 
 
+def _curves(spec: ModelSpec, name: str) -> list[Arithmetic]:
+    """A nonlinear m(t), and its derivatives up to the highest that is read."""
+    marker = spec.markers[name]
+    if not marker.nonlinear:
+        return []
+    found, rates = [marker.nonlinear.expression], {spec.time: ONE}
+    for own in marker.parameters:
+        if any(spec.time in columns_in(factor) for factor in marker.predictors[own].factors):
+            rates |= {key: Node("name", key + RATE) for key in (own, own + RATE)}
+    read = (FUNCTIONALS[a.kind].derivative for a in spec.readings_of(name) if a.kind != RANDOM)
+    for _ in range(max(read, default=0)):
+        found.append(derivative(found[-1], rates, spec.functions))
+    return [Arithmetic.of(node, marker.parameters) for node in found]
+
+
 class FrozenMarker:
     def __init__(self, spec: ModelSpec, name: str, constants: Constants) -> None:
         self.name, self.spec, self.constants = name, spec.markers[name], constants.markers[name]
         self.family = FAMILIES[self.spec.family]
-        self.coding = Coding(self.constants.factors, spec.functions)
+        self.curves = _curves(spec, name)
+        leaves = (leaf for curve in self.curves for leaf in curve.leaves)
+        self.coding = Coding(self.constants.factors, with_partials(spec.functions, *leaves))
         timed = {spec.time, *constants.changing[name]}
         self.predictors = {
             key: LinearPredictor(
-                (name, key), own, self.coding, timed, spec, not self.family.ordered
+                (name, key), own, self.coding, timed, spec, key != MAIN or not self.family.ordered
             )
             for key, own in self.spec.predictors.items()
         }
+
+    def products(self, names: Iterable[str], order: int = 0) -> dict[str, list[Product]]:
+        """What changes with time in these predictors, and the leaves of that derivative of m(t)."""
+        found = {name: [part.timed for part in self.predictors[name].parts] for name in names}
+        leaves = self.curves[order].leaves if self.curves else ()
+        return found | {f"{LEAF}{k}": [(Piece(leaf, 0),)] for k, leaf in enumerate(leaves)}
+
+    @property
+    def is_log_concave(self) -> bool:
+        """In the subject's random effects."""
+        scale = self.predictors.get("log_sigma")
+        return self.family.log_concave and not self.curves and not (scale and scale.random)
 
     @cached_property
     def conjugate(self) -> bool:
@@ -116,7 +149,12 @@ class FrozenMarker:
     def typical(self, predictor: str) -> tuple[float, float]:
         """A predictor's plausible centre and scale, for default priors."""
         centre, scale = self.constants.response
-        return (centre, scale) if predictor == MAIN else (float(np.log(scale)), 0.5)
+        if predictor in self.spec.parameters:
+            centre, scale = self.constants.typical.get(predictor, (1.0, 1.0))
+        elif predictor != MAIN:
+            (extra,) = (extra for extra in self.family.extras if extra.predictor == predictor)
+            return extra.typical or (float(np.log(scale)), 0.5)
+        return centre, scale
 
     def observed(self, visits: Rows, ids: np.ndarray) -> Observed:
         zeros = np.zeros(len(visits.time))
@@ -152,10 +190,16 @@ class FrozenHazard:
             (name, MAIN), self.spec.predictors[MAIN], self.coding, timed, spec, False, lines
         )
         self.predictors, self.columns = {MAIN: main}, main.fixed
+        for key in self.spec.parameters:
+            own = self.spec.predictors[key]
+            self.predictors[key] = LinearPredictor((name, key), own, self.coding, timed, spec)
 
     def typical(self, predictor: str) -> tuple[float, float]:
-        """Of its random effects. An SD of 1 in a log hazard is a large one."""
-        return 0.0, 0.4
+        """Of an unknown, or of the random effects. An SD of 1 in a log hazard is a large one."""
+        if predictor == MAIN:
+            return 0.0, 0.4
+        given = intercept_prior(self.spec.priors, predictor)
+        return given.typical() if given else (1.0, 1.0)
 
     @property
     def strata(self) -> list[str]:

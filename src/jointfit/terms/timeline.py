@@ -17,6 +17,7 @@ from jointfit.terms.coding import Coding, Lookup, Product, argument
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(8)
 _SCAN_POINTS = 64
+_HALF_LIVES = (3, 8, 16, 30)
 
 
 class Breaks(NamedTuple):
@@ -142,6 +143,27 @@ class Timeline:
             for v, area in zip(values, areas, strict=True)
         ]
 
+    def points(
+        self,
+        factors: Sequence[Node],
+        subject: np.ndarray,
+        start: np.ndarray,
+        t: np.ndarray,
+        half_life: float,
+        shares: Sequence[float],
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Times and weights [point, node, row] for integrals from `start` to t, where no running
+        sum will do. Panels end at these `shares` of the way, and at the factors' kinks."""
+        breaks = self.breaks(factors, smoothness=99)
+        cuts = [*(start + share * (t - start) for share in shares), *np.unique(breaks.shared)]
+        cuts += [t - count * half_life for count in _HALF_LIVES if np.isfinite(half_life)]
+        cuts += list(self._padded(breaks, subject)) if len(breaks.time) else []
+        edges = np.sort(np.clip(np.broadcast_arrays(*cuts), start, t), axis=0)
+        half = np.diff(edges, axis=0)[:, None] / 2
+        times = np.where(half > 0, edges[:-1, None] + half * (1 + _NODES[:, None, None]), t)
+        weights = half * _WEIGHTS[:, None, None] * 0.5 ** ((t - times) / half_life)
+        return times.reshape(-1, *times.shape[2:]), weights.reshape(-1, *times.shape[2:])
+
     def _integrals(
         self, products: Sequence[Product], subject: np.ndarray, t: np.ndarray, breaks: Breaks
     ) -> list[np.ndarray]:
@@ -183,7 +205,7 @@ class Timeline:
         order = np.argsort(breaks.subject, kind="stable")
         first = np.searchsorted(breaks.subject[order], subject)
         row, rank = unrolled(np.searchsorted(breaks.subject[order], subject, side="right") - first)
-        padded = np.full((rank.max(initial=0) + 1, len(subject)), self.origin)
+        padded = np.full((np.bincount(breaks.subject).max(), len(subject)), self.origin)
         padded[rank, row] = np.maximum(breaks.time[order][first[row] + rank], self.origin)
         return padded
 
@@ -235,4 +257,6 @@ class Timeline:
             middle = (low + high) / 2
             before = above(subject, middle[None])[0] == side[cell, subject]
             low, high = np.where(before, middle, low), np.where(before, high, middle)
+        later = high > self.origin + 1e-12 * (self.end - self.origin)
+        subject, high = subject[later], high[later]
         return Breaks(subject=subject, time=high) if personal else Breaks(shared=high)

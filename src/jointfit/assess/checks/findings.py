@@ -26,9 +26,21 @@ def identification(posterior: Posterior) -> Iterator[Check]:
         "Use fewer or simpler terms, or a prior that you can defend; do not read much into this "
         "estimate."
     )
+    for position, p in enumerate(frozen.parameters):
+        if p.kind in ("unknown", "association") and p.prior and not p.shrunk_by:
+            own = np.ptp(np.quantile(posterior.pooled[:, position], _QUARTILES))
+            ratio = own / np.ptp(p.prior.quantile(_QUARTILES, p.kind == "unknown" and p.positive))
+            yield finding(
+                f"contraction: {p.submodel}: {p.term}",
+                1 - ratio**2,
+                "at least",
+                0.5,
+                "1 minus the squared ratio of the posterior's interquartile range to the prior's.",
+                simpler,
+            )
     for k, hazard in enumerate(frozen.hazards):
         events, name = len(posterior.study.events_of(k).time), hazard.name
-        terms = len(hazard.columns) + len(hazard.spec.smooths)
+        terms = len(frozen.form.fixed_of(name)) + len(hazard.spec.smooths)
         if terms:
             yield finding(
                 f"events per term: {name}",
@@ -40,17 +52,6 @@ def identification(posterior: Posterior) -> Iterator[Check]:
             )
         for position in frozen.positions(name, "association"):
             p = frozen.parameters[position]
-            if p.prior and not p.shrunk_by:
-                ratio = np.ptp(np.quantile(posterior.pooled[:, position], _QUARTILES)) / np.ptp(
-                    p.prior.quantile(_QUARTILES, False)
-                )
-                detail = (
-                    "1 minus the squared ratio of the posterior's interquartile range to the "
-                    "prior's."
-                )
-                yield finding(
-                    f"contraction: {name}: {p.term}", 1 - ratio**2, "at least", 0.5, detail, simpler
-                )
             if position == posterior.record.get("bimodal_parameter"):
                 positive = float(np.mean(posterior.pooled[:, position] > 0))
                 yield finding(

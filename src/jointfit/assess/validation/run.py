@@ -184,7 +184,7 @@ def _require_known_covariates(spec: ModelSpec, study: Study, landmark: float) ->
     """A first value from after the landmark would tell the prediction about the future."""
     members, history = history_at(study, landmark)
     for marker, (_, covariates) in history.markers.items():
-        read = {c for factor in spec.markers[marker].trajectory_factors for c in columns_in(factor)}
+        read = {c for factor in spec.trajectory_factors(marker) for c in columns_in(factor)}
         for name, path in covariates.paths.items():
             if name in read and len(late := members[path.subject[path.time > landmark]]):
                 raise InputError(

@@ -39,7 +39,7 @@ def computed_from_time(reading: Reading) -> Iterator[Doubt]:
     spec, study = reading.spec, reading.study
     changing = {c: path for c, path in study.covariates.paths.items() if c not in spec.counted}
     for marker, (visits, covariates) in study.markers.items():
-        read = {c for factor in spec.markers[marker].trajectory_factors for c in columns_in(factor)}
+        read = {c for factor in spec.trajectory_factors(marker) for c in columns_in(factor)}
         changing |= {name: visits for name in covariates.paths if name in read}
     fixed = {name: v for scope in study.scopes for name, v in scope.fixed.items() if not is_text(v)}
     for name, rows in changing.items():

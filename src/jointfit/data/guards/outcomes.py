@@ -88,7 +88,10 @@ def copy_of_outcome(reading: Reading) -> Iterator[Doubt]:
     has_event = cause != NO_EVENT
     terms = {c for e in reading.spec.events.values() for f in e.factors for c in columns_in(f)}
     terms |= {
-        c for m in reading.spec.markers.values() for f in m.term_factors for c in columns_in(f)
+        c
+        for m in reading.spec.markers.values()
+        for f in (*m.term_factors, *m.leaves)
+        for c in columns_in(f)
     }
     for name, values in {n: v for scope in study.scopes for n, v in scope.fixed.items()}.items():
         if name not in terms or has_event.sum() < 10 or pd.isna(values).any():
