@@ -46,6 +46,10 @@ WORKLOADS["square_100000"] = Workload("cohort_square", (("y", False),), True, su
 WORKLOADS["cohort_1000000"] = Workload("cohort", subjects=1_000_000)
 WORKLOADS["centres_20000"] = Workload("cohort_centres", subjects=20_000, centres=500)
 WORKLOADS |= {
+    f"{kind}_10000": Workload(f"cohort_{kind}", subjects=10_000)
+    for kind in ("growth", "variability")
+}
+WORKLOADS |= {
     name: Workload(name)
     for name in (
         *("pbc_plain", "pbc_spline", "pbc_five", "renal_three"),
@@ -70,12 +74,29 @@ FILES = {
 BUNDLED = {"oak_states": "oak", "oak_growth": "oak", "centres_value": "centres"}
 
 
+# OAK's estimates, on a clock that is six times slower.
+GROWTH = {"b[Intercept]": 3.7, "s[Intercept]": -2.3, "s[treated]": -0.5, "g[Intercept]": -2.7}
+GROWTH |= {"g[treated]": 0, "sigma": 0.14}
+GROWTH |= {f"sd({name}[Intercept])": sd for name, sd in {"b": 0.53, "s": 1.25, "g": 0.95}.items()}
+VARIABILITY = {"log_sigma[Intercept]": -1, "sd(log_sigma[Intercept])": 0.3}
+VARIABILITY |= {"cor(Intercept, log_sigma[Intercept])": 0.4, "cor(year, log_sigma[Intercept])": 0}
+
+
 def truth(workload):
     spread = {
         "sd(Intercept)": 1.0,
         "sd(year)": 0.033**0.5,
         "cor(Intercept, year)": 0.07 / 0.033**0.5,
     }
+    if workload.model == "cohort_growth":
+        hazard = {"Intercept": -2, "shape": 1.7, "age": 0.4, "parameter(m, 'g')": 0.65}
+        return {"m": GROWTH, "death": hazard}
+    if workload.model == "cohort_variability":
+        hazard = {"Intercept": -4, "shape": 1.1, "age": 0.6, "value(m)": 1}
+        return {
+            "m": {"Intercept": 0.5, "year": 0.18} | spread | VARIABILITY,
+            "death": hazard | {"parameter(m, 'log_sigma')": 0.4},
+        }
     association = {"I(value(m)**2)": 0.4} if workload.squared else {"value(m)": 1.3}
     if workload.centres:
         spread["sd(Intercept | centre)"], association["sd(Intercept | centre)"] = 0.5, 0.4

@@ -41,11 +41,38 @@ CASES = {
 
 SHAPE = {"shape": "lognormal(-0.1, 0.25)", "value(m)": "normal(0.5, 0.25)"}
 CENTRE = {"sd(Intercept | centre)": "lognormal(-0.9, 0.4)"}
+GROWTH = jf.Marker(
+    "log(y) ~ log(stein_fojo(t, b, s, g))",
+    parameters={"b": "~ (1 | id)", "s": "~ treated + (1 | id)", "g": "~ (1 | id)"},
+    correlated=False,
+    priors={
+        "b[Intercept]": "normal(4, 0.3)",
+        "s[Intercept]": "normal(-0.7, 0.3)",
+        "s[treated]": "normal(0, 0.3)",
+        "g[Intercept]": "normal(-1.8, 0.3)",
+        "sigma": "lognormal(-2, 0.2)",
+        **{f"sd({name}[Intercept])": "lognormal(-0.5, 0.2)" for name in "bsg"},
+    },
+)
+VARIABLE = jf.Marker(
+    LINE,
+    sigma="~ (1 | id)",
+    priors={term: prior for term, prior in MARKER_PRIORS.items() if term != "sigma"}
+    | {
+        "log_sigma[Intercept]": "normal(-1, 0.3)",
+        "sd(log_sigma[Intercept])": "lognormal(-0.9, 0.3)",
+    },
+)
 
 
 def _hazard(record, terms, priors, **options):
     formula = f"Surv({record}) ~ treated + value(m){terms}"
     return jf.Event(formula, "weibull", priors=HAZARD_PRIORS | SHAPE | priors, **options)
+
+
+def _weibull(terms, priors):
+    priors = HAZARD_PRIORS | {"shape": SHAPE["shape"]} | priors
+    return jf.Event(f"Surv(end, died) ~ treated + {terms}", "weibull", priors=priors)
 
 
 def _model(case):
@@ -79,6 +106,15 @@ def _model(case):
             )
         }
         events = {"death": _hazard("end, died", " + (1 | centre)", often | CENTRE)}
+    elif case == "growth":
+        markers, term = {"m": GROWTH}, "parameter(m, 'g')"
+        events = {
+            "death": _weibull(term, {term: "normal(0.6, 0.3)", "Intercept": "normal(-1, 0.3)"})
+        }
+    elif case == "variability":
+        markers, term = {"m": VARIABLE}, "parameter(m, 'log_sigma')"
+        priors = {term: "normal(0.6, 0.4)", "value(m)": SHAPE["value(m)"], **often}
+        events = {"death": _weibull(f"value(m) + {term}", priors)}
     else:
         term, baseline, priors = CASES[case]
         events = {
@@ -144,7 +180,7 @@ def uniformity(ranks):
     return np.mean(null <= extremeness(np.asarray(ranks)))
 
 
-def main(cases=(*CASES, "recurrent", "illness-death", "centres")):
+def main(cases=(*CASES, "recurrent", "illness-death", "centres", "growth", "variability")):
     passed = True
     for case in cases:
         table = each(one, [(case, seed) for seed in range(DATA_SETS)])

@@ -334,8 +334,11 @@ class Predictor(Summaries):
         confirmed: Sequence[str] = (),
         draws: int = FEW,
     ) -> pd.DataFrame:
-        """Each marker's mean, had nobody died or left. See `population_survival`."""
-        from jointfit.predict.populations import trajectory_table
+        """Each marker's mean, had nobody died or left. See `population_survival`.
+
+        Unbounded growth may have no finite mean. `statistic` then says that it is the median.
+        """
+        from jointfit.predict.trajectories import trajectory_table
 
         self.model.require("markers", "A mean trajectory")
         return trajectory_table(

@@ -101,7 +101,10 @@ def _estimate_pictures(fit: Predictor) -> Iterator[tuple[str, str]]:
         fit.population_trajectory().groupby("marker", sort=False) if model.markers else ()
     ):
         figure = estimates.population(rows, ["marker"], model.time)
-        yield f"The mean of {marker}, had nobody died or left.", picture(figure)
+        yield (
+            f"The {rows['statistic'].iloc[0]} of {marker}, had nobody died or left.",
+            picture(figure),
+        )
     for event, rows in (
         fit.baseline_hazard(centred=True).groupby("event", sort=False) if model.events else ()
     ):

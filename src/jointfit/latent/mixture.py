@@ -12,6 +12,8 @@ from jointfit.quadrature.effects import Points, sobol
 
 _STARTS = 6
 _DEFENSIVE = 2  # the last components, which are wide and never fitted
+# How many components `explored`, `covering` and `unfitted` give.
+EXPLORED, COVERING, FITTED = 1 + _STARTS + _DEFENSIVE, 2, 4 + _DEFENSIVE
 _STRETCH = 2.0  # of a variance
 _FIT_POINTS = 512
 _GOOD_ENOUGH = 0.6  # effective points, as a share
@@ -31,15 +33,20 @@ class Mixture(NamedTuple):
         return cls(weights / weights.sum(0), means, factors, inverses, np.linalg.slogdet(last)[1])
 
     @classmethod
-    def standard(cls, blocks: int, q: int, n: int, is_explored: bool) -> "Mixture":
-        """By block, in the shapes that `explored` or `covering` gives."""
-        shape = (blocks, 1 + _STARTS + _DEFENSIVE if is_explored else 2)
+    def standard(cls, blocks: int, q: int, n: int, components: int) -> "Mixture":
+        """By block."""
+        shape = (blocks, components)
         factors = np.broadcast_to(np.eye(q)[..., None], (*shape, q, q, n))
         equal = np.full((*shape, n), 1 / shape[1])
         return cls(equal, np.zeros((*shape, q, n)), factors, factors, 0 * equal)
 
     def members(self, subjects: np.ndarray) -> "Mixture":
         return Mixture(*(part[..., subjects] for part in self))
+
+    def mapped(self, shift: np.ndarray, factor: np.ndarray) -> "Mixture":
+        """That of shift + factor @ z."""
+        means, factors = (np.einsum("ijn,kj...n->ki...n", factor, part) for part in self[1:3])
+        return Mixture.of(self.weights, shift + means, factors)
 
     def log_terms(self, z: Array) -> Array:
         """Of each component at z [..., effect, subject], without (2 pi)^(q/2)."""
@@ -102,7 +109,7 @@ def normalised(log_weights: np.ndarray) -> np.ndarray:
     return np.asarray(weights / weights.sum(-2, keepdims=True))
 
 
-def _in_z(total: Normal, other: Normal) -> tuple[np.ndarray, np.ndarray]:
+def in_z(total: Normal, other: Normal) -> tuple[np.ndarray, np.ndarray]:
     """Another normal's mean and factor."""
     (mean, factor), (own_mean, own_factor) = total.moments(), other.moments()
     inverse = transposed(times(total.precision, factor))
@@ -122,7 +129,7 @@ def defensive(exact: Normal, site: Normal) -> Mixture:
 def covering(exact: Normal, site: Normal) -> Mixture:
     """The approximation, and all that the markers allow, wherever the events may put a mode."""
     total, (q, n) = exact.plus(site), site.linear.shape
-    mean, factor = _in_z(total, exact)
+    mean, factor = in_z(total, exact)
     spread, axes = np.linalg.eigh(times(factor, transposed(factor)).T)
     # It is stretched where the site has narrowed it, since a late event favours the tails.
     spread = np.maximum(spread, 1)
@@ -133,6 +140,16 @@ def covering(exact: Normal, site: Normal) -> Mixture:
     return Mixture.of(np.array([[3.0], [1.0]]).repeat(n, 1), np.stack([0 * mean, mean]), factors)
 
 
+def unfitted(exact: Normal, site: Normal) -> Mixture:
+    """A start for `refitted`."""
+    near, wide = defensive(exact, site), covering(exact, site)
+    weights = np.zeros((FITTED, near.weights.shape[1]))
+    weights[[0, -2, -1]] = [[6], [3], [1]]
+    means = np.concatenate([near.means[:1].repeat(FITTED - 1, 0), wide.means[1:]])
+    factors = [near.factors[:1].repeat(FITTED - 2, 0), 1.3 * near.factors[1:], wide.factors[1:]]
+    return Mixture.of(weights, means, np.concatenate(factors))
+
+
 def modes(exact: Normal, site: Normal, expand: Callable[[Normal], Expansion]) -> Mixture:
     """The approximation, and one from each of several starts, where a repeat has no weight. Last is
     all that the markers allow, for the ground between modes."""
@@ -141,8 +158,8 @@ def modes(exact: Normal, site: Normal, expand: Callable[[Normal], Expansion]) ->
     for start in 1.3 * sobol(q, max(8, 2 ** q.bit_length() * 2)).points[:_STARTS]:
         linear = times(total.precision, mean + times(factor, start[:, None] + 0 * mean))
         own = approximate(exact, site._replace(linear=linear - exact.linear), expand, 12)
-        found.append(_in_z(total, exact.plus(own)))
-    means, factors = map(np.stack, zip(*found, _in_z(total, exact), strict=True))
+        found.append(in_z(total, exact.plus(own)))
+    means, factors = map(np.stack, zip(*found, in_z(total, exact), strict=True))
     gaps = (np.linalg.norm(means[:k] - means[k], axis=1) for k in range(len(found)))
     apart = np.array([gap.min(0, initial=np.inf) > 1.5 for gap in gaps])
     return Mixture.of(np.vstack([apart, apart[1:].any(0)]), means, factors)
@@ -176,13 +193,13 @@ def explored(
             break
         members = members[poor]
         for whole, part in zip(
-            mixture, _refitted(own.members(poor), z[..., poor], share[:, poor]), strict=True
+            mixture, refitted(own.members(poor), z[..., poor], share[:, poor]), strict=True
         ):
             whole[..., members] = part
     return mixture, irregular
 
 
-def _refitted(mixture: Mixture, z: np.ndarray, share: np.ndarray) -> Mixture:
+def refitted(mixture: Mixture, z: np.ndarray, share: np.ndarray) -> Mixture:
     """By weighted EM. A component that is not in use starts again, at one of the points."""
     weights, means, factors = (part.copy() for part in mixture[:3])
     free, everyone = len(weights) - _DEFENSIVE, np.arange(z.shape[-1])

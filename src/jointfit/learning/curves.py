@@ -1,20 +1,19 @@
 """Where a nonlinear trajectory's parameters lie, and how far each must move to matter."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from jointfit.catalog.curves import Extent
 from jointfit.data.study import Rows, Study
 from jointfit.errors import InputError, listing
+from jointfit.learning.marker_fit import rough_extras
 from jointfit.likelihood.trajectory import family_parameters
 from jointfit.spec.model import ModelSpec
 from jointfit.spec.submodel import intercept_of, intercept_prior
 from jointfit.structure.model import FrozenModel
-from jointfit.structure.parameters import WIDTH
 from jointfit.structure.predictors import FrozenMarker
 
 _MOST_VISITS = 500
+_WORTH = 100  # measurements, beside the prior: one curve fits badly, however many there are
 _CANDIDATES = 40  # for each parameter
 _REACH = 6  # prior SDs
 _STEPS = 2.0 ** np.arange(-30, 12, 0.5)  # in prior SDs
@@ -57,7 +56,7 @@ class Pooled:
         rows = study.markers[marker.name].visits
         order = np.argsort(rows.time, kind="stable")
         rows = rows.where(order[:: -(-len(order) // _MOST_VISITS)])
-        self.form, self.marker, self.subjects = frozen.form, marker, len(study)
+        self.form, self.marker = frozen.form, marker
         self.observed, self.names = marker.observed(rows, study.ids), list(marker.spec.parameters)
         self.leaves = {
             name: marker.coding.products(own, rows.columns.__getitem__)[0]
@@ -66,7 +65,7 @@ class Pooled:
         priors = [intercept_prior(marker.spec.priors, name) for name in self.names]
         self.centre, self.sd = np.array(
             [
-                given.typical() if given else np.multiply(marker.typical(name), (1, 2 * WIDTH))
+                given.typical() if given else np.multiply(marker.typical(name), (1, 2))
                 for name, given in zip(self.names, priors, strict=True)
             ]
         ).T
@@ -80,15 +79,17 @@ class Pooled:
         own = self.form.marker(self.marker.name)._replace(extras=())
         return np.asarray(family_parameters(self.form, own, (), variables)[0])
 
-    def best(self, log_density: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        """By a global search. `log_density` is of the visits, given the curve at them."""
+    def start(self) -> np.ndarray:
+        """By a global search."""
         from scipy.optimize import differential_evolution
+
+        (y, offset, known), extras = self.observed, rough_extras(self.marker, self.observed.y)
 
         def loss(z: np.ndarray) -> np.ndarray:
             with np.errstate(all="ignore"):
-                fit = log_density(self.curve(self.centre[:, None] + self.sd[:, None] * z))
-                # A subject's visits are alike, so together they count as one.
-                total = 0.5 * (z**2).sum(0) - self.subjects * fit.mean(-1)
+                m = self.curve(self.centre[:, None] + self.sd[:, None] * z)
+                fit = self.marker.family.log_density(y, m + offset, extras, known)
+                total = 0.5 * (z**2).sum(0) - _WORTH * fit.mean(-1)
             return np.where(np.isfinite(total), np.arcsinh(total), 1e3)
 
         rng, count = np.random.default_rng(0), _CANDIDATES * len(self.names)
@@ -112,15 +113,6 @@ class Pooled:
                 "priors put the parameters. Check the formula, as for the log of a negative number."
             )
         return np.asarray(self.centre + self.sd * found.x)
-
-    def start(self) -> np.ndarray:
-        marker, (y, offset, known) = self.marker, self.observed
-        if marker.family.ordered:
-            y = (y - y.mean()) / (y.std() or 1) * marker.constants.response[1]
-        aim = y if marker.family.ordered else marker.family.rough(y, known) - offset
-        if marker.spec.family in ("bernoulli", "binomial"):  # whose rough values are too timid
-            return self.best(lambda m: marker.family.log_density(y, m + offset, (), known))
-        return self.best(lambda m: -0.5 * np.log(((aim - m) ** 2).mean(-1, keepdims=True)))
 
     def typical(self) -> dict[str, list[float]]:
         """The scale is the least move that changes the curve by the response's SD, or by half as

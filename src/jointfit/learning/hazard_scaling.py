@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from jointfit.data.episodes import observed_episodes
 from jointfit.data.study import Study
 from jointfit.errors import InputError, listing
 from jointfit.learning.pilot import Pilot
+from jointfit.learning.shears import learn_shears
 from jointfit.likelihood.hazard import hazard_parts, reader
 from jointfit.likelihood.trajectory import subjects_given
 from jointfit.spec.predictor import MAIN
@@ -71,9 +73,11 @@ def _scale_hazard(
         turn = np.arange(len(subject)) % len(factor)
         offsets = np.stack([sign * offsets[turn, :, np.arange(len(subject))].T for sign in (1, -1)])
     variants = mean + offsets if len(offsets) else [mean]
-    readers = [reader(form, subjects_given(form, values, b, own), at) for b in variants]
+    shape, predictor = (len(variants), *t.shape), hazard.predictors[MAIN]
+    where = f"the hazard '{name}'"
 
-    def read(node: Node) -> np.ndarray:
+    def read(values: np.ndarray, node: Node) -> np.ndarray:
+        readers = (reader(form, subjects_given(form, values, b, own), at) for b in variants)
         with np.errstate(all="ignore"), float64():
             found = np.array([np.broadcast_to(one(node), t.shape) for one in readers], float)
         if (undefined := ~np.isfinite(found).all((0, 1))).any():
@@ -83,22 +87,24 @@ def _scale_hazard(
                 "measurements: use a function that is defined everywhere, such as "
                 "log(softplus(x)), or model the marker on the log scale."
             )
-        if any(marker.curves for marker in form.markers) and np.ptp(
-            ends := np.quantile(found, _BULK)
-        ):
-            return np.clip(found, *ends)  # one explosive curve must not narrow a default prior
+        # One explosive curve must not narrow a default prior.
+        if features.frozen.is_nonlinear and np.ptp(ends := np.quantile(found, _BULK)):
+            return np.clip(found, *ends)
         return found
 
-    shape, predictor, where = (
-        (len(readers), *t.shape),
-        hazard.predictors[MAIN],
-        f"the hazard '{name}'",
-    )
-    parts, rows = hazard_parts(form, name, at, read), iter(own.own[predictor.key])
-    matrix = np.empty((len(predictor.own), *shape))
-    for column, part, product in zip(matrix, predictor.part_of, predictor.own, strict=True):
-        column[:] = parts[part] * (next(rows) if product else 1.0)
-    matrix, z = np.split(matrix.reshape(len(matrix), np.prod(shape)), [len(hazard.columns)])
+    def columns_at(values: np.ndarray) -> np.ndarray:
+        parts = hazard_parts(form, name, at, partial(read, values))
+        matrix, rows = np.empty((len(predictor.own), *shape)), iter(own.own[predictor.key])
+        for column, part, product in zip(matrix, predictor.part_of, predictor.own, strict=True):
+            column[:] = parts[part] * (next(rows) if product else 1.0)
+        return matrix
+
+    def at_events(values: np.ndarray) -> np.ndarray:
+        found = columns_at(values)[: len(hazard.columns), :, -1][..., has_event[followed]]
+        return found.reshape(len(found), -1)
+
+    every = columns_at(values).reshape(len(predictor.own), np.prod(shape))
+    matrix, z = np.split(every, [len(hazard.columns)])
     scaling = learn_scaling(hazard.columns, matrix, True, where)
     if len(hazard.strata) > 1:  # each stratum has an intercept of its own
         pieces = (Piece(hazard.spec.strata[0], 0),)
@@ -113,13 +119,16 @@ def _scale_hazard(
     override(scaling, hazard.spec.scaling, name)
     smooths = {}
     for node in hazard.spec.smooths:
-        found = read(node.args[0])
+        found = read(values, node.args[0])
         smooths[node.key] = _learn_smooth(
             node, found.ravel(), found[:, -1, has_event[followed]].ravel()
         )
-    random_scaling = scale_effects(predictor, z, where)
     return replace(
-        hazard.constants, scaling=scaling, random_scaling=random_scaling, smooths=smooths
+        hazard.constants,
+        scaling=scaling,
+        random_scaling=scale_effects(predictor, z, where),
+        smooths=smooths,
+        shears=learn_shears(features.frozen, hazard, scaling, values, at_events),
     )
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jointfit.arrays.visits import by_subject, one_by_one
+from jointfit.arrays.visits import by_subject
 from jointfit.data.study import Study
 from jointfit.latent.normal import (
     Normal,
@@ -19,13 +19,11 @@ from jointfit.latent.normal import (
     towards,
     transposed,
 )
-from jointfit.learning.curves import Pooled
-from jointfit.likelihood.trajectory import family_parameters
+from jointfit.learning.marker_fit import MarkerFit
+from jointfit.learning.stochastic import StochasticFit
 from jointfit.likelihood.triangles import inverse_cholesky
 from jointfit.spec.predictor import MAIN
 from jointfit.structure.model import FrozenModel
-from jointfit.structure.predictors import FrozenMarker
-from jointfit.terms.scaling import to_users_units
 
 _ITERATIONS = 30
 
@@ -46,58 +44,12 @@ class _Quadratic(NamedTuple):
     grad: np.ndarray
 
 
-class _MarkerFit:
-    def __init__(self, frozen: FrozenModel, marker: FrozenMarker, study: Study) -> None:
-        visits, own = study.markers[marker.name].visits, marker.predictors.values()
-        self.marker, self.form, self.subject = (
-            marker,
-            frozen.form.marker(marker.name),
-            visits.subject,
-        )
-        self.whole = frozen.form
-        self.observed, self.count = marker.observed(visits, study.ids), len(study)
-        self.x = [p.matrix(p.fixed, visits, study.ids) for p in own]
-        self.z = [p.matrix(p.random, visits, study.ids) for p in own]
-        forms = [frozen.form.predictor(*p.key) for p in own]
-        self.fixed = [np.array(form.fixed, int) for form in forms]
-        # The subjects' effects absorb their centres'.
-        self.effects = [
-            np.array(f.effects[: len(z)], int) for f, z in zip(forms, self.z, strict=True)
-        ]
-        self.extras = [k for k in self.form.extras if isinstance(k, int)]
-        self.centres, self.sizes = np.array([marker.typical(name) for name in marker.predictors]).T
-        self.leaves = (
-            {
-                name: own[0]
-                for name, own in one_by_one(marker, visits, study.ids).parts.items()
-                if name not in marker.predictors
-            }
-            if marker.curves
-            else {}
-        )
-        if marker.curves:
-            self.centres[: len(marker.spec.parameters)] = Pooled(frozen, marker, study).start()
-
-    def start(self, values: np.ndarray) -> None:
-        family, size = self.marker.family, self.marker.constants.response[1]
-        if family.ordered:
-            below = np.cumsum(
-                np.bincount(self.observed.y.astype(int), minlength=len(self.extras) + 2)[1:] + 0.5
-            )
-            values[self.extras] = np.log(below[:-1] / (below[-1] - below[:-1]))
-        for extra, k in zip(family.extras, self.form.extras, strict=False):
-            if isinstance(k, int):
-                values[k] = extra.start * (1 if extra.prior else size)
-
-    def fixed_part(self, values: np.ndarray) -> np.ndarray:
-        return np.array([values[k] @ x for k, x in zip(self.fixed, self.x, strict=True)])
-
+class _LinearFit(MarkerFit):
     def at_visits(
         self, values: np.ndarray, mean: np.ndarray, covariance: np.ndarray
     ) -> tuple[np.ndarray, ...]:
         """The predictors' mean [predictor, visit], and their covariance."""
         both = list(zip(self.effects, self.z, strict=True))
-        eta = self.fixed_part(values) + [(mean[k][:, self.subject] * z).sum(0) for k, z in both]
         own = [
             [
                 np.einsum("iv,ijv,jv->v", y, covariance[np.ix_(j, k)][..., self.subject], z)
@@ -105,34 +57,7 @@ class _MarkerFit:
             ]
             for j, y in both
         ]
-        return eta, own + np.diag(1e-3 * self.sizes)[..., None] ** 2
-
-    def log_density(self, values: np.ndarray, eta: np.ndarray) -> np.ndarray:
-        variables = self.leaves | dict(zip(self.marker.predictors, eta, strict=True))
-        m, extras = family_parameters(self.whole, self.form, values, variables)
-        y, offset, known = self.observed
-        return np.asarray(self.marker.family.log_density(y, m + offset, extras, known))
-
-    def refit_extras(self, values: np.ndarray, points: np.ndarray) -> None:
-        """One Newton step in each, for the expected log-likelihood."""
-        weights = stencil(len(points)).log_weights
-        for position, k in enumerate(self.extras):
-
-            def moved(step: float, k: int = k, position: int = position) -> np.ndarray:
-                new = values.copy()
-                if not self.marker.family.ordered:
-                    new[k] *= np.exp(step)
-                else:  # a gap between cutpoints stays positive
-                    gap = (values[k] - values[k - 1]) * np.expm1(step) if position else step
-                    new[self.extras[position:]] += gap
-                return new
-
-            low, here, high = (
-                weights @ self.log_density(moved(s), points).sum(1) for s in (-0.05, 0, 0.05)
-            )
-            values[:] = moved(
-                np.clip(0.025 * (high - low) / max(2 * here - low - high, 1e-9), -0.25, 0.25)
-            )
+        return self.predictors(values, mean), own + np.diag(1e-3 * self.sizes)[..., None] ** 2
 
     def derivatives(
         self, values: np.ndarray, eta: np.ndarray, covariance: np.ndarray
@@ -148,7 +73,8 @@ class _MarkerFit:
             "ijv,pj->ipv", times(covariance, whiten), stencil(len(eta)).points
         )
         with np.errstate(all="ignore"):
-            self.refit_extras(values, points)
+            weights = stencil(len(eta)).log_weights
+            self.refit_extras(values, lambda own: weights @ self.log_density(own, points).sum(1))
             slope, curvature = from_values(self.log_density(values, points), len(eta))
         floor = 1e-4 * np.diag(self.sizes**-2)[..., None]
         return times(whiten, slope), sandwich(whiten, positive_part(curvature)) + floor
@@ -157,8 +83,7 @@ class _MarkerFit:
         """As if each predictor had been measured, roughly, at each visit."""
         aim = self.centres[:, None] + np.zeros(len(self.subject))
         sds = self.sizes / 2 * (len(self.subject) / self.count) ** 0.5  # of a mere guess
-        if MAIN in self.marker.predictors:
-            aim[0], sds[0] = self.marker.rough(self.observed), self.sizes[0] / 2
+        aim[0], sds[0] = self.marker.rough(self.observed), self.sizes[0] / 2
         weight = np.diag(sds**-2)[..., None] + np.zeros(len(self.subject))
         eta = self.fixed_part(values)
         return eta, times(weight, aim - eta), weight
@@ -188,41 +113,35 @@ class _MarkerFit:
                 total.xx[np.ix_(fixed, self.fixed[k])] += (self.x[j] * weight[j, k]) @ self.x[k].T
 
 
-def _ridge(fits: list[_MarkerFit], size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Its precision and centre. It keeps finite a separated binary marker, and a parameter that
-    the data bound on one side only."""
-    ridge, anchor = np.zeros((size, size)), np.zeros(size)
-    for fit in fits:
-        ridge[fit.extras, fit.extras] = 1
-        for predictor, own, centre, scale in zip(
-            fit.marker.predictors.values(), fit.fixed, fit.centres, fit.sizes, strict=True
-        ):
-            standard = np.linalg.inv(to_users_units(predictor.fixed, fit.marker.constants.scaling))
-            if predictor.name == MAIN:
-                standard = standard[[bool(c.pieces) for c in predictor.fixed]] / (10 * scale)
-            else:
-                standard, anchor[own[0]] = standard / (2 * scale), centre
-            ridge[np.ix_(own, own)] = standard.T @ standard
-    return ridge, anchor
-
-
 def fit_pilot(frozen: FrozenModel, study: Study) -> Pilot:
-    fits = [_MarkerFit(frozen, marker, study) for marker in frozen.markers]
-    p = sum(len(fit.extras) + sum(map(len, fit.fixed)) for fit in fits)
+    pilot = _of_linear_markers(frozen, study)
+    for marker in (marker for marker in frozen.markers if marker.curves):
+        fit = StochasticFit(frozen, marker, study, len(pilot.values))
+        values, covariance, effects = fit.run()
+        positions, own = (
+            np.concatenate([*fit.fixed, fit.extras]).astype(int),
+            np.ix_(fit.own, fit.own),
+        )
+        pilot.values[positions], pilot.covariance[own] = values[positions], covariance
+        pilot.effects.precision[own], pilot.effects.linear[fit.own] = effects
+    return pilot
+
+
+def _of_linear_markers(frozen: FrozenModel, study: Study) -> Pilot:
+    fits = [_LinearFit(frozen, marker, study) for marker in frozen.markers if not marker.curves]
+    p = sum(own.submodel in frozen.spec.markers for own in frozen.parameters[: frozen.form.scalars])
     n, q = len(study), sum(effect.submodel in frozen.spec.markers for effect in frozen.effects)
     block, basis = [effect.block for effect in frozen.effects[:q]], frozen.effect_basis[:q, :q]
-    values, (ridge, anchor), site = np.zeros(p), _ridge(fits, p), Normal.flat(q, n)
+    (values, anchor), ridge, site = np.zeros((2, p)), np.eye(p), Normal.flat(q, n)
     covariance = guess = basis @ basis.T / 4
     prior = Normal(np.linalg.inv(covariance)[..., None], np.zeros((q, 1)))
     # With plain Gaussian markers every step is exact, and needs no limit.
     cautious = not all(marker.conjugate for marker in frozen.markers)
     # Effects with no rough measurement of their own first have to spread out.
     waiting = 4 * any(effect.predictor != MAIN for effect in frozen.effects[:q])
-    positive = np.flatnonzero(
-        [own.kind == "unknown" and own.positive for own in frozen.parameters[:p]]
-    )
     for fit in fits:
         fit.start(values)
+        fit.add_ridge(ridge, anchor)
     for iteration in range(_ITERATIONS * bool(fits)):
         local = _Quadratic(Normal.flat(q, n), np.zeros((q, p, n)), ridge.copy(), np.zeros(p))
         mean, factor = prior.plus(site).moments()
@@ -250,7 +169,6 @@ def fit_pilot(frozen: FrozenModel, study: Study) -> Pilot:
             if iteration and cautious:
                 largest = np.sqrt((fit.fixed_part(step) ** 2).mean(1)) / fit.sizes
                 step[np.concatenate(fit.fixed)] *= 0.7 / max(1, 2 * largest.max())
-        step[positive] = np.maximum(step[positive], -values[positive] / 2)
         values += step
         moved = Normal(0 * site.precision, np.einsum("jpn,p->jn", local.zx, step))
         aim = local.site.plus(moved, -1)

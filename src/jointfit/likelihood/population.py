@@ -10,7 +10,7 @@ import numpy as np
 from jointfit.catalog.backend import Array, namespace, softplus
 from jointfit.catalog.priors import DISTRIBUTIONS
 from jointfit.likelihood import centres
-from jointfit.structure.coordinates import Coordinates, Shrunk
+from jointfit.structure.coordinates import Coordinates, Shear, Shrunk, shear_weights
 from jointfit.structure.form import Form
 
 
@@ -46,6 +46,11 @@ def _narrowing(shrunk: Shrunk, sd: Array) -> Array:
     return (1 + sd**2 * shrunk.information) ** -0.5
 
 
+def _sheared(shear: Shear, x: Array) -> tuple[Array, Array]:
+    weights = shear_weights(x[..., shear.unknowns])
+    return tuple(namespace(x, own).tensordot(weights, own, 2) for own in shear[2:])  # type: ignore[return-value]
+
+
 def _placement(form: Form) -> np.ndarray:
     """[pair, effect, effect], with a 1 at each free correlation."""
     place = np.zeros((len(form.pairs), form.varying, form.varying))
@@ -65,6 +70,10 @@ def constrain(form: Form, coordinates: Coordinates, theta: Array) -> Constrained
         adjustment += (xp.log(narrowing) - 0.5 * (raw * narrowing) ** 2).sum(-1)
         placed = shrunk.position[:, None] == np.arange(n)
         standard = xp.where(placed.any(0), (raw * sd * narrowing) @ placed.astype(float), standard)
+    if (shear := coordinates.shear) is not None:
+        log_scales, moves = _sheared(shear, x)
+        standard, adjustment = standard * xp.exp(log_scales), adjustment + log_scales.sum(-1)
+        standard = standard + (standard[..., shear.holders, None] * moves).sum(-2)
     scalars = standard @ coordinates.matrix.T + coordinates.shift
 
     # The standardised effects have SDs exp(log_sd) and partial correlations tanh(angles).
@@ -166,6 +175,9 @@ def unconstrain(form: Form, coordinates: Coordinates, values: np.ndarray) -> np.
     x = np.where(
         coordinates.positive, np.log(np.where(coordinates.positive, standard, 1.0)), standard
     )
+    if (shear := coordinates.shear) is not None:
+        log_scales, moves = _sheared(shear, x)
+        x = (x - (x[..., shear.holders, None] * moves).sum(-2)) / np.exp(log_scales)
     if (shrunk := coordinates.shrunk) is not None:
         sd = prior_sd(shrunk, x)
         x[..., shrunk.position] /= sd * _narrowing(shrunk, sd)

@@ -21,6 +21,7 @@ from jointfit.likelihood.incidence import Future, future_of, incidences
 from jointfit.likelihood.trajectory import Subjects, trajectory
 from jointfit.posterior.intervals import described, mcse, weighted_interval
 from jointfit.predict.conditional import TOLERANCE, each_subject
+from jointfit.predict.trajectories import without_a_mean
 from jointfit.quadrature.time import Rule
 from jointfit.spec.expression import Association
 from jointfit.spec.inverse import measured
@@ -193,6 +194,8 @@ def forecast_table(draws: Draws, history: History, times: np.ndarray, level: flo
     )
 
     sizes = np.repeat([marker.response_size for marker in frozen.markers], len(times))[:, None]
+    heavy = without_a_mean(draws, history.study, times.max())
+    has_mean = np.repeat([name not in heavy for name in frozen.spec.markers], len(times))[:, None]
 
     def quantity(layout: Layout, subjects: np.ndarray, rule: Rule) -> Quantity:
         own = times[:, alive[subjects]]
@@ -201,7 +204,8 @@ def forecast_table(draws: Draws, history: History, times: np.ndarray, level: flo
         )
 
     def finish(own: SubjectPosteriors) -> dict[str, np.ndarray]:
-        means = own.expect(4 * TOLERANCE, lambda x: x / sizes, np.positive).draws * sizes
+        found = own.expect(4 * TOLERANCE, lambda x: np.where(has_mean, x / sizes, 0), np.positive)
+        means = found.draws * sizes
         return weighted_interval(*own.sample(count), level) | {
             "mean": means.mean(0),
             "mcse": mcse(means),
@@ -213,6 +217,7 @@ def forecast_table(draws: Draws, history: History, times: np.ndarray, level: flo
         _vouch_for(study.ids[subjects], own["mean"], error)
         for name in found:
             found[name][:, alive[subjects]] = own[name]
+    found |= {name: np.where(has_mean, found[name], np.nan) for name in ("mean", "mcse")}
     columns = {name: found[name] for name in ("mean", "lower", "upper", "mcse")}
     columns |= {name: np.empty(shape, object) for name in ("scale", "column")}
     columns |= {name: np.empty(shape) for name in ("measured", "measured_lower", "measured_upper")}

@@ -1,4 +1,4 @@
-"""Averages over a population with set covariates, their contrasts, and mean trajectories.
+"""Averages over a population with set covariates, and their contrasts.
 
 The random effects are integrated over N(0, D), and any covariate that is not set is averaged over
 a table of subjects. Sobol points choose both, and are the same in every scenario.
@@ -14,30 +14,25 @@ import pandas as pd
 
 from jointfit.arrays.compiling import compiled
 from jointfit.arrays.devices import in_threads
-from jointfit.arrays.features import SubjectFeatures, TimeFeatures
+from jointfit.arrays.features import SubjectFeatures
 from jointfit.arrays.layout import Layout
-from jointfit.catalog.backend import Array, float64, mapped, namespace
-from jointfit.catalog.families import FAMILIES
-from jointfit.data.study import Study, just_after
+from jointfit.catalog.backend import Array, float64, mapped
+from jointfit.data.study import Study
 from jointfit.errors import InputError
 from jointfit.latent.draws import Draws, at_every_draw
 from jointfit.latent.posterior import first_block
 from jointfit.likelihood.population import Population
-from jointfit.likelihood.trajectory import family_parameters, linear, subjects_given
 from jointfit.posterior.intervals import described
 from jointfit.predict.setup import frozen_for, time_rules
 from jointfit.quadrature.effects import sobol
 from jointfit.quadrature.refine import refine
 from jointfit.quadrature.time import Rule
-from jointfit.spec.expression import Association
 from jointfit.structure.form import Form
 
 _PEOPLE = 256  # in a block
 _DRAWS_AT_ONCE = 128
 _MOST_PEOPLE = 2**16
 _TOLERANCE = 3e-4
-# An even grid, since a steep mean function defeats Gauss-Hermite.
-_GRID = np.linspace(-9, 9, 73)
 
 
 class Average(NamedTuple):
@@ -75,7 +70,7 @@ def _sums(
     return found.reshape(len(given.values), -1)
 
 
-def _people(order: np.ndarray, effects: int, count: int) -> Iterator[tuple[np.ndarray, ...]]:
+def people(order: np.ndarray, effects: int, count: int) -> Iterator[tuple[np.ndarray, ...]]:
     """Blocks of subjects, normal points and weights. With enough, each subject weighs the same."""
     rank = (2 * np.arange(count) + 1) * len(order) // (2 * count)
     weights = 1 / np.bincount(rank)[rank]
@@ -105,7 +100,7 @@ def _averages(draws: Draws, studies: Sequence[Study], average: Average) -> np.nd
         return first_block((layout.subjects, average.arrays(layout, rule)))
 
     def under(rule: Rule, _: np.ndarray) -> np.ndarray:
-        (subjects, normals, weights), given = next(_people(order, q, _PEOPLE)), draws.given(-1)
+        (subjects, normals, weights), given = next(people(order, q, _PEOPLE)), draws.given(-1)
         with np.errstate(all="ignore"), float64():
             found = [
                 average.function(
@@ -136,7 +131,7 @@ def _averages(draws: Draws, studies: Sequence[Study], average: Average) -> np.nd
             parts = map(at, chunks) if len(jobs) > 1 else in_threads(at, chunks)
             return np.concatenate(list(parts))[: len(positions)]
 
-        jobs = [(k, block) for block in _people(order, q, level[0]) for k in range(len(studies))]
+        jobs = [(k, block) for block in people(order, q, level[0]) for k in range(len(studies))]
         sums = np.reshape(
             list(in_threads(work, jobs)), (-1, len(studies), len(positions), len(average.units))
         )
@@ -170,47 +165,3 @@ def by_scenario(
         for name, own in draws.items()
     ]
     return pd.concat(tables, ignore_index=True)
-
-
-def _means(
-    form: Form, given: Population, b: Array, features: SubjectFeatures, at: TimeFeatures
-) -> Array:
-    """Given the covariates, a linear m(t) is one normal variable, and needs no Sobol points."""
-    xp, found = namespace(given.values), []
-    weights = np.exp(-(_GRID**2) / 2) / np.exp(-(_GRID**2) / 2).sum()
-    for marker in form.markers:
-        family, parts = FAMILIES[marker.family], at.readings[Association("expected", marker.name)]
-
-        def at_effects(effects: Array, marker: Any = marker, parts: Any = parts) -> Any:
-            subjects = subjects_given(form, given.values, effects, features)
-            return family_parameters(marker, given.values, linear(subjects, marker.name, parts))
-
-        m, extras = at_effects(0 * b[:, :1])
-        if family.link.name or family.own_mean:
-            sd = xp.sqrt(sum((at_effects(axis[:, None])[0] - m) ** 2 for axis in given.cholesky.T))
-            m = xp.tensordot(weights, family.mean(m + sd * _GRID[:, None, None], extras), 1)
-        found.append(m + 0 * at.leaves[0] + 0 * b[0])
-    return xp.concatenate(found)
-
-
-def trajectory_table(
-    draws: Draws, studies: dict[str, Study], times: np.ndarray, level: float
-) -> pd.DataFrame:
-    markers = draws.frozen.markers
-
-    def arrays(layout: Layout, rule: Rule) -> TimeFeatures:
-        readings = [Association("expected", marker.name) for marker in markers]
-        return layout.at(just_after(times)[:, None], (), readings)._replace(
-            leaves=(times[None, :, None],)
-        )
-
-    sizes = [marker.response_size for marker in markers]
-    found = averages(
-        draws, list(studies.values()), Average(_means, arrays, np.repeat(sizes, len(times)))
-    )
-    labels = {
-        "marker": np.repeat([m.name for m in markers], len(times)),
-        "time": np.tile(times, len(markers)),
-    }
-    table = by_scenario(list(studies), found, labels, level)
-    return table.assign(scale=table["marker"].map({m.name: m.spec.response.text for m in markers}))

@@ -4,14 +4,16 @@ their other markers, and how they are best moved.
 It is fixed between stages of warm-up and frozen after it, so it changes no posterior.
 """
 
+from collections.abc import Iterable
+
 import jax
 import numpy as np
 
+from jointfit.catalog.backend import Array
 from jointfit.latent.mixture import covering, defensive, explored
 from jointfit.latent.normal import Expansion, Normal, approximate, newtons_rule, times, transposed
 from jointfit.latent.transport import Site
 from jointfit.likelihood.triangles import inverse_cholesky
-from jointfit.sampling.centres import with_fitting_centres
 from jointfit.sampling.kernels.kernel import Kernel, Metric, side_by_side
 from jointfit.sampling.kernels.subjects import SubjectMoves
 
@@ -69,34 +71,46 @@ class Centring:
     def expand(self, site: Normal) -> Expansion:
         return self.kernel.with_target(site=self.packed(site)).expansion(self.metric, self.x)
 
-    def improve(self, steps: int) -> None:
-        self.site = approximate(self.exact, self.site, self.expand, steps)
-        self.kernel = self.kernel.with_target(site=self.packed(self.site))
+    def use(self, site: Normal) -> None:
+        self.site, self.kernel = site, self.kernel.with_target(site=self.packed(site))
 
-    def follow_parameters(self) -> None:
-        """Make the sites move with the parameters as the modes do, by Newton's rule."""
+    def improve(self, steps: int) -> None:
+        self.use(approximate(self.exact, self.site, self.expand, steps))
+
+    def _slope(self, kernel: Kernel, x: np.ndarray, points: np.ndarray) -> np.ndarray:
+        return np.asarray(np.mean([kernel.slope(self.metric, x, z) for z in points], 0))
+
+    def _responses(
+        self, kernel: Kernel, points: np.ndarray, steps: Iterable[tuple[np.ndarray, Array]]
+    ) -> np.ndarray:
+        """The change in the slope, averaged over some points of z, for each step in x and z."""
+        here, nudge = self._slope(kernel, self.x, points), kernel.nudge
+        with np.errstate(all="ignore"):
+            moved = np.array([self._slope(kernel, nudge * x, points + nudge * z) for x, z in steps])
+            return np.nan_to_num((moved - here) / nudge, posinf=0, neginf=0)
+
+    def hessian(self, kernel: Kernel, points: np.ndarray) -> np.ndarray:
+        axes = np.eye(kernel.form.effects)[..., None]
+        return self._responses(kernel, points, ((self.x, axis) for axis in axes))
+
+    def follow_parameters(self, points: np.ndarray | None = None) -> None:
+        """Make the sites move with the parameters as the modes do, by Newton's rule. With `points`
+        of z, it holds on average over them."""
         kernel, metric, form = self.kernel, self.metric, self.kernel.form
-        q, position, zero = form.effects, self.position[0], np.zeros((form.effects, 1))
+        position = self.position[0]
         if not len(position) and not form.centres:
             return
+        points = np.zeros((1, form.effects, 1)) if points is None else points
         self.cross, self.by_centre = jax.tree.map(np.zeros_like, (self.cross, self.by_centre))
         kernel = kernel.with_target(site=self.packed(self.site))
-        here = kernel.slope(metric, self.x, zero)
-
-        def response(kernel: Kernel, x: np.ndarray, z: np.ndarray) -> np.ndarray:
-            with np.errstate(all="ignore"):
-                change = kernel.slope(metric, kernel.nudge * x, kernel.nudge * z) - here
-            return np.nan_to_num(change / kernel.nudge, posinf=0, neginf=0)
-
-        in_z = np.array([response(kernel, self.x, axis[:, None]) for axis in np.eye(q)])
-        to_linear = newtons_rule(self.exact.plus(self.site), in_z)
+        to_linear = newtons_rule(self.exact.plus(self.site), self.hessian(kernel, points))
         if form.centres:  # they are independent of each other, so all can be moved at once
             steps = np.eye(len(self.u)).repeat(form.centres, 1)
             steps = np.pad(steps, ((0, 0), (form.population, 0)))
             moved = kernel.values(metric.theta(steps)) - kernel.values(metric.centre)
             moved = moved[:, form.population :].reshape(len(steps), -1, form.centres)
             inverse = np.linalg.inv(moved.transpose(2, 0, 1))[self.centres.ravel()]
-            in_w = np.array([response(kernel, step, zero) for step in steps])
+            in_w = self._responses(kernel, points, ((step, 0) for step in steps))
             self.by_centre = kernel.in_blocks(
                 np.einsum("ijn,ncs,sjn->cin", to_linear, inverse, in_w)
             )
@@ -108,7 +122,7 @@ class Centring:
             sds = np.linalg.norm(jacobian, axis=0)
             moves = np.linalg.pinv(jacobian / sds, 1e-7) / sds[:, None] @ metric.axes
             lengths = np.linalg.norm(moves, axis=1)
-            in_x = np.array([response(kernel, x, zero) for x in moves / lengths[:, None]])
+            in_x = self._responses(kernel, points, ((x, 0) for x in moves / lengths[:, None]))
             self.cross = kernel.in_blocks(np.einsum("ijn,cjn,c->cin", to_linear, in_x, lengths))
         self.kernel = kernel.with_target(site=self.packed(self.site))
 
@@ -120,30 +134,19 @@ class Centring:
                 forces = [kernel.slope(self.metric, self.x, _PROBE * z) for z in (*axes, *-axes)]
                 stiffness = np.linalg.norm(forces, axis=1).max(0) / _PROBE
                 pace = np.nan_to_num(np.minimum(1, np.sqrt(_USUAL_STIFFNESS / stiffness)))
-        if mixture is not None and kernel.layout.frozen.is_log_concave:
+        if mixture is not None and not kernel.layout.frozen.may_have_modes:
             mixture = covering(self.exact, self.site)
         elif mixture is not None:
-            mixture, irregular = explored(self.exact, self.site, self.expand, self._log_density)
+            mixture, irregular = explored(self.exact, self.site, self.expand, self.log_density)
             pace = None if pace is None else pace * ~irregular
         return jax.tree.map(
             kernel.in_blocks, SubjectMoves(pace if pace is None else pace[None], mixture)
         )  # type: ignore[no-any-return]
 
-    def _log_density(self, z: np.ndarray, members: np.ndarray) -> np.ndarray:
+    def log_density(self, z: np.ndarray, members: np.ndarray) -> np.ndarray:
         whole, found = np.zeros(self.site.linear.shape), []
         for point in z:
             whole[:, members] = point
             own = self.kernel.state_at(self.metric, self.x, self.kernel.in_blocks(whole)).own
             found.append(np.ravel(own)[members])
         return np.array(found)
-
-
-def recentred(kernel: Kernel, metric: Metric, steps: int, wholly: bool = True) -> Kernel:
-    """With sites that suit the metric's centre, and if `wholly`, their cross terms and moves."""
-    if kernel.form.effects:
-        centring = Centring(kernel, metric)
-        centring.improve(steps)
-        if wholly or kernel.form.centres:
-            centring.follow_parameters()
-        kernel = centring.kernel.with_moves(centring.moves()) if wholly else centring.kernel
-    return with_fitting_centres(kernel, metric, steps) if kernel.form.centres else kernel

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jointfit.catalog.backend import Array
+from jointfit.catalog.backend import Array, namespace
 from jointfit.sampling.adaptation import StepSize
 from jointfit.sampling.kernels.kernel import Info, Kernel, State, Tuning
 
@@ -50,13 +50,33 @@ class Chain:
 
 def _advance(group: Sequence[Chain], kernel: Kernel, tuning: Tuning, count: int) -> np.ndarray:
     """Returns the mean acceptance."""
-    results = kernel.advance_together(
-        [c.state for c in group], tuning, [c.rng for c in group], count
+    rngs, rounds = [chain.rng for chain in group], []
+    for _ in range(kernel.thinning):
+        rounds.append(kernel.advance_together([c.state for c in group], tuning, rngs, count))
+        for chain, (state, *_) in zip(group, rounds[-1], strict=True):
+            chain.state = state
+    found = [_thinned(own) for own in zip(*rounds, strict=True)]
+    for chain, own in zip(group, found, strict=True):
+        chain.kept.add(*own)
+    return np.asarray(np.mean([draws.acceptance for draws, _ in found], (0, 1)))
+
+
+def _thinned(rounds: Sequence[tuple[State, Info, Array]]) -> tuple[Info, Array]:
+    """As many draws as one round has. Each also answers for the transitions that led to it."""
+    _, infos, effects = zip(*rounds, strict=True)
+    if len(rounds) == 1:
+        return infos[0], effects[0]
+
+    def by_draw(parts: Sequence[Array]) -> Array:
+        return namespace(*parts).concatenate(parts).reshape(-1, len(rounds), *parts[0].shape[1:])
+
+    every = Info(*map(by_draw, zip(*infos, strict=True)))
+    last = Info(*(part[:, -1] for part in every))._replace(
+        diverging=every.diverging.any(1),
+        evaluations=every.evaluations.sum(1),
+        acceptance=every.acceptance.mean(1),
     )
-    for chain, (state, draws, effects) in zip(group, results, strict=True):
-        chain.state = state
-        chain.kept.add(draws, effects)
-    return np.asarray(np.mean([draws.acceptance for _, draws, _ in results], (0, 1)))
+    return last, by_draw(effects)[:, -1]
 
 
 def adapt(

@@ -7,9 +7,10 @@ from jointfit.data.study import Study
 from jointfit.errors import InputError
 from jointfit.learning.pilot import Pilot
 from jointfit.likelihood.population import unconstrain
-from jointfit.sampling.centring import recentred
 from jointfit.sampling.kernels.hmc import HMC
 from jointfit.sampling.kernels.kernel import Kernel, Metric, State
+from jointfit.sampling.recentring import recentred
+from jointfit.sampling.ridges import along_ridges
 from jointfit.structure.model import FrozenModel
 
 _MOST_ROUNDS = 8
@@ -106,7 +107,13 @@ def settled(kernel: Kernel, metric: Metric, rng: np.random.Generator) -> tuple[K
     The mode at z = 0 may be many SDs away. One draw of z stands in for the integral over it, with
     an error of about one SD.
     """
-    kernel = recentred(_precise_enough(kernel, metric, rng), metric, 20, wholly=False)
+    kernel = _precise_enough(kernel, metric, rng)
+    if kernel.layout.frozen.is_nonlinear:  # z is not standard, so the chains find the rest
+        kernel, z = along_ridges(
+            recentred(kernel, metric, 5) if kernel.form.centres else kernel, metric
+        )
+        return kernel, mode_and_curvature(kernel, metric, z) if kernel.uses_gradients else metric
+    kernel = recentred(kernel, metric, 20, wholly=False)
     if not kernel.uses_gradients:
         return kernel, metric
     metric = mode_and_curvature(kernel, metric)

@@ -47,7 +47,10 @@ def build_target(layout: Layout, rule: Rule, values: np.ndarray) -> Target:
     loose += [k for p in form.predictors if p.key[1] for k in p.fixed if k not in loose]
     for hazard in (hazard for hazard in form.hazards if hazard.name in layout.frozen.spec.frail):
         loose += [k for k in (*form.predictor(hazard.name).fixed, *hazard.levels) if k not in loose]
-    crossed = np.array(loose if layout.is_large else range(form.scalars), int)
+    # The parameters of a hazard with unknowns move far along a bent ridge, which no line follows.
+    bent = [name for name, event in layout.frozen.spec.events.items() if event.parameters]
+    wanted = loose if layout.is_large else range(form.scalars)
+    crossed = np.array([k for k in wanted if layout.frozen.parameters[k].submodel not in bent], int)
     each = (form.effects, size)
     site = Site(
         precision=np.zeros((count, form.effects, *each)),

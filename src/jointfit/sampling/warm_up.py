@@ -12,10 +12,11 @@ from jointfit.likelihood.population import recoded
 from jointfit.quadrature.time import Rule
 from jointfit.sampling import outcome
 from jointfit.sampling.adaptation import from_curvature, from_draws
-from jointfit.sampling.centring import recentred, z_of
+from jointfit.sampling.centring import z_of
 from jointfit.sampling.chain import Chain, adapt
 from jointfit.sampling.course import Course
 from jointfit.sampling.kernels.kernel import Metric, Tuning
+from jointfit.sampling.recentring import recentred
 from jointfit.sampling.running import Run
 from jointfit.sampling.start import curvature, dispersed_start, settled
 
@@ -33,7 +34,9 @@ def begin(run: Run, metric: Metric, rule: Rule, seed: int | None) -> Course:
         seed = secrets.randbits(31)
     shared = np.random.default_rng(seed)
     run.kernel, metric = settled(run.kernel, metric, shared)
-    inside = run.layout.is_large and run.kernel.uses_gradients
+    inside = (
+        run.layout.is_large and run.kernel.uses_gradients and not run.layout.frozen.is_nonlinear
+    )
     stages = list(_SETTLED_STAGES if inside else run.kernel.stages)
     chains = [
         Chain(dispersed_start(run.kernel, metric, rng), rng)

@@ -55,10 +55,14 @@ def same_term(a: str, b: str) -> bool:
     return plain(a) == plain(b)
 
 
-def intercept_prior(priors: Mapping[str, str], parameter: str) -> Prior | None:
-    """The user's, where it gives the parameter a centre and a scale."""
-    given = (parse_prior(p) for key, p in priors.items() if same_term(key, intercept_of(parameter)))
+def given_prior(priors: Mapping[str, str], term: str) -> Prior | None:
+    """The user's, where it has a centre and a scale."""
+    given = (parse_prior(text) for key, text in priors.items() if same_term(key, term))
     return next((prior for prior in given if prior.name in DISTRIBUTIONS), None)
+
+
+def intercept_prior(priors: Mapping[str, str], parameter: str) -> Prior | None:
+    return given_prior(priors, intercept_of(parameter))
 
 
 def intercept_of(parameter: str) -> str:

@@ -30,6 +30,7 @@ class HazardConstants(SubmodelConstants):
     follow_up: float = 1.0  # the mean time at risk
     events: list[int] = field(default_factory=list)  # in each stratum
     longest: float | None = None  # time at risk on a reset clock
+    shears: dict[str, Any] = field(default_factory=dict)  # which only shape the coordinates
 
 
 @dataclass(frozen=True)

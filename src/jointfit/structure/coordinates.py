@@ -1,13 +1,16 @@
 """The parameter list as arrays: the map from sampled coordinates to values, and the priors."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jointfit.catalog.backend import Array
+from jointfit.catalog.backend import Array, namespace
 from jointfit.structure.form import Form
 from jointfit.structure.parameters import Parameter
+
+_SPACED = np.arange(-12, 13) / 4.2
+SHEAR_POINTS = np.sinh(_SPACED) / 2  # in an unknown's prior SDs
 
 
 class Shrunk(NamedTuple):
@@ -29,6 +32,48 @@ class CentreSite(NamedTuple):
     anchor: Array
 
 
+class Shear(NamedTuple):
+    """How some standardised coefficients follow the unknowns inside associations."""
+
+    unknowns: Array  # positions
+    holders: Array  # those of the coefficients of the terms that hold them
+    log_scales: Array  # [unknown, point, parameter]
+    moves: Array  # [unknown, point, holder, parameter]
+
+
+def shear_weights(x: Array) -> Array:
+    """[..., point], for smooth interpolation that levels off beyond the last point."""
+    xp = namespace(x)
+    gaps = (xp.clip(xp.arcsinh(2 * x), -4, 4)[..., None] - _SPACED) / (_SPACED[1] - _SPACED[0])
+    bumps = xp.exp(-0.6 * gaps**2)
+    return bumps / bumps.sum(-1, keepdims=True)
+
+
+def _shear(
+    form: Form, parameters: Sequence[Parameter], learned: Mapping[str, Mapping[str, Any]]
+) -> Shear | None:
+    found, to_weights = [], np.linalg.inv(shear_weights(SHEAR_POINTS))
+    for hazard in (hazard for hazard in form.hazards if learned[hazard.name]):
+        terms, holds = np.array(form.predictor(hazard.name).fixed), learned[hazard.name]["holds"]
+        if any(parameters[k].shrunk_by for k in terms):  # their priors are on the coordinates
+            continue
+        intercepts = hazard.levels[:: len(hazard.levels) // hazard.strata]
+        unknowns = (p.fixed[0] for p in form.predictors if p.key[0] == hazard.name and p.key[1])
+        for unknown, table in zip(unknowns, learned[hazard.name]["tables"], strict=True):
+            table = np.tensordot(to_weights, table, 1)
+            moves = np.zeros((len(table), form.scalars, form.scalars))
+            log_scales = np.zeros(moves.shape[:2])
+            moves[:, terms[holds][:, None], intercepts] = table[..., :1]
+            moves[:, terms[holds][:, None], terms[np.logical_not(holds)]] = table[..., 1:-1]
+            log_scales[:, terms[holds]] = table[..., -1]
+            found.append((unknown, log_scales, moves))
+    if not found:
+        return None
+    positions, log_scales, moves = map(np.array, zip(*found, strict=True))
+    holders = np.flatnonzero(moves.any((0, 1, 3)))
+    return Shear(positions, holders, log_scales, moves[:, :, holders])
+
+
 class Coordinates(NamedTuple):
     positive: Array  # sampled as a logarithm
     matrix: Array  # values = matrix @ standardised + shift
@@ -40,9 +85,15 @@ class Coordinates(NamedTuple):
     priors: tuple[tuple[Array, Array], ...]  # positions and arguments, for each of form.priors
     eta: Array  # of the LKJ prior, for each random effect
     centres: CentreSite | None
+    shear: Shear | None
 
 
-def coordinates_of(form: Form, parameters: Sequence[Parameter], basis: np.ndarray) -> Coordinates:
+def coordinates_of(
+    form: Form,
+    parameters: Sequence[Parameter],
+    basis: np.ndarray,
+    shears: Mapping[str, Mapping[str, Any]],
+) -> Coordinates:
     scalars, parameters = parameters[: form.scalars], parameters[: form.population]
     each = (form.varying - form.effects, form.centres)
     shapes = (each[0], *each), each, (form.population, *each), (form.population,)
@@ -85,4 +136,5 @@ def coordinates_of(form: Form, parameters: Sequence[Parameter], basis: np.ndarra
         priors=tuple(priors),
         eta=eta,
         centres=CentreSite(*(np.zeros(s) for s in shapes)) if form.centres else None,
+        shear=_shear(form, parameters, shears),
     )

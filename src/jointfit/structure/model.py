@@ -70,6 +70,15 @@ class FrozenModel:
         """In the random effects, as far as the markers go."""
         return all(marker.is_log_concave for marker in self.markers)
 
+    @property
+    def may_have_modes(self) -> bool:
+        """Whether a marker's own family can give a subject's posterior several."""
+        return not all(marker.family.log_concave for marker in self.markers)
+
+    @property
+    def is_nonlinear(self) -> bool:
+        return any(marker.curves for marker in self.markers)
+
     @cached_property
     def has_curved_hazard(self) -> bool:
         """Whether a log hazard is not linear in the random effects. An event may then be explained
@@ -181,7 +190,8 @@ class FrozenModel:
 
     @cached_property
     def coordinates(self) -> Coordinates:
-        return coordinates_of(self.form, self.parameters, self.effect_basis)
+        shears = {hazard.name: hazard.constants.shears for hazard in self.hazards}
+        return coordinates_of(self.form, self.parameters, self.effect_basis, shears)
 
     def typical_values(self, known: np.ndarray) -> np.ndarray:
         """After those that are `known`, 0; but a named parameter is at its prior's centre."""

@@ -129,8 +129,10 @@ class ParameterList(list[Parameter]):
         # One event in a typical follow-up. The Weibull's centring absorbs the unit of time.
         level = 0.0 if hazard.baseline.power_law else -np.log(constants.follow_up)
         start, curves = len(self), []
+        # A term's centre moves with an unknown inside it, and the intercept must be free to follow.
+        width = 2 * WIDTH * (5 if hazard.spec.parameters else 1)
         for suffix, events in zip(hazard.strata, constants.events, strict=True):
-            default = prior("normal", level, 2 * WIDTH)
+            default = prior("normal", level, width)
             intercept = self.add(
                 name, f"Intercept{suffix}", default, "baseline", shift=level, aliases=("Intercept",)
             )

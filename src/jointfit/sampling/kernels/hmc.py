@@ -232,15 +232,13 @@ class HMC(GradientKernel):
         return np.asarray(state.grad_x), np.asarray(state.grad_z)
 
     def _plans(self, tuning: Tuning, rng: np.random.Generator) -> Plan:
-        frail = self.layout.frozen.spec.frail and not self.holds_z
-        path = (
-            tuning.reach * (_WITH_FRAILTY if frail else 1) * rng.uniform(*_PATH, self.batch)
-            + _LONGER * self.holds_z
-        )
+        frozen = self.layout.frozen
+        length = tuning.reach * (_WITH_FRAILTY if frozen.spec.frail and not self.holds_z else 1)
+        path = length * rng.uniform(*_PATH, self.batch) + _LONGER * self.holds_z
         steps = np.minimum(np.ceil(path / tuning.step), _MOST_STEPS).astype(int)
         angle = np.where(rng.uniform(size=self.batch) < _LOCAL_SHARE, 0.5, np.pi / 2)
         step = np.minimum(path / steps, tuning.step)
-        if self.holds_z:
+        if self.holds_z and not frozen.is_nonlinear:
             angle *= rng.uniform(size=self.batch) < _COHORT_SHARE
         side = np.zeros((self.batch, self.form.size)) + (0 if tuning.side is None else tuning.side)
         return Plan(step, steps, angle * bool(self.form.effects), np.ones(self.batch, bool), side)

@@ -10,7 +10,7 @@ import numpy as np
 
 from jointfit.arrays.layout import Layout
 from jointfit.catalog.backend import Array, namespace
-from jointfit.latent.mixture import Mixture
+from jointfit.latent.mixture import COVERING, EXPLORED, FITTED, Mixture
 from jointfit.latent.normal import Expansion
 from jointfit.likelihood.population import constrain, recoded
 from jointfit.sampling.kernels.subjects import SubjectMoves
@@ -127,9 +127,12 @@ class Kernel:
         self.target = Target(self._shared(), *self.placement.put(target[1:]))
         self.z_shape = (layout.blocks.count, self.form.effects, layout.blocks.size)
         pace = None if layout.is_large or not self.has_paces else layout.blocks.real[:, None] * 1.0
-        mixture, is_explored = None, not layout.frozen.is_log_concave
-        if self.form.effects and (is_explored or layout.frozen.has_curved_hazard):
-            mixture = Mixture.standard(*self.z_shape, is_explored)
+        mixture, frozen = None, layout.frozen
+        if self.form.effects and (not frozen.is_log_concave or frozen.has_curved_hazard):
+            count = (
+                FITTED if frozen.is_nonlinear else EXPLORED if frozen.may_have_modes else COVERING
+            )
+            mixture = Mixture.standard(*self.z_shape, count)
         # These two are also kept whole and on the host, for warm-up and for checkpoints.
         self.site, self.whole_moves = target.site, SubjectMoves(pace, mixture)
         self.moves = self.placement.put(self.whole_moves)
@@ -166,6 +169,13 @@ class Kernel:
     def holds_z(self) -> bool:
         """Whether theta moves alone, with z held."""
         return self.has_paces and self.moves.pace is None
+
+    @property
+    def thinning(self) -> int:
+        """Transitions for each draw that is kept. Along ridges they are cheap, but short."""
+        return (
+            (8 if self.holds_z else 3) if self.layout.frozen.is_nonlinear and self.has_paces else 1
+        )
 
     def acceptance_target(self, caution: int) -> np.ndarray:
         """`caution` counts the adaptations that divergences have caused."""
