@@ -34,12 +34,14 @@ plugins:
 nav:
   - index.md
   - tutorial.md
+  - tumour-growth.md
   - Guide:
       - data.md
       - guards.md
       - files.md
       - adam.md
       - model.md
+      - nonlinear.md
       - associations.md
       - censoring.md
       - histories.md

@@ -59,6 +59,16 @@ def hazard(terms, baseline="exponential", **options):
 TWO = {"m": jf.Marker(LINE), "w": jf.Marker("w ~ t + (1 | id)")}
 TWO_TRUTH = {"m": MARKER, "w": LEVEL | {"sigma": 0.5}}
 
+ZERO = {"logit_zero[Intercept]": -1}
+WITH_ZEROS = {
+    "y": ("hurdle_gamma", ZERO | {"shape": 5}),
+    "a": ("hurdle_poisson", ZERO),
+    "b": ("hurdle_negative_binomial", ZERO | {"size": 4}),
+    "c": ("zero_inflated_poisson", ZERO),
+    "d": ("zero_inflated_negative_binomial", ZERO | {"size": 4}),
+    "e": ("gaussian_combined", {"sigma": 0.3, "cv": 0.15}),
+}
+
 CASES = {
     "sigma formula, acceleration, P-spline": single(
         jf.Marker("y ~ t + I(t^2) + (I(t^2) | id)", sigma="~ treated"),
@@ -218,6 +228,45 @@ CASES = {
         "value(m)",
         "exponential",
         {"Intercept": -2.3, "value(m)": 0.7},
+    ),
+    "Claret's curve, proportional error, slope": single(
+        jf.Marker(
+            "y ~ claret(t, b, g, k, -0.5)",
+            "gaussian_proportional",
+            parameters={"b": "~ (1 | id)", "g": "~ treated + (1 | id)", "k": "~ 1"},
+        ),
+        {"b[Intercept]": 1, "g[Intercept]": -1.7, "g[treated]": -0.3, "k[Intercept]": -0.3}
+        | {"sd(b[Intercept])": 0.4, "sd(g[Intercept])": 0.4, "sigma": 0.1}
+        | {"cor(b[Intercept], g[Intercept])": 0.2},
+        "I(slope(m) / value(m))",
+        "exponential",
+        {"Intercept": -2, "I(slope(m) / value(m))": 3},
+    ),
+    "variability, a hurdle and a threshold": Case(
+        {"m": jf.Marker("y ~ t + (1 | id)", "hurdle_lognormal", sigma="~ (1 | id)", zero="~ t")},
+        hazard(
+            "parameter(m, 'log_sigma') + softplus(3 * (value(m) - knee))",
+            parameters={"knee": "~ 1"},
+            priors={"knee[Intercept]": "normal(1, 0.5)"},
+        ),
+        {
+            "m": LEVEL
+            | {"log_sigma[Intercept]": -1, "sd(log_sigma[Intercept])": 0.4}
+            | {"cor(Intercept, log_sigma[Intercept])": 0.3}
+            | {"logit_zero[Intercept]": -2, "logit_zero[t]": 0.2},
+            "death": {"Intercept": -2, "parameter(m, 'log_sigma')": 0.6, "knee[Intercept]": 1}
+            | {"softplus(3 * (value(m) - knee))": 0.4},
+        },
+    ),
+    "zeros and combined error, half-life": Case(
+        {
+            name: jf.Marker(f"{name} ~ t + (1 | id)", family)
+            for name, (family, _) in WITH_ZEROS.items()
+        },
+        hazard("area(y, half_life=1)"),
+        {name: LEVEL | {"Intercept": 1.5} | own for name, (_, own) in WITH_ZEROS.items()}
+        | {"death": {"Intercept": -3.3, "area(y, half_life=1)": 0.4}},
+        {"correlated": False},
     ),
     "step, Metropolis": single(
         jf.Marker(LINE),

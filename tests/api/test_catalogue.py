@@ -57,7 +57,9 @@ def test_the_whole_path(name, tmp_path):
     pd.testing.assert_frame_equal(risks, fit.predict(*early[:2], landmark=3.5, horizon=[4.5, 6]))
     assert (np.diff(risks["risk"].to_numpy().reshape(-1, 2)) > 0).all()
     assert risks["risk"].between(0, 1).all()
-    assert fit.forecast(*early[:2], landmark=3.5, times=5).notna().all(axis=None)
+    forecast = fit.forecast(*early[:2], landmark=3.5, times=5)
+    unbounded = any(m.parameters or "|" in (m.sigma or "") for m in case.markers.values())
+    assert forecast.drop(columns=["mean", "mcse"] * unbounded).notna().all(axis=None)
     assert loaded.report(tmp_path / "report.html")
     page = html.unescape((tmp_path / "report.html").read_text("utf-8"))
     assert all(

@@ -83,7 +83,39 @@ def slopes_by_centre():
     )
 
 
-@pytest.mark.parametrize("name", ["reversible", "counted", everything, slopes_by_centre])
+def a_curve_with_histories():
+    """With variability, an unknown, states, recurrences and centres."""
+    marker = jf.Marker(
+        "y ~ asymptotic(t, a, z, r)",
+        parameters={"a": "~ (1 | site)", "z": "~ (1 | id)", "r": "~ 1"},
+        sigma="~ (1 | id)",
+    )
+    record, bent = "Surv(start, stop, {}) ~ ", "expit(2 * (value(m) - k))"
+    unknown = {"parameters": {"k": "~ 1"}, "priors": {"k[Intercept]": "normal(1, 0.3)"}}
+    events = {
+        "onset": jf.Event(
+            record.format("ill") + bent, "exponential", transition=["well", "ill"], **unknown
+        ),
+        "flare": jf.Event(
+            record.format("flare") + "parameter(m, 'log_sigma')", "exponential", recurrent=True
+        ),
+    }
+    truth = {
+        "m": {"a[Intercept]": 0, "z[Intercept]": 1.5, "r[Intercept]": -0.3}
+        | {"log_sigma[Intercept]": -1.2, "sd(log_sigma[Intercept])": 0.4}
+        | {"sd(z[Intercept])": 1, "sd(a[Intercept] | site)": 0.4}
+        | {"cor(z[Intercept], log_sigma[Intercept])": 0.2},
+        "onset": {"Intercept": -3, bent: 2, "k[Intercept]": 1},
+        "flare": {"Intercept": 0, "parameter(m, 'log_sigma')": 0.8},
+    }
+    model, subjects = jf.JointModel({"m": marker}, events, "t"), people(160)
+    subjects["site"], visits = np.arange(160) // 16, [0, 0.5, 1, 2, 3, 4]
+    return model, model.simulate(subjects, truth, visits=visits, follow_up="closes", seed=1)
+
+
+@pytest.mark.parametrize(
+    "name", [a_curve_with_histories, "reversible", "counted", everything, slopes_by_centre]
+)
 def test_the_whole_path(name, tmp_path, capsys):
     model, study = name() if callable(name) else (model_of(CASES[name]), study_of(CASES[name], 200))
     fit = fitted(model, study)

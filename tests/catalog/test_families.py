@@ -28,6 +28,42 @@ EXPECTED = {
     "beta": ([6.0], {}, stats.beta(6 * P, 6 * (1 - P))),
     "ordinal": (CUTS, {}, ORDINAL),
 }
+ZERO, CHANCE = -0.8, expit(-0.8)
+
+
+class WithZeros:
+    """A mass at 0, and the rest from a SciPy distribution, perhaps without its own zeros."""
+
+    def __init__(self, base, is_hurdle):
+        self.base, self.lost = base, base.cdf(0) * is_hurdle
+        self.rest = (1 - CHANCE) / (1 - self.lost)
+
+    def cdf(self, y):
+        return CHANCE + self.rest * (self.base.cdf(y) - self.lost)
+
+    def ppf(self, p):
+        return np.append(0, self.base.ppf(p[1:]))
+
+    def logpdf(self, y):
+        density = self.base.pmf if hasattr(self.base.dist, "pmf") else self.base.pdf
+        return np.log(np.where(y > 0, self.rest * density(y), self.cdf(0)))
+
+    logpmf = logpdf
+
+    def mean(self):
+        return self.rest * self.base.mean()
+
+
+EXPECTED |= {
+    "gaussian_proportional": ([0.4], {}, stats.norm(ETA, 0.4 * ETA)),
+    "gaussian_combined": ([0.3, 0.4], {}, stats.norm(ETA, np.hypot(0.3, 0.4 * ETA))),
+}
+EXPECTED |= {
+    f"{kind}_{name}": ([*extra, ZERO], {}, WithZeros(base, kind == "hurdle"))
+    for name, (extra, _, base) in EXPECTED.items()
+    for kind in ("hurdle", "zero_inflated")
+    if f"{kind}_{name}" in FAMILIES
+}
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -73,6 +109,8 @@ def test_detection_limits():
         ("poisson", 3, 1.5),
         ("negative_binomial", 3, -1),
         ("gamma", 2, 0),
+        ("hurdle_gamma", 0, -1),
+        ("zero_inflated_poisson", 0, 0.5),
         ("beta", 0.5, 1),
     ],
 )

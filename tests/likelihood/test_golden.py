@@ -59,7 +59,7 @@ def log_density(case, values, b):
     total = case.records(values, b).sum() + stored_error(case, values)
     for marker, own in zip(form.markers, case.frozen.markers, strict=True):
         data = first_block(visit_arrays(case.layout, own))
-        total += marker_log_likelihood(marker, case.subjects(values, b), data).sum()
+        total += marker_log_likelihood(form, marker, case.subjects(values, b), data).sum()
     with jax.ensure_compile_time_eval():
         entry = entry_arrays(case.layout, case.rule)
     if entry:  # the stored divisor is of these points: 15 of Gauss-Hermite, less the outer four

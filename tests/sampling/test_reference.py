@@ -23,6 +23,8 @@ from jointfit.cli.main import run
         pytest.param("pbc_square", "metropolis", 4000, marks=pytest.mark.slow),
         ("cgd_frailties", "hmc", 1500),
         pytest.param("oak_states", "hmc", 1000, marks=pytest.mark.slow),
+        pytest.param("oak_growth", "hmc", 2000, marks=pytest.mark.slow),
+        pytest.param("pbc_knee", "hmc", 2000, marks=pytest.mark.slow),
         pytest.param("centres_value", "hmc", 1000, marks=pytest.mark.slow),
         pytest.param("centres_value", "nuts", 1000, marks=pytest.mark.slow),
     ],

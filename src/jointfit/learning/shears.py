@@ -55,11 +55,12 @@ def learn_shears(
                 rows[x] = regression(moved)
             except InputError:  # a term is undefined there
                 rows[x] = rows[min(rows, key=lambda known: abs(known - x))]
-        return [(rows[x] - shared).tolist() for x in SHEAR_POINTS]
+        return [np.clip(rows[x] - shared, -most, most).tolist() for x in SHEAR_POINTS]
 
     # The unknowns' tables add up: to the whole regression at the centre, and to a scale of 1.
     positions = draft.positions(hazard.name, "unknown")
     shared = regression(values)
     shared[:, :-1] *= 1 - 1 / len(positions)
+    most = np.append(np.full(shared.shape[1] - 1, 20), 2)  # far out, a term may be enormous
     tables = list(map(table, positions))
     return {"holds": holds.tolist(), "tables": tables} if holds.any() else {}

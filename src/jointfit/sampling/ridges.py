@@ -15,7 +15,7 @@ from jointfit.sampling.centring import Centring
 from jointfit.sampling.kernels.kernel import Kernel, Metric, side_by_side
 from jointfit.sampling.kernels.subjects import SubjectMoves
 
-_POINTS = 192  # to fit a mixture to
+_POINTS = 256  # to fit a mixture to
 _DRAWS = 16  # to average a curvature over
 _SUBJECTS_AT_ONCE = 128
 

@@ -42,7 +42,7 @@ class Shear(NamedTuple):
 
 
 def shear_weights(x: Array) -> Array:
-    """[..., point], for smooth interpolation that levels off beyond the last point."""
+    """[..., point], of a smooth average that levels off beyond the last point."""
     xp = namespace(x)
     gaps = (xp.clip(xp.arcsinh(2 * x), -4, 4)[..., None] - _SPACED) / (_SPACED[1] - _SPACED[0])
     bumps = xp.exp(-0.6 * gaps**2)
@@ -52,7 +52,7 @@ def shear_weights(x: Array) -> Array:
 def _shear(
     form: Form, parameters: Sequence[Parameter], learned: Mapping[str, Mapping[str, Any]]
 ) -> Shear | None:
-    found, to_weights = [], np.linalg.inv(shear_weights(SHEAR_POINTS))
+    found = []
     for hazard in (hazard for hazard in form.hazards if learned[hazard.name]):
         terms, holds = np.array(form.predictor(hazard.name).fixed), learned[hazard.name]["holds"]
         if any(parameters[k].shrunk_by for k in terms):  # their priors are on the coordinates
@@ -60,7 +60,7 @@ def _shear(
         intercepts = hazard.levels[:: len(hazard.levels) // hazard.strata]
         unknowns = (p.fixed[0] for p in form.predictors if p.key[0] == hazard.name and p.key[1])
         for unknown, table in zip(unknowns, learned[hazard.name]["tables"], strict=True):
-            table = np.tensordot(to_weights, table, 1)
+            table = np.array(table)
             moves = np.zeros((len(table), form.scalars, form.scalars))
             log_scales = np.zeros(moves.shape[:2])
             moves[:, terms[holds][:, None], intercepts] = table[..., :1]
