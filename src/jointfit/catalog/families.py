@@ -41,6 +41,7 @@ def _gaussian_with(sd: Callable[..., Array], text: str, *extras: Auxiliary) -> F
         extras=extras,
         known=("lower", "upper"),
         remark=f" and SD = {text}",
+        has_plateaus=True,
         log_concave=False,
     )
 

@@ -62,6 +62,7 @@ class Family:
     ordered: bool = False
     discrete: bool = False
     has_zeros: bool = False  # with a chance of their own
+    has_plateaus: bool = False  # on which a quick fit by Newton's steps gets lost
     log_concave: bool = True  # in eta. Otherwise a subject's posterior may have several modes.
 
     def mean(self, eta: Array, extra: Extra) -> Array:

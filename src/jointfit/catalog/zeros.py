@@ -54,6 +54,7 @@ def _with_zeros(
         known=(),
         own_mean=lambda eta, extra: expit(-extra[-1]) * mean(eta, extra[:-1]),
         has_zeros=True,
+        has_plateaus=True,
         remark=remark,
     )
 

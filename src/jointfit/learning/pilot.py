@@ -1,4 +1,4 @@
-"""A quick fit of the markers alone, by variational EM, in NumPy.
+"""A quick fit of the markers alone, in NumPy: by variational EM where that is safe.
 
 It gives the chains' starting region and the scales of association terms. No prior is centred on it.
 """
@@ -24,6 +24,7 @@ from jointfit.learning.stochastic import StochasticFit
 from jointfit.likelihood.triangles import inverse_cholesky
 from jointfit.spec.predictor import MAIN
 from jointfit.structure.model import FrozenModel
+from jointfit.structure.predictors import FrozenMarker
 
 _ITERATIONS = 30
 
@@ -44,7 +45,7 @@ class _Quadratic(NamedTuple):
     grad: np.ndarray
 
 
-class _LinearFit(MarkerFit):
+class _VariationalFit(MarkerFit):
     def at_visits(
         self, values: np.ndarray, mean: np.ndarray, covariance: np.ndarray
     ) -> tuple[np.ndarray, ...]:
@@ -113,9 +114,13 @@ class _LinearFit(MarkerFit):
                 total.xx[np.ix_(fixed, self.fixed[k])] += (self.x[j] * weight[j, k]) @ self.x[k].T
 
 
+def _is_awkward(marker: FrozenMarker) -> bool:
+    return bool(marker.curves) or marker.family.has_plateaus
+
+
 def fit_pilot(frozen: FrozenModel, study: Study) -> Pilot:
-    pilot = _of_linear_markers(frozen, study)
-    for marker in (marker for marker in frozen.markers if marker.curves):
+    pilot = _variational(frozen, study)
+    for marker in (marker for marker in frozen.markers if _is_awkward(marker)):
         fit = StochasticFit(frozen, marker, study, len(pilot.values))
         values, covariance, effects = fit.run()
         positions, own = (
@@ -127,8 +132,12 @@ def fit_pilot(frozen: FrozenModel, study: Study) -> Pilot:
     return pilot
 
 
-def _of_linear_markers(frozen: FrozenModel, study: Study) -> Pilot:
-    fits = [_LinearFit(frozen, marker, study) for marker in frozen.markers if not marker.curves]
+def _variational(frozen: FrozenModel, study: Study) -> Pilot:
+    fits = [
+        _VariationalFit(frozen, marker, study)
+        for marker in frozen.markers
+        if not _is_awkward(marker)
+    ]
     p = sum(own.submodel in frozen.spec.markers for own in frozen.parameters[: frozen.form.scalars])
     n, q = len(study), sum(effect.submodel in frozen.spec.markers for effect in frozen.effects)
     block, basis = [effect.block for effect in frozen.effects[:q]], frozen.effect_basis[:q, :q]

@@ -1,4 +1,4 @@
-"""A quick fit of one nonlinear marker, by stochastic EM (Kuhn and Lavielle 2005).
+"""A quick fit of one marker, by stochastic EM (Kuhn and Lavielle 2005).
 
 It needs no derivative and no normal approximation, both of which an explosive curve defeats.
 """
@@ -20,12 +20,16 @@ _COOLING = 0.93  # the least share of a variance that one iteration keeps
 class StochasticFit(MarkerFit):
     def __init__(self, frozen: FrozenModel, marker: FrozenMarker, study: Study, size: int) -> None:
         super().__init__(frozen, marker, study)
-        self.centres[: len(marker.spec.parameters)] = Pooled(frozen, marker, study).start()
+        if marker.curves:
+            self.centres[: len(marker.spec.parameters)] = Pooled(frozen, marker, study).start()
         self.own, self.rng = np.concatenate(self.effects), np.random.default_rng(0)
         self.ridge, self.anchor = np.zeros((size, size)), np.zeros(size)
         self.add_ridge(self.ridge, self.anchor)
         self.values, self.b = self.anchor.copy(), np.zeros((self.own.max() + 1, self.count))
         self.start(self.values)
+        if not marker.curves:
+            rough = marker.rough(self.observed)
+            self.values[self.fixed[0]] = np.linalg.lstsq(self.x[0].T, rough)[0]
         basis = frozen.effect_basis[np.ix_(self.own, self.own)]
         self.covariance, blocks = basis @ basis.T, [frozen.effects[k].block for k in self.own]
         self.free = np.equal.outer(blocks, blocks)
