@@ -55,7 +55,7 @@ WORKLOADS |= {
         *("pbc_plain", "pbc_spline", "pbc_five", "renal_three"),
         *("threec_entry", "paquid_entry", "epileptic_slope", "nafld"),
         *("oak_states", "centres_value", "colorectal_recurrent", "prothro_states", "nafld_states"),
-        *("oak_growth", "threec_variability"),
+        *("pbc_competing", "oak_growth", "threec_variability"),
     )
 }
 # The studies that are not bundled, as files in STUDIES_FOLDER: visits, and then any subjects.

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jointfit import datasets
-    from jointfit.api.fit import Fit, compare
+    from jointfit.api.fit import Fit
     from jointfit.api.model import JointModel, load
     from jointfit.api.predictor import Predictor, pool
+    from jointfit.api.several import compare, stack, table
     from jointfit.errors import ConvergenceWarning, InputError
     from jointfit.spec.event import Event
     from jointfit.spec.marker import Marker
@@ -24,6 +25,8 @@ __all__ = [
     "datasets",
     "load",
     "pool",
+    "stack",
+    "table",
 ]
 
 _HOMES = {
@@ -34,7 +37,9 @@ _HOMES = {
     "JointModel": "api.model",
     "Marker": "spec.marker",
     "Predictor": "api.predictor",
-    "compare": "api.fit",
+    "compare": "api.several",
+    "stack": "api.several",
+    "table": "api.several",
     "load": "api.model",
     "pool": "api.predictor",
 }

@@ -40,7 +40,7 @@ def world(n, dependence, competing=0.0):
 
 
 def table(risk, case, weights):
-    rows = scores(risk, {}, case, weights, 0.95, np.random.default_rng(0))
+    rows = scores(risk, {}, case, weights, np.array([0.3]), 0.95, np.random.default_rng(0))
     return pd.DataFrame(rows, columns=["metric", "estimate", "lower", "upper"]).set_index("metric")
 
 

@@ -1,20 +1,15 @@
 """The report, in a real browser."""
 
-import os
 import re
-import shutil
 
 import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
-from support import cohort, fitted, model_of, simulated
+from support import BROWSER, cohort, fitted, model_of, simulated
 
 from jointfit.cli.main import run
 
 LEVEL = "<script>alert(1)</script>$\\"
-BROWSER = os.environ.get("CHROMIUM") or next(
-    filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
-)
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +44,7 @@ def test_it_has_every_part(report):
         "m(t) = β0 + β1 · t + b0 + b1 · t",
         "half_normal(",
         "doubled quadrature",
-        "Hazard ratio of death against value(m)",
+        "Hazard ratio of death against y, current value",
         "<dt>seed</dt><dd>1</dd>",
         "<dt>jax</dt>",
         "<h2>Subjects</h2>",

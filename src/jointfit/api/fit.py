@@ -9,50 +9,32 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from jointfit.api.predictor import Predictor, Times
+from jointfit.api.patients import Times
 from jointfit.api.results import AssociationCurve, PredictiveCheck, Residuals, Sensitivity
+from jointfit.api.trials import Trials
 from jointfit.assess.loo import Loo
 from jointfit.data.assemble import assemble
 from jointfit.data.audit import Audit
-from jointfit.data.history import known_at
 from jointfit.data.plan import Schedule, read_plan
 from jointfit.data.sources import Visits
-from jointfit.data.study import Study
+from jointfit.data.subject_columns import subject_groups, subject_values
 from jointfit.data.table import TableLike
+from jointfit.display.labels import Labels
 from jointfit.errors import ConvergenceWarning, InputError, require_choice
 from jointfit.posterior import tables
-from jointfit.posterior.posterior import Posterior
-from jointfit.posterior.subject_columns import subject_groups, subject_values
-from jointfit.predict.scenarios import Scenarios
 from jointfit.simulate.results import Simulation, stream
 
 if TYPE_CHECKING:
     import xarray as xr
 
 
-class Fit(Predictor):
+class Fit(Trials):
     """A posterior with its model and data. It is made by `JointModel.fit` or `load`."""
-
-    def __init__(self, posterior: Posterior) -> None:
-        super().__init__(posterior)
-        self._posterior = posterior
 
     @property
     def audit(self) -> Audit:
         """What was read, used and left out."""
         return self._posterior.audit
-
-    def _shown(self) -> Posterior:
-        self._warn()
-        return self._posterior
-
-    def _population(
-        self, over: TableLike | None, scenarios: Scenarios, confirmed: Sequence[str]
-    ) -> Study:
-        if over is not None:
-            return super()._population(over, scenarios, confirmed)
-        # How a covariate went on after entry depends on the outcome.
-        return known_at(self._posterior.study, self._posterior.study.records.entry)
 
     def random_effects(self) -> pd.DataFrame:
         """The posterior mean and SD of each subject's random effects."""
@@ -81,10 +63,10 @@ class Fit(Predictor):
         """
         from jointfit.assess.predictive import predictive_table
 
-        groups, rng = subject_groups(self._shown(), by, subjects), stream(seed)
+        groups, rng = subject_groups(self.model, self._shown().study, by, subjects), stream(seed)
         return PredictiveCheck(
             predictive_table(self._posterior, groups, replicates, level, rng),
-            self.model.time,
+            Labels(self.model),
             self.converged,
         )
 
@@ -94,7 +76,7 @@ class Fit(Predictor):
 
         markers = marker_residuals(self._shown(), stream(seed))
         return Residuals(
-            *event_residuals(self._posterior), markers, self.model.time, self.converged
+            *event_residuals(self._posterior), markers, Labels(self.model), self.converged
         )
 
     def association_curve(
@@ -106,6 +88,7 @@ class Fit(Predictor):
         values: Sequence[float] | None = None,
         at: Mapping[str, Any] | None = None,
         level: float = 0.95,
+        keep_draws: bool = False,
     ) -> AssociationCurve:
         """The hazard ratio against a marker's value, through every term that reads it.
 
@@ -119,9 +102,9 @@ class Fit(Predictor):
         from jointfit.predict.curve import association_curve
 
         curve = association_curve(
-            self._shown(), association, event, reference, values, at or {}, level
+            self._shown(), association, event, reference, values, at or {}, level, keep_draws
         )
-        return AssociationCurve(**vars(curve), converged=self.converged)
+        return AssociationCurve(**vars(curve), converged=self.converged, _labels=Labels(self.model))
 
     def simulate(
         self,
@@ -177,7 +160,8 @@ class Fit(Predictor):
         posterior = self._shown()
         k = choose_event(posterior, event)
         marked, until, weight = (
-            subject_values(posterior, str(text), subjects) for text in (lost, end, by or 1)
+            subject_values(self.model, posterior.study, str(text), subjects)
+            for text in (lost, end, by or 1)
         )
         case = scenario(posterior, marked, until, weight, k)
         grid = (
@@ -185,12 +169,12 @@ class Fit(Predictor):
             if times is None
             else np.array(times, float, ndmin=1)
         )
-        members = subject_groups(posterior, groups, subjects)
+        members = subject_groups(self.model, posterior.study, groups, subjects)
         deltas = np.array(delta, float, ndmin=1).tolist()
         outcome = sensitivity(
             posterior, case, deltas, imputations, members, grid, level, seed, progress
         )
-        result = Sensitivity(*outcome, list(self.model.events)[k], self.model.time)
+        result = Sensitivity(*outcome, list(self.model.events)[k], Labels(self.model))
         if result.problems:
             warnings.warn(
                 f"A fit did not converge: {result.problems[0]}.", ConvergenceWarning, stacklevel=2
@@ -243,6 +227,7 @@ class Fit(Predictor):
         folds: int = 5,
         executor: Executor | None = None,
         censoring: str = "marker",
+        thresholds: Times = (0.1, 0.2, 0.5),
         level: float = 0.95,
         seed: int = 0,
         confirmed: Sequence[str] = (),
@@ -260,21 +245,18 @@ class Fit(Predictor):
             executor: Any `concurrent.futures` executor to run the folds on.
             censoring: Whether its weights follow the markers' last values (`marker`) or not
                 (`independent`).
+            thresholds: The risks at which to give sensitivity, specificity and net benefit.
         """
         from jointfit.assess.validation.run import validate
-        from jointfit.predict.setup import as_times, require_followed
+        from jointfit.predict.setup import as_times, as_windows
 
         self.model.require("events", "Validation")
         require_choice("kind of censoring", censoring, ("marker", "independent"))
-        starts, ends = as_times(landmark, "landmark"), as_times(horizon, "horizon")
+        windows = as_windows(self._posterior.frozen, landmark, horizon)
         if not self.model.markers and visits is None:
             visits, subjects = subjects, None
-        if len({len(starts), len(ends)} - {1}) > 1 or (visits is None and subjects is not None):
-            raise InputError(
-                "Give one horizon for each landmark, and new subjects only with their visits."
-            )
-        require_followed(self._posterior.frozen, ends)
-        windows = np.stack(np.broadcast_arrays(starts, ends), 1)
+        if visits is None and subjects is not None:
+            raise InputError("Give new subjects only with their visits.")
         fitted = self._posterior.frozen.constants
         new = (
             None if visits is None else assemble(self.model, visits, subjects, fitted, confirmed)[0]
@@ -287,6 +269,7 @@ class Fit(Predictor):
             folds,
             executor,
             censoring == "marker",
+            np.unique(as_times(thresholds, "thresholds")),
             level,
             seed,
             progress,
@@ -310,20 +293,7 @@ class Fit(Predictor):
         """
         from jointfit.api.reporting import write_report
 
-        groups = subject_groups(self._shown(), by, subjects)
+        groups = subject_groups(self.model, self._shown().study, by, subjects)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)  # the page opens with the verdict
             return write_report(self, self._posterior, path, title, groups, patients)
-
-
-def compare(*fits: Fit | Mapping[str, Fit], draws: int = 1000, **named: Fit) -> pd.DataFrame:
-    """Rank fits of the same data by LOO. Give them in order, by keyword, or as one mapping."""
-    from jointfit.assess import comparison
-
-    everything: dict[str, Fit] = {}
-    for k, fit in enumerate(fits):
-        everything |= fit if isinstance(fit, Mapping) else {f"fit {k + 1}": fit}
-    everything |= named
-    if not all(isinstance(fit, Fit) for fit in everything.values()):
-        raise InputError("compare() takes fits, as in compare(linear=a, squared=b).")
-    return comparison.compare({name: fit._shown() for name, fit in everything.items()}, draws)

@@ -5,10 +5,11 @@ Methods import what they need, so that a command waits only for its own librarie
 
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import pandas as pd
 
@@ -18,6 +19,7 @@ from jointfit.data.assemble import assemble
 from jointfit.data.audit import Audit
 from jointfit.data.plan import Schedule, read_plan
 from jointfit.data.sources import Visits
+from jointfit.data.subject_columns import subject_groups
 from jointfit.data.table import TableLike
 from jointfit.errors import ConvergenceWarning
 from jointfit.files import require_writable
@@ -28,6 +30,9 @@ from jointfit.sampling.settings import Settings
 from jointfit.simulate.results import Parameters, Simulation, stream
 from jointfit.spec.expression import UserFunctions
 from jointfit.spec.model import ModelSpec
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class JointModel(ModelSpec):
@@ -68,11 +73,28 @@ class JointModel(ModelSpec):
         wide: For a table with a column for each visit, their pattern, such as `{"y": "y_week*"}`.
         rows: A filter for `visits`, `subjects` or a marker, as in `{"visits": "day > 0"}`.
         confirmed: The guards to let pass, such as `["outlier: age"]`. A guard's message names it.
+        labels: What to call columns, markers, events or terms in figures, tables and pages.
     """
 
     def audit(self, visits: Visits | None = None, subjects: TableLike | None = None) -> Audit:
         """Read the data as `fit` would, and say what is used and left out."""
         return assemble(self, visits, subjects)[1]
+
+    def explore(
+        self,
+        visits: Visits | None = None,
+        subjects: TableLike | None = None,
+        *,
+        by: str | None = None,
+    ) -> "Figure":
+        """Pictures before fitting: trajectories by outcome and counted back from it, Kaplan-Meier
+        with the numbers at risk, and the pattern of visits. `by` is a column, such as the arm."""
+        from jointfit.display.labels import Labels
+        from jointfit.display.study import explore
+
+        study = assemble(self, visits, subjects)[0]
+        groups = subject_groups(self, study, by, visits if subjects is None else subjects)  # type: ignore[arg-type]
+        return explore(self, study, {Labels(self).group(name): own for name, own in groups.items()})
 
     def priors(
         self, visits: Visits | None = None, subjects: TableLike | None = None
@@ -146,6 +168,64 @@ class JointModel(ModelSpec):
         plan, rng = read_plan(self, subjects, visits, follow_up), stream(seed)
         frozen, values = chosen_values(self, plan.study, parameters, constants, rng)
         return simulate(frozen, plan, values, dropout, rng)
+
+    def power(
+        self,
+        sizes: int | Sequence[int],
+        parameters: Parameters | Literal["prior"] | Predictor,
+        *,
+        of: str,
+        follow_up: float | str,
+        visits: Schedule | None = None,
+        subjects: TableLike | None = None,
+        values: Sequence[Any] | None = None,
+        event: str | None = None,
+        accrual: float = 0.0,
+        events: int | Sequence[int] | None = None,
+        dropout: float = 0.0,
+        horizon: float | None = None,
+        replicates: int = 200,
+        level: float = 0.95,
+        constants: Mapping[str, Any] | None = None,
+        executor: Executor | None = None,
+        seed: int = 0,
+        progress: bool = True,
+        keep_draws: bool = False,
+    ) -> pd.DataFrame:
+        """How often a trial's interval would exclude 0, beside how often a log-rank test rejects.
+
+        Example:
+            `model.power([200, 400], truth, of="treated", visits=[0, 1, 2], follow_up=5)`
+
+        Args:
+            sizes: The numbers of subjects to try.
+            parameters: The truth, as in `simulate`. From `"prior"` or an earlier fit, each trial
+                has its own, and the result is an assurance.
+            of: The treatment's column, with `values` as in `effect`.
+            follow_up: Each subject's longest, as in `simulate`; so are `visits` and `dropout`.
+            subjects: Covariates to draw from, in turn. The default is two equal arms, 0 and 1.
+            event: The one that is tested and counted, if there are several.
+            accrual: The time over which subjects enter, at random.
+            events: The count at which the trial stops, or one for each size.
+            horizon: Of the total effect on risk. The default is half way through follow-up.
+            executor: Any `concurrent.futures` executor to run the trials on.
+            keep_draws: Whether to give each trial's own results.
+        """
+        from jointfit.trial.planning import Assumptions, designs_for
+        from jointfit.trial.power import power_table
+
+        if isinstance(parameters, Predictor):
+            constants, truth = parameters.constants, parameters._shown().pooled
+        else:
+            truth = parameters  # type: ignore[assignment]
+        table = pd.DataFrame({of: values or [0, 1]}) if subjects is None else subjects
+        planned, rng = read_plan(self, table, visits, follow_up).study, stream(seed)
+        given = Assumptions(of, values, event, accrual, dropout, horizon, level)
+        designs, truths = designs_for(
+            self, planned, sizes, events, truth, constants, given, replicates, rng
+        )
+        name = "power" if isinstance(parameters, Mapping) else "assurance"
+        return power_table(designs, truths, name, executor, rng, progress, keep_draws)
 
     def fit(
         self,

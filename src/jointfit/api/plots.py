@@ -9,18 +9,24 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from jointfit.data.cleaning.cells import read_ids
-from jointfit.data.history import LAST, read_history
+from jointfit.data.history import LAST, known_at, read_history
 from jointfit.data.sources import Visits
+from jointfit.data.study import Study
+from jointfit.data.subject_columns import subject_groups
 from jointfit.data.table import TableLike
 from jointfit.display import estimates as draw
-from jointfit.display import histories
-from jointfit.display.figures import mark
+from jointfit.display import histories, validation
+from jointfit.display import study as of_study
+from jointfit.display.figures import mark, panels
+from jointfit.display.journal import Per, estimates_of
+from jointfit.display.labels import Labels
 from jointfit.errors import InputError, listing
 from jointfit.posterior import tables
 from jointfit.posterior.estimates import Estimates
 from jointfit.posterior.posterior import Posterior
 from jointfit.predict.observed import fitted_trajectories, measurements
 from jointfit.predict.setup import as_times
+from jointfit.spec.inverse import measured
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,23 +34,63 @@ class Plots:
     _found: Estimates
     _predict: Callable[..., pd.DataFrame]
     _forecast: Callable[..., pd.DataFrame]
+    _survival: Callable[[Study], pd.DataFrame]
+
+    @property
+    def _labels(self) -> Labels:
+        return Labels(self._found.frozen.spec)
 
     @property
     def _clock(self) -> str:
-        return self._found.frozen.spec.time
+        return self._labels.clock
+
+    @property
+    def _posterior(self) -> Posterior:
+        if not isinstance(self._found, Posterior):
+            raise InputError("This model holds no subjects. Use plot.patient with their data.")
+        return self._found
 
     def _marked(self, figure: Figure) -> Figure:
         return mark(figure, not self._found.problems)
 
-    def forest(self, level: float = 0.95) -> Figure:
-        """The hazard ratios."""
+    def forest(self, level: float = 0.95, *, per: Per = None) -> Figure:
+        """The hazard ratios. `per` is as in `table`."""
         self._found.frozen.spec.require("events", "A plot of hazard ratios")
-        return self._marked(draw.forest(tables.hazard_ratios(self._found, level)))
+        rows = estimates_of(self._found, per, level)
+        if not rows["is_ratio"].any():
+            raise InputError("No hazard has a term, so there is no ratio to draw.")
+        return self._marked(draw.forest(rows[rows["is_ratio"]]))
 
-    def baseline(self, level: float = 0.95, *, centred: bool = False) -> Figure:
-        """Each hazard when every term is 0, or if `centred`, at its mean."""
-        table = tables.baseline_hazard(self._found, None, level, centred)
-        return self._marked(draw.baseline(table, self._clock))
+    def baseline(self, level: float = 0.95, *, centred: bool = True) -> Figure:
+        """Each hazard of a typical subject, whose terms are at their means; or else at 0."""
+        table = self._labels.table(tables.baseline_hazard(self._found, None, level, centred))
+        what = "hazard of a typical subject" if centred else "baseline hazard"
+        return self._marked(draw.baseline(table, self._clock, what))
+
+    def survival(self, by: str | None = None, *, subjects: TableLike | None = None) -> Figure:
+        """The fitted survival of each group, with Kaplan-Meier and the numbers at risk.
+
+        Args:
+            by: A subject's column, or an expression.
+            subjects: The subjects table, if `by` reads a column that the model does not.
+        """
+        spec, study = self._posterior.frozen.spec, self._posterior.study
+        spec.require("events", "A survival curve")
+        groups = subject_groups(spec, study, by, subjects)
+        groups = {
+            self._labels.group(name): own for name, own in list(groups.items())[by is not None :]
+        }
+        people, curves = known_at(study, study.records.entry), {}
+        for name, own in (
+            groups.items() if spec.states.is_terminal[spec.states.is_real].any() else ()
+        ):
+            curves[name] = self._survival(people.of(np.flatnonzero(own))).query(
+                "quantity == 'survival'"
+            )
+        figure, (axes,) = panels(1)
+        figure.set_figheight(figure.get_figheight() + 0.35 * len(groups))
+        of_study.survival(axes, self._labels, study, groups, curves)
+        return self._marked(figure)
 
     def traces(self) -> Figure:
         """Each parameter's draws, by chain."""
@@ -55,17 +101,39 @@ class Plots:
         return self._marked(draw.traces(found.values[..., shown], [found.names[k] for k in shown]))
 
     def population(self, table: pd.DataFrame) -> Figure:
-        """A table from `population_survival`, or from any other `population_` method."""
-        by = [name for name in ("marker", "quantity", "event", "state") if name in table]
-        return self._marked(draw.population(table, by, self._clock))
+        """A table from `population_survival`, or from any other `population_` method.
+
+        A marker's mean is taken back to measured units, so that of a logarithm is geometric.
+        """
+        spec, by = (
+            self._found.frozen.spec,
+            [name for name in ("marker", "quantity", "event", "state") if name in table],
+        )
+
+        def in_units(rows: pd.DataFrame) -> pd.DataFrame:
+            if "marker" not in rows:
+                return rows
+            response = spec.markers[rows["key"].iloc[0]].response
+            column, values = measured(
+                spec, response, rows[["estimate", "lower", "upper"]].to_numpy().T
+            )
+            lower, upper = np.sort(values[1:], 0)
+            return rows.assign(
+                estimate=values[0], lower=lower, upper=upper, scale=self._labels.expression(column)
+            )
+
+        named = self._labels.table(table.assign(key=table.get("marker")))
+        return self._marked(
+            draw.population(named, by, self._clock, self._found.frozen.origin, in_units)
+        )
 
     def states(self, table: pd.DataFrame) -> Figure:
         """Stacked probabilities, from `state_probabilities` or `population_states`."""
-        return self._marked(histories.stacked_states(table, self._clock))
+        return self._marked(histories.stacked_states(self._labels.table(table), self._clock))
 
     def counts(self, table: pd.DataFrame) -> Figure:
         """Cumulative counts, from `expected_events` or `population_events`."""
-        return self._marked(histories.counts(table, self._clock))
+        return self._marked(histories.counts(self._labels.table(table), self._clock))
 
     def diagram(self) -> Figure:
         """The states, with an arrow for each hazard and its number of events."""
@@ -78,18 +146,26 @@ class Plots:
     def centres(self, level: float = 0.95) -> Figure:
         """Each centre's effects, in order."""
         table = tables.centre_effects(self._found, level)
-        return self._marked(histories.centres(table, str(self._found.frozen.spec.centre)))
+        return self._marked(
+            histories.centres(self._labels.table(table), str(self._found.frozen.spec.centre))
+        )
 
     def calibration(self, table: pd.DataFrame) -> Figure:
         """Observed against predicted risks, from the table that `validate` returned."""
-        return self._marked(draw.calibration(table))
+        return self._marked(validation.calibration(self._labels.table(table)))
+
+    def roc(self, table: pd.DataFrame) -> Figure:
+        """ROC curves, from the same table."""
+        return self._marked(validation.roc(self._labels.table(validation.curves_of(table))))
+
+    def decision(self, table: pd.DataFrame) -> Figure:
+        """Decision curves: the net benefit of treating above each risk, from the same table."""
+        return self._marked(validation.decision(self._labels.table(validation.curves_of(table))))
 
     def trajectories(self, ids: Sequence[object] | None = None, level: float = 0.95) -> Figure:
         """Some subjects' measurements and fitted trajectories. The default is six of them."""
-        posterior = self._found
+        posterior = self._posterior
         posterior.frozen.spec.require("markers", "A plot of trajectories")
-        if not isinstance(posterior, Posterior):
-            raise InputError("This model holds no subjects. Use plot.patient with their data.")
         study = posterior.study
         chosen = (
             np.unique(np.linspace(0, len(study) - 1, 6).astype(int))
@@ -97,9 +173,10 @@ class Plots:
             else _positions(study.ids, ids)
         )
         fitted = fitted_trajectories(posterior.of(chosen), level)
-        return self._marked(
-            draw.trajectories(measurements(posterior.frozen, study.of(chosen)), fitted, self._clock)
+        seen, fitted = map(
+            self._labels.table, (measurements(posterior.frozen, study.of(chosen)), fitted)
         )
+        return self._marked(draw.trajectories(seen, fitted, self._clock))
 
     def patient(
         self,
@@ -166,11 +243,10 @@ class Plots:
             "the risk's is that of the parameters alone."
         )
         seen = measurements(frozen, history, as_measured)
-        return self._marked(
-            draw.patient(
-                seen, pd.concat(forecasts or empty), pd.concat(risks or empty), self._clock, note
-            )
+        seen, means, curves = map(
+            self._labels.table, (seen, pd.concat(forecasts or empty), pd.concat(risks or empty))
         )
+        return self._marked(draw.patient(seen, means, curves, self._clock, note))
 
 
 def _positions(known: np.ndarray, ids: Sequence[object]) -> np.ndarray:

@@ -15,14 +15,16 @@ from jointfit.catalog.splines import rounded
 from jointfit.data.audit import shareable
 from jointfit.data.wanted import factor_columns
 from jointfit.display import diagnostics, estimates
+from jointfit.display.journal import estimates_of
+from jointfit.display.labels import Labels
 from jointfit.display.report import equations, picture, render
 from jointfit.errors import InputError
 from jointfit.files import replacing, require_writable
-from jointfit.likelihood.forward import RISKS, TIME_IN_STATES, Forward
 from jointfit.posterior.posterior import Posterior
 from jointfit.predict.curve import association_curve, readings_of
 from jointfit.simulate.results import stream
 from jointfit.spec.expression import columns_in, compared_texts, is_text, label
+from jointfit.trial.effect import RISK
 
 _MOST_TOTALS = 6
 
@@ -44,8 +46,9 @@ def _contrasts(posterior: Posterior) -> Iterator[tuple[str, list[object]]]:
                 yield column, levels
 
 
-def _total_effects(fit: Predictor, posterior: Posterior) -> pd.DataFrame:
-    frozen, tables = posterior.frozen, []
+def _total_effects(fit: Predictor, posterior: Posterior) -> tuple[pd.DataFrame, str]:
+    """With the reason, if there can be none."""
+    frozen, tables, labels = posterior.frozen, [], Labels(posterior.frozen.spec)
     horizon = rounded(np.median(posterior.study.records.upper), 10 * (frozen.end - frozen.origin))
     named = {t for root in frozen.spec.expressions for _, _, t in compared_texts(root)}
     compared = {c for root in frozen.spec.expressions for _, c, _ in compared_texts(root)}
@@ -53,28 +56,27 @@ def _total_effects(fit: Predictor, posterior: Posterior) -> pd.DataFrame:
         : _MOST_TOTALS * bool(frozen.events)
     ]:
         names = [label(v) if column not in compared or v in named else "other" for v in levels]
-        scenarios = {name: {column: value} for name, value in zip(names, levels, strict=True)}
-        table = fit.population_survival(min(horizon, frozen.end), scenarios)
-        own = table[(table["quantity"] == "incidence") & ~table["scenario"].isin(names)]
-        own = own.rename(
-            columns={"scenario": "contrast", "time": "by time", "estimate": "risk difference"}
-        )
-        tables.append(
-            own.assign(contrast=f"{column}: " + own["contrast"].str.replace(" - ", " against "))
-        )
-    return pd.concat(tables).drop(columns="quantity") if tables else pd.DataFrame()
-
-
-def _can_predict(posterior: Posterior) -> bool:
-    try:
-        Forward.of(posterior.frozen, RISKS, TIME_IN_STATES)
-    except InputError:
-        return False
-    return True
+        for name, value in list(zip(names, levels, strict=True))[1:]:
+            try:
+                found = fit.effect(column, min(horizon, frozen.end), values=(levels[0], value))
+            except InputError as error:
+                return pd.DataFrame(), f"No total effect can be given. {error}"
+            own = found[found["quantity"] == RISK]
+            head = {
+                "contrast": f"{labels(column)}: {name} against {names[0]}",
+                "event": own["event"].map(labels),
+            }
+            head |= {
+                "part": own["part"],
+                "by time": own["horizon"],
+                "risk difference": own["estimate"],
+            }
+            tables.append(pd.DataFrame(head).join(own[["lower", "upper"]]))
+    return pd.concat(tables) if tables else pd.DataFrame(), ""
 
 
 def _curves(fit: Predictor, posterior: Posterior) -> tuple[list[tuple[str, str]], list[str]]:
-    pictures, notes = [], []
+    pictures, notes, labels = [], [], Labels(fit.model)
     for k, event in enumerate(fit.model.events):
         for node in readings_of(posterior, k):
             try:
@@ -85,9 +87,42 @@ def _curves(fit: Predictor, posterior: Posterior) -> tuple[list[tuple[str, str]]
                     "single curve."
                 )
             else:
-                curve = AssociationCurve(**vars(found), converged=fit.converged)
-                pictures.append((repr(curve).partition("\n")[0], picture(curve.plot())))
+                curve = AssociationCurve(**vars(found), converged=fit.converged, _labels=labels)
+                caption = (
+                    f"Hazard ratio of {labels(event)} against {labels.term(node.text)}. The dot is "
+                    "a typical subject, and few events occurred in the grey stretches."
+                )
+                pictures.append((caption, picture(curve.plot())))
     return pictures, notes
+
+
+def _in_brief(posterior: Posterior) -> list[str]:
+    study, labels = posterior.study, Labels(posterior.frozen.spec)
+    length = np.median(study.records.upper - study.records.entry)
+    counts = [
+        f"{labels(name)}: {len(study.events_of(k).time):,}"
+        for k, name in enumerate(labels.spec.events)
+    ]
+    lines = [
+        f"{len(study):,} subjects were followed for a median of {length:.3g} ({labels.clock})."
+    ]
+    lines[0] += f" Events: {'; '.join(counts)}." * bool(counts)
+    for row in (rows := estimates_of(posterior, "sd", 0.95))[
+        rows["is_ratio"].astype(bool)
+    ].itertuples():
+        if row.lower > 1 or row.upper < 1:
+            direction = "higher" if row.lower > 1 else "lower"
+            lines.append(
+                f"{row.label}: a {direction} hazard of {row.part}, with a ratio of {row.text}."
+            )
+    return lines
+
+
+def _survival(fit: Predictor) -> list[tuple[str, str]]:
+    caption = "Survival by Kaplan-Meier (steps), and under the model with a 95% band."
+    if not fit.model.events or fit.model.has_history:
+        return []
+    return [(caption, picture(fit.plot.survival()))]
 
 
 def _estimate_pictures(fit: Predictor) -> Iterator[tuple[str, str]]:
@@ -100,16 +135,13 @@ def _estimate_pictures(fit: Predictor) -> Iterator[tuple[str, str]]:
     for marker, rows in (
         fit.population_trajectory().groupby("marker", sort=False) if model.markers else ()
     ):
-        figure = estimates.population(rows, ["marker"], model.time)
+        what = f"The {rows['statistic'].iloc[0]} of {Labels(model).submodel(marker)}"
         yield (
-            f"The {rows['statistic'].iloc[0]} of {marker}, had nobody died or left.",
-            picture(figure),
+            f"{what}, in measured units, had nobody died or left.",
+            picture(fit.plot.population(rows)),
         )
-    for event, rows in (
-        fit.baseline_hazard(centred=True).groupby("event", sort=False) if model.events else ()
-    ):
-        figure = estimates.baseline(rows, model.time)
-        yield f"The hazard of {event} when every term is at its mean.", picture(figure)
+    if model.events:
+        yield "The hazard when every term is at its mean.", picture(fit.plot.baseline())
 
 
 def write_report(
@@ -124,7 +156,12 @@ def write_report(
     require_writable(path)
     if Path(path).suffix.lower() in (".pdf", ".docx"):
         raise InputError("A report is a web page: end its name in .html. A browser can print it.")
-    model, record, ratios = fit.model, posterior.record, fit.hazard_ratios()
+    model, record, labels = fit.model, posterior.record, Labels(fit.model)
+    rows = estimates_of(posterior, "sd", 0.95)
+    ratios, (totals, no_totals) = (
+        rows[rows["is_ratio"].astype(bool)],
+        _total_effects(fit, posterior),
+    )
     predictive, checks = (
         predictive_table(posterior, groups, None, 0.95, stream(0)),
         check_fit(posterior),
@@ -135,20 +172,31 @@ def write_report(
         else []
     )
     curves, notes = _curves(fit, posterior)
-    over_time = predictive.dropna(subset="time").groupby(["submodel", "statistic"], sort=False)
-    parts = " and ".join(", ".join(names) for names in (model.markers, model.events) if names)
+    over_time = (
+        labels.table(predictive)
+        .dropna(subset="time")
+        .groupby(["submodel", "statistic"], sort=False)
+    )
+    parts = " and ".join(
+        ", ".join(map(labels.marker, names)) for names in (model.markers, model.events) if names
+    )
     page = render(
         title=title or f"{'Joint model' if model.markers and model.events else 'Model'} of {parts}",
         trusted=fit.converged,
         verdict=fit.verdict,
         raised=list(checks[checks["verdict"].isin(["fail", "warning"])].itertuples()),
-        ratios=ratios,
-        totals=_total_effects(fit, posterior) if _can_predict(posterior) else pd.DataFrame(),
+        ratios=[
+            (part, pd.DataFrame({"term": own["label"], "HR (95% CrI)": own["text"]}))
+            for part, own in (ratios.groupby("part", sort=False) if len(ratios) else ())
+        ],
+        brief=_in_brief(posterior),
+        totals=totals,
+        survival=_survival(fit),
         diagram=[("The states, and the number of each event.", picture(fit.plot.diagram()))]
         if model.has_history
         else [],
         ratio_pictures=forest + curves,
-        curve_notes=notes,
+        curve_notes=notes + [no_totals] * bool(no_totals),
         audit=shareable(model, posterior.study, posterior.audit).sections,
         equations=list(
             equations(
@@ -157,14 +205,17 @@ def write_report(
             )
         ),
         has_events=bool(model.events),
-        summary=fit.summary(),
+        estimates=[
+            (labels.submodel(name), own.drop(columns=["submodel", "mcse"]))
+            for name, own in fit.summary().groupby("submodel", sort=False)
+        ],
         estimate_pictures=list(_estimate_pictures(fit)),
         priors=fit.priors(),
         checks=checks.drop(columns=["detail", "remedy"]),
         predictive=predictive[predictive["time"].isna()].drop(columns="time"),
         predictive_pictures=[
-            (": ".join(key), picture(diagnostics.predictive(rows, model.time)))
-            for key, rows in over_time
+            (": ".join(key), picture(diagnostics.predictive(own, labels.clock)))
+            for key, own in over_time
         ],
         patients=picture(fit.plot.trajectories()) if patients and model.markers else None,
         provenance={

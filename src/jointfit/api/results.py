@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from jointfit.display.labels import Labels
 from jointfit.display.text import as_text
 from jointfit.errors import InputError, listing, unknown
 from jointfit.posterior.curve import Curve
@@ -25,11 +26,13 @@ class PredictiveCheck:
     """Statistics of the data beside those of its replicates."""
 
     table: pd.DataFrame
-    _clock: str
+    _labels: Labels
     converged: bool
 
     def plot(self) -> "Figure":
-        return _drawn("predictive", self.converged, self.table, self._clock)
+        return _drawn(
+            "predictive", self.converged, self._labels.table(self.table), self._labels.clock
+        )
 
     def __repr__(self) -> str:
         return as_text(self.table[self.table["time"].isna()].drop(columns="time"))
@@ -46,13 +49,12 @@ class Residuals:
     events: pd.DataFrame
     periods: pd.DataFrame
     markers: pd.DataFrame
-    _clock: str
+    _labels: Labels
     converged: bool
 
     def plot(self) -> "Figure":
-        return _drawn(
-            "residuals", self.converged, self.events, self.periods, self.markers, self._clock
-        )
+        tables = map(self._labels.table, (self.events, self.periods, self.markers))
+        return _drawn("residuals", self.converged, *tables, self._labels.clock)
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,15 +62,17 @@ class AssociationCurve(Curve):
     """The hazard ratio in `table`, from `reference`. 95% of the events lie in `supported`."""
 
     converged: bool
+    _labels: Labels
 
     def plot(self) -> "Figure":
-        return _drawn("association", self.converged, self)
+        names = self._labels(self.event), self._labels.term(self.reading)
+        return _drawn("association", self.converged, self, *names)
 
     def __repr__(self) -> str:
         low, high = self.supported
         head = (
-            f"Hazard ratio of {self.event} against {self.reading}, from {self.reference:.4g}. "
-            f"Supported from {low:.4g} to {high:.4g}."
+            f"Hazard ratio of {self.event} against {self.reading}, compared with a value of "
+            f"{self.reference:.3g}. 95% of the events occurred between {low:.3g} and {high:.3g}."
         )
         turn = [f"Turning point:\n{as_text(self.turning_point)}"] * len(self.turning_point)
         return "\n".join([head, *turn])
@@ -82,7 +86,7 @@ class Sensitivity:
     survival: pd.DataFrame
     problems: list[str]  # of any refit that did not converge
     _event: str
-    _clock: str
+    _labels: Labels
 
     def _rows(self, term: str, submodel: str | None) -> pd.DataFrame:
         own = self.coefficients[self.coefficients["submodel"] == (submodel or self._event)]
@@ -110,7 +114,13 @@ class Sensitivity:
     def plot(self, term: str, null: float = 0.0, submodel: str | None = None) -> "Figure":
         rows, tipping = self._rows(term, submodel), self.tipping_point(term, null, submodel)
         return _drawn(
-            "sensitivity", not self.problems, rows, null, tipping, self.survival, self._clock
+            "sensitivity",
+            not self.problems,
+            rows,
+            null,
+            tipping,
+            self._labels.table(self.survival),
+            self._labels.clock,
         )
 
     def __repr__(self) -> str:
@@ -118,3 +128,28 @@ class Sensitivity:
         return "\n".join(
             [as_text(self.coefficients[self.coefficients["submodel"] == self._event]), *warning]
         )
+
+
+@dataclass(frozen=True, repr=False)
+class Dropout:
+    """The arms' difference in a marker, at each delta."""
+
+    table: pd.DataFrame
+    converged: bool
+    _labels: Labels
+
+    def tipping_point(self, null: float = 0.0) -> pd.DataFrame:
+        """Each delta at which the interval starts or stops excluding `null`."""
+        from jointfit.assess.sensitivity import tipping_points
+
+        if "lower" not in self.table:
+            raise InputError("A tipping point needs the intervals: leave out 'keep_draws'.")
+        return tipping_points(self.table, null)
+
+    def plot(self) -> "Figure":
+        marker, time = self.table.iloc[0][["marker", "time"]]
+        names = f"At {self._labels.clock} {time:g}", self._labels.submodel(marker)
+        return _drawn("tipping", self.converged, self.table, self.tipping_point(), *names)
+
+    def __repr__(self) -> str:
+        return as_text(self.table)

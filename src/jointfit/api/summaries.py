@@ -74,15 +74,20 @@ class Summaries:
         """The population parameters, in the user's units. `everything` adds spline coefficients."""
         return tables.summary(self._shown(), level, everything)
 
-    def hazard_ratios(self, level: float = 0.95) -> pd.DataFrame:
+    def hazard_ratios(self, level: float = 0.95, *, keep_draws: bool = False) -> pd.DataFrame:
         """The posterior median of exp(coefficient), for one unit of each term of a hazard."""
-        return tables.hazard_ratios(self._shown(), level)
+        return tables.hazard_ratios(self._shown(), None if keep_draws else level)
 
     def baseline_hazard(
-        self, times: Sequence[float] | None = None, level: float = 0.95, *, centred: bool = False
+        self,
+        times: Sequence[float] | None = None,
+        level: float = 0.95,
+        *,
+        centred: bool = False,
+        keep_draws: bool = False,
     ) -> pd.DataFrame:
         """The posterior median hazard when every term is 0, or if `centred`, at its mean."""
-        return tables.baseline_hazard(self._shown(), times, level, centred)
+        return tables.baseline_hazard(self._shown(), times, None if keep_draws else level, centred)
 
     def centre_effects(self, level: float = 0.95) -> pd.DataFrame:
         """Each centre's departure from the average one, in each formula that has its effects."""
@@ -92,9 +97,11 @@ class Summaries:
         """Every prior, in the user's units."""
         return tables.priors(self._estimates.frozen)
 
-    def estimate(self, *expressions: str, level: float = 0.95) -> pd.DataFrame:
+    def estimate(
+        self, *expressions: str, level: float = 0.95, keep_draws: bool = False
+    ) -> pd.DataFrame:
         """Expressions in the coefficients, such as "exp(10 * age)" or "`death: Intercept` + 1"."""
-        return estimate(self._shown(), expressions, level)
+        return estimate(self._shown(), expressions, None if keep_draws else level)
 
     def export(self, path: str | PathLike[str]) -> None:
         """Write a small file that predicts, and holds no subject's rows, ids or random effects."""

@@ -32,13 +32,17 @@ class Layout:
 
     @classmethod
     def for_fitting(
-        cls, frozen: FrozenModel, study: Study, placement: Placement | None = None
+        cls, frozen: FrozenModel, study: Study, placement: Placement | None = None, planned: int = 0
     ) -> "Layout":
-        """A large study is sorted by exit, so that each block can share its nodes."""
+        """A large study is sorted by exit, so that each block can share its nodes. Studies that
+        were `planned` for the same number of subjects get one shape, and so one program."""
         order = np.arange(len(study))
         if len(study) >= LARGE_FROM:
             order = np.argsort(study.records.exit, kind="stable")
-        return cls(frozen, study.of(order), Blocks(len(study), placement=placement), order)
+        size = Blocks(planned, placement=placement).size if planned else None
+        return cls(
+            frozen, study.of(order), Blocks(len(study), size, bool(planned), placement), order
+        )
 
     @property
     def is_large(self) -> bool:

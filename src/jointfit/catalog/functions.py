@@ -90,7 +90,8 @@ PARTIALS = {
     "minimum": ("x < y", "x >= y"),
 }
 
-BASES = ("ns", "bs", "poly")
+PER_VISIT = "per_visit"
+BASES = ("ns", "bs", "poly", PER_VISIT)
 FACTOR = "factor"
 SMOOTH = "s"
 

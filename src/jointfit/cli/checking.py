@@ -7,7 +7,15 @@ from typing import Annotated, Literal
 
 import jointfit as jf
 from jointfit.cli.inputs import Numbers, load_fit, visit_files
-from jointfit.cli.output import Format, Quiet, conclude, show
+from jointfit.cli.output import (
+    Format,
+    Quiet,
+    conclude,
+    conclude_all,
+    require_picture,
+    save_picture,
+    show,
+)
 from jointfit.display.text import as_text
 from jointfit.errors import InputError, listing
 
@@ -85,10 +93,7 @@ def compare(*fits: Path, draws: int = 1000, format: Format = "table") -> int:
     show(table, format)
     for row in table[table["unreliable"] > 0].itertuples():
         print(f"{row.model}: LOO is unreliable for {row.unreliable} subject(s).", file=sys.stderr)
-    return max(
-        (conclude(fit, format, f"{name}: ") for name, fit in loaded.items() if not fit.converged),
-        default=0,
-    )
+    return conclude_all(loaded, format)
 
 
 def sensitivity(
@@ -134,7 +139,6 @@ def sensitivity(
         seed: The same seed gives the same imputations.
     """
     from jointfit.errors import unknown
-    from jointfit.files import replacing, require_writable
     from jointfit.spec.submodel import same_term
 
     base = load_fit(fit)
@@ -143,9 +147,9 @@ def sensitivity(
     if term is not None and not any(same_term(term, other) for other in terms):
         raise unknown("term", term, terms)
     if plot is not None:
-        if term is None or plot.suffix.lower() not in (".png", ".pdf", ".svg"):
-            raise InputError("--plot takes a .png, .pdf or .svg file, and needs --term.")
-        require_writable(plot, [fit, subjects])
+        if term is None:
+            raise InputError("--plot needs --term.")
+        require_picture(plot, [fit, subjects])
     result = base.sensitivity(
         delta,
         lost=lost,
@@ -169,8 +173,7 @@ def sensitivity(
             file=sys.stderr,
         )
         if plot is not None:
-            with replacing(plot) as partial:
-                result.plot(term, null).savefig(partial, format=plot.suffix[1:].lower(), dpi=150)
+            save_picture(result.plot(term, null), plot)
     if result.problems:
         print(f"NOT CONVERGED: {listing(result.problems, 3)}.", file=sys.stderr)
     return max(conclude(base, format), int(bool(result.problems)))

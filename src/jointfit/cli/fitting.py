@@ -15,6 +15,13 @@ from jointfit.errors import INTERRUPTED, InputError
 
 DEMO = {
     "time": "year",
+    "labels": {
+        "study": "Mayo Clinic trial in primary biliary cholangitis",
+        "year": "Years since entry",
+        "bilirubin": "Bilirubin (mg/dL)",
+        "age": "Age at entry",
+        "treated": "D-penicillamine",
+    },
     "markers": {"bili": {"formula": "log(bilirubin) ~ year + (year | id)"}},
     "events": {
         "death": {"formula": "Surv(years, status == 'dead') ~ treated + age + I(value(bili)**2)"}
@@ -183,7 +190,14 @@ def summary(
     /,
     *,
     table: Literal[
-        "estimates", "hazard-ratios", "baseline", "random-effects", "centres", "priors", "audit"
+        "estimates",
+        "draws",
+        "hazard-ratios",
+        "baseline",
+        "random-effects",
+        "centres",
+        "priors",
+        "audit",
     ] = "estimates",
     level: float = 0.95,
     format: Format = "table",
@@ -198,6 +212,7 @@ def summary(
     result: Any = (load_fit if table in ("random-effects", "audit") else jf.load)(fit)
     tables = {
         "estimates": lambda: result.summary(level),
+        "draws": result.draws,
         "hazard-ratios": lambda: result.hazard_ratios(level),
         "baseline": lambda: result.baseline_hazard(level=level),
         "random-effects": lambda: result.random_effects(),

@@ -42,3 +42,23 @@ def load_fit(path: Path) -> "jf.Fit":
             f"{path} is an exported model, which holds no data. This needs the saved fit."
         )
     return fit
+
+
+def pairs(given: list[str] | None, option: str) -> dict[str, Any]:
+    """From NAME=VALUE. A name may hold an equals sign, as a term can."""
+    found = [item.rpartition("=") for item in given or ()]
+    if not all(name for name, *_ in found):
+        raise InputError(f"Write each {option} as NAME=VALUE.")
+    return {name.strip(): number_or_text(value.strip()) for name, _, value in found}
+
+
+def named_files(given: tuple[str, ...]) -> dict[str, Path]:
+    """Each is FILE, or NAME=FILE."""
+    parts = (item.partition("=") if not Path(item).exists() else ("", "", "") for item in given)
+    found = {
+        name if path else Path(item).stem: Path(path or item)
+        for item, (name, _, path) in zip(given, parts, strict=True)
+    }
+    if len(found) < len(given):
+        raise InputError("Two fits have the same name. Give each its own, as in crude=a/fit.nc.")
+    return found

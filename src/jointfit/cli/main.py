@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
-from jointfit.cli import checking, fitting, predicting, simulating
+from jointfit.cli import checking, fitting, papers, predicting, serving, simulating, trials
 from jointfit.errors import ConvergenceWarning, InputError
 
 app = App(
@@ -21,6 +21,7 @@ app = App(
 for command in (
     fitting.demo,
     fitting.audit,
+    papers.explore,
     fitting.fit,
     fitting.summary,
     checking.check,
@@ -29,8 +30,15 @@ for command in (
     simulating.simulate,
     predicting.predict,
     predicting.validate,
+    papers.stack,
+    trials.effect,
+    trials.forecast_events,
+    trials.dropout,
+    trials.power,
+    papers.table,
     predicting.export,
     predicting.report,
+    serving.serve,
 ):
     app.command(command)
 

@@ -1,16 +1,22 @@
 """Tables and verdicts on the terminal."""
 
 import json
+import math
 import re
 import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 from cyclopts import Parameter
 
 from jointfit.display.text import as_text
+from jointfit.errors import InputError
+from jointfit.files import replacing, require_writable
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
 
     from jointfit.api.predictor import Predictor
 
@@ -18,6 +24,7 @@ Format: TypeAlias = Annotated[
     Literal["table", "csv", "json"], Parameter(help="How to print the table.")
 ]
 Quiet: TypeAlias = Annotated[bool, Parameter(negative="", help="Show no audit and no progress.")]
+KeepDraws: TypeAlias = Annotated[bool, Parameter(negative="", help="Print a row for each draw.")]
 
 # A spreadsheet may also start a new cell after a semicolon or a tab.
 _FORMULA_START = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@＝＋－＠].)", re.DOTALL)
@@ -39,8 +46,13 @@ def as_csv(table: "pd.DataFrame") -> str:
 
 def show(table: "pd.DataFrame", format: str) -> None:
     if format == "json":
+        table = table.replace([math.inf, -math.inf], math.nan)  # JSON has no infinity
         print(
-            json.dumps(table.astype(object).where(table.notna(), None).to_dict("records"), indent=1)
+            json.dumps(
+                table.astype(object).where(table.notna(), None).to_dict("records"),
+                indent=1,
+                default=str,
+            )
         )
     else:
         print(as_csv(table).rstrip("\n") if format == "csv" else as_text(table))
@@ -52,3 +64,20 @@ def conclude(fit: "Predictor", format: str, prefix: str = "") -> int:
     if not fit.converged and format == "table" and not sys.stdout.isatty():
         print(prefix + fit.verdict)  # a table that is sent to a file takes its warning along
     return int(not fit.converged)
+
+
+def require_picture(path: Path, inputs: "Iterable[Path | None]") -> None:
+    """Before any long work."""
+    if path.suffix.lower() not in (".png", ".pdf", ".svg"):
+        raise InputError(f"A picture is a .png, .pdf or .svg file; got {path}.")
+    require_writable(path, inputs)
+
+
+def save_picture(figure: "Figure", path: Path) -> None:
+    with replacing(path) as partial:
+        figure.savefig(partial, format=path.suffix[1:].lower(), dpi=150)
+
+
+def conclude_all(fits: "Mapping[str, Predictor]", format: str) -> int:
+    failed = [conclude(fit, format, f"{name}: ") for name, fit in fits.items() if not fit.converged]
+    return max(failed, default=0)

@@ -6,9 +6,17 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import jointfit as jf
-from jointfit.cli.inputs import Numbers, load_fit, number_or_text, visit_files
-from jointfit.cli.output import Format, Quiet, conclude, show
-from jointfit.errors import ConvergenceWarning
+from jointfit.cli.inputs import Numbers, load_fit, number_or_text, pairs, visit_files
+from jointfit.cli.output import (
+    Format,
+    KeepDraws,
+    Quiet,
+    conclude,
+    require_picture,
+    save_picture,
+    show,
+)
+from jointfit.errors import ConvergenceWarning, InputError
 
 
 def predict(
@@ -20,11 +28,14 @@ def predict(
     landmark: str,
     horizon: Annotated[list[float] | None, Numbers] = None,
     ahead: Annotated[list[float] | None, Numbers] = None,
-    table: Literal["risk", "states", "counts", "markers"] = "risk",
+    table: Literal["risk", "states", "counts", "markers", "time"] = "risk",
+    risk: Annotated[list[float] | None, Numbers] = None,
+    what_if: list[str] | None = None,
     with_effects: bool = False,
     extrapolate: bool = False,
     level: float = 0.95,
     draws: int = 16,
+    keep_draws: KeepDraws = False,
     confirmed: list[str] | None = None,
     format: Format = "table",
 ) -> int:
@@ -34,10 +45,13 @@ def predict(
         fit: A saved fit or an exported model.
         visits: The subjects' visits. Those after the landmark are ignored.
         subjects: Their covariates and past events, unless the visits carry them.
-        landmark: The time of the prediction, or "last" for each subject's last visit.
+        landmark: The time of the prediction, a column of them, or "last" for the last visit.
         horizon: Times on the study's clock.
         ahead: Instead of --horizon, distances from the landmark.
-        table: The risks, the states' probabilities, expected counts, or the markers' forecasts.
+        table: The risks, the states' probabilities, expected counts, the markers' forecasts, or
+            the time at which --risk is reached.
+        risk: For --table time, the levels of risk. The default is 0.5.
+        what_if: COLUMN=VALUE, to set beside the subjects as they are.
         with_effects: Include the spread of the random effects in a risk's interval.
         extrapolate: Allow a horizon past the study's last follow-up.
         confirmed: A guard's name, to let data pass that it doubts.
@@ -48,15 +62,29 @@ def predict(
     tables = visit_files(visits, list(model.model.markers))[0]
     options: dict[str, Any] = {
         "landmark": number_or_text(landmark),
-        "ahead": ahead,
         "level": level,
         "extrapolate": extrapolate,
-        "draws": draws,
+        "keep_draws": keep_draws,
         "confirmed": confirmed or (),
     }
+    if (risk and table != "time") or (what_if and table in ("time", "markers")):
+        raise InputError(
+            "--risk goes with --table time, and --what-if with risks, states or counts."
+        )
+    if table == "time" and (ahead or len(horizon or ()) > 1):
+        raise InputError("--table time takes one --horizon at most, as how far to look.")
+    options |= {"ahead": ahead, "draws": draws} if table != "time" else {}
+    if what_if:
+        options["scenarios"] = {"as is": {}, "what if": pairs(what_if, "--what-if")}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ConvergenceWarning)
-        if table != "markers":
+        if table == "time":
+            until = horizon[0] if horizon else None
+            show(
+                model.time_to_risk(tables, subjects, risk=risk or 0.5, horizon=until, **options),
+                format,
+            )
+        elif table != "markers":
             methods = {
                 "risk": model.predict,
                 "states": model.state_probabilities,
@@ -93,6 +121,9 @@ def validate(
     event: str | None = None,
     folds: int = 5,
     censoring: Literal["marker", "independent"] = "marker",
+    thresholds: Annotated[list[float] | None, Numbers] = None,
+    roc: Path | None = None,
+    decision: Path | None = None,
     level: float = 0.95,
     seed: int = 0,
     confirmed: list[str] | None = None,
@@ -110,30 +141,38 @@ def validate(
         event: One event or absorbing state to score. The default is every event.
         folds: How many folds, each of which is a refit.
         censoring: Whether the censoring weights depend on the markers' last values.
+        thresholds: The risks at which to give sensitivity, specificity and net benefit.
+        roc: Where to save the ROC curves (.png, .pdf or .svg).
+        decision: Where to save the decision curves.
         level: The probability of the intervals.
         seed: The same seed gives the same folds.
         confirmed: A guard's name, to let new data pass that it doubts.
     """
     model = load_fit(fit)
-    tables = visit_files(visits, list(model.model.markers))[0]
+    tables, files = visit_files(visits, list(model.model.markers))
+    for path in filter(None, (roc, decision)):
+        require_picture(path, [fit, subjects, *files])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ConvergenceWarning)
-        show(
-            model.validate(
-                tables,
-                subjects,
-                landmark=landmark,
-                horizon=horizon,
-                event=event,
-                folds=folds,
-                censoring=censoring,
-                level=level,
-                seed=seed,
-                confirmed=confirmed or (),
-                progress=not quiet,
-            ),
-            format,
+        scores = model.validate(
+            tables,
+            subjects,
+            landmark=landmark,
+            horizon=horizon,
+            event=event,
+            folds=folds,
+            censoring=censoring,
+            thresholds=thresholds or (0.1, 0.2, 0.5),
+            level=level,
+            seed=seed,
+            confirmed=confirmed or (),
+            progress=not quiet,
         )
+        show(scores, format)
+        if roc:
+            save_picture(model.plot.roc(scores), roc)
+        if decision:
+            save_picture(model.plot.decision(scores), decision)
     return _conclude(model, format, caught)
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from jointfit.data.agreement import require_agreement
 from jointfit.data.centres import centre_numbers, read_centres
-from jointfit.data.clock import on_the_clock
+from jointfit.data.clock import on_the_clock, subject_times
 from jointfit.data.events import Told, read_events, recorded_events
 from jointfit.data.guards.doubt import Fitted, Reading
 from jointfit.data.guards.run import guard_study, guard_tables
@@ -19,8 +19,8 @@ from jointfit.data.records import Spells, without_empty_rows
 from jointfit.data.sources import IncompleteError, Linked, Sources, Visits, link
 from jointfit.data.study import NO_EVENT, Covariates, Measurements, Records, Rows, Study
 from jointfit.data.table import TableLike
-from jointfit.data.wanted import Wanted
-from jointfit.errors import InputError, listing
+from jointfit.data.wanted import Use, Wanted
+from jointfit.errors import InputError, listing, unknown
 from jointfit.spec.expression import columns_in, is_text, on_columns
 from jointfit.spec.keywords import is_number
 from jointfit.spec.model import ModelSpec
@@ -50,10 +50,10 @@ def read_history(
 ) -> History:
     origin = fitted.origin
     require_no_outcome_on_the_right(spec)
-    if landmark != LAST and not (is_number(landmark) and float(landmark) >= origin):
+    if not isinstance(landmark, str) and not (is_number(landmark) and landmark >= origin):
         raise InputError(
-            f"The landmark is one number on the study's clock, from {origin:g} on, or '{LAST}' for "
-            "each subject's last visit."
+            f"The landmark is one number on the study's clock, from {origin:g} on; a column of the "
+            f"subjects; or '{LAST}' for each subject's last visit."
         )
     if spec.markers and (visits is None or (isinstance(visits, pd.DataFrame) and visits.empty)):
         if subjects is None:
@@ -65,6 +65,8 @@ def read_history(
 
     def opened(outcomes: bool) -> tuple[Sources, list[_Outcome]]:
         wanted = replace(Wanted.of(spec, outcomes), new=True)
+        if isinstance(landmark, str) and landmark != LAST and not wanted.reads(landmark):
+            wanted = replace(wanted, uses=wanted.uses | {landmark: {Use.TERM}})
         sources = without_empty_rows(spec, on_the_clock(wanted, link(wanted, visits, subjects)))[0]
         return sources, list(_outcomes(spec, sources)) if outcomes and not spec.has_history else []
 
@@ -79,7 +81,7 @@ def read_history(
         guard_tables(spec, sources, confirmed)
         study, told = _read(spec, sources, landmark, origin)
         require_agreement(spec, study, sources)
-        asked = 0.0 if landmark == LAST else float(landmark)
+        asked = 0.0 if isinstance(landmark, str) else float(landmark)
         guard_study(Reading(spec, study, sources, fitted, asked), confirmed)
     except IncompleteError as gap:
         raise InputError(
@@ -169,12 +171,27 @@ def _without_later_rows(
     )
 
 
+def _landmarks(spec: ModelSpec, sources: Sources, landmark: float | str) -> np.ndarray:
+    """A subject with several rows has their latest."""
+    if landmark == LAST or not isinstance(landmark, str):
+        return np.full(len(sources.ids), np.inf if landmark == LAST else landmark, float)
+    table, subject = sources.subjects
+    if landmark not in table:
+        raise unknown("column for the landmark", landmark, [LAST, *table.header])
+    times, found = subject_times(spec, table, landmark), np.full(len(sources.ids), np.nan)
+    if is_text(times) or np.isinf(times).any():
+        raise InputError(f"The landmark '{landmark}' must hold times on the study's clock.")
+    np.fmax.at(found, subject, times)
+    sources.require_complete(landmark, found, np.arange(len(found)))
+    return found
+
+
 def _read(
     spec: ModelSpec, sources: Sources, landmark: float | str, origin: float
 ) -> tuple[Study, Told | None]:
     """Also returns what the tables say of follow-up, where past events matter."""
     n, centres = len(sources.ids), read_centres(spec, sources, required=False)
-    end = np.full(n, np.inf if landmark == LAST else landmark, float)
+    end = _landmarks(spec, sources, landmark)
     sources = replace(
         sources,
         visits={name: _until(linked, spec.time, end) for name, linked in sources.visits.items()},

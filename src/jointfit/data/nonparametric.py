@@ -4,9 +4,13 @@ import numpy as np
 
 from jointfit.data.episodes import observed_episodes
 from jointfit.data.paths import STATE, past_of, state_path
-from jointfit.data.study import NO_EVENT, Study
+from jointfit.data.study import Study
 from jointfit.spec.model import ModelSpec
 from jointfit.spec.states import STAYS
+
+
+def number_at_risk(entry: np.ndarray, exit_time: np.ndarray, at: np.ndarray) -> np.ndarray:
+    return np.searchsorted(np.sort(entry), at) - np.searchsorted(np.sort(exit_time), at)
 
 
 def risk_table(
@@ -14,11 +18,7 @@ def risk_table(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The distinct event times, the events at each, and the number at risk then."""
     times, events = np.unique(exit_time[has_event], return_counts=True)
-    return (
-        times,
-        events,
-        np.searchsorted(np.sort(entry), times) - np.searchsorted(np.sort(exit_time), times),
-    )
+    return times, events, number_at_risk(entry, exit_time, times)
 
 
 def kaplan_meier(
@@ -30,6 +30,16 @@ def kaplan_meier(
     survival = np.append(1, np.cumprod(1 - events / at_risk))[passed]
     spread = np.append(0, np.cumsum(events / (at_risk * np.maximum(at_risk - events, 1.0))))[passed]
     return survival, survival**2 * spread
+
+
+def log_rank(
+    entry: np.ndarray, exit_time: np.ndarray, has_event: np.ndarray, group: np.ndarray
+) -> float:
+    """The z statistic, which is positive if the group has more events than expected."""
+    times, events, at_risk = risk_table(entry, exit_time, has_event)
+    share = number_at_risk(entry[group], exit_time[group], times) / at_risk
+    variance = events * share * (1 - share) * (at_risk - events) / np.maximum(at_risk - 1, 1)
+    return float((has_event[group].sum() - events @ share) / np.sqrt(variance.sum() or np.inf))
 
 
 def nelson_aalen(
@@ -45,8 +55,7 @@ def mean_count(spec: ModelSpec, study: Study, name: str, at: np.ndarray) -> np.n
     """Of a recurrent event, which ends with follow-up (Ghosh and Lin 2000)."""
     (_, start, stop), has_event = observed_episodes(spec, study, name)
     (times, events, at_risk), records = risk_table(start, stop, has_event), study.records
-    real = np.array([event.role == "event" for event in spec.events.values()])
-    ended = (records.cause != NO_EVENT) & real[records.cause]
+    ended = spec.states.ended(records.cause)
     alive = kaplan_meier(records.entry, records.exit, ended, np.nextafter(times, 0))[0]
     return np.asarray(
         np.append(0, np.cumsum(alive * events / at_risk))[np.searchsorted(times, at, "right")]
@@ -68,9 +77,7 @@ def aalen_johansen(spec: ModelSpec, study: Study, at: np.ndarray) -> np.ndarray:
     left = path.ends(study.records.exit)
     for state in states.transient:
         here = path.columns[STATE] == state
-        count = np.searchsorted(np.sort(path.time[here]), times) - np.searchsorted(
-            np.sort(left[here]), times
-        )
+        count = number_at_risk(path.time[here], left[here], times)
         steps[1:, state] /= np.maximum(count, 1)[:, None]
     steps += np.eye(states.real) * (1 - steps.sum(2, keepdims=True))
     for shift in 2 ** np.arange(len(times).bit_length()):  # all the running products

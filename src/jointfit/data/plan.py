@@ -1,6 +1,6 @@
 """A study that is only planned: covariates, a visit schedule and an end of follow-up."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -49,8 +49,7 @@ def read_plan(
 ) -> Plan:
     """`follow_up` is a length from entry, or a column that holds the time at which it ends."""
     require_clear_formulas(spec)
-    roster_rows = {key: test for key, test in spec.rows.items() if key == "subjects"}
-    spec = replace(spec, long=None, wide={}, rows=roster_rows, missing=_own_codes(spec))
+    spec = with_plain_visits(spec, {key: t for key, t in spec.rows.items() if key == "subjects"})
     wanted = replace(Wanted.of(spec, outcomes=False), planned=True, new=True)
     if isinstance(follow_up, str):
         dates = [*wanted.dates, follow_up] if spec.dated else ()
@@ -140,8 +139,10 @@ def _require_one_row(spells: Spells) -> None:
     spells.sources.refuse(twice, "An id appears more than once", "Keep one row each.")
 
 
-def _own_codes(spec: ModelSpec) -> dict[str, Sequence[float | str]]:
-    return {name: codes for name, codes in spec.missing.items() if name not in (spec.long or ())}
+def with_plain_visits(spec: ModelSpec, rows: Mapping[str, str]) -> ModelSpec:
+    """The same model, for visits with a column for each marker, and with only these filters."""
+    codes = {name: own for name, own in spec.missing.items() if name not in (spec.long or ())}
+    return replace(spec, long=None, wide={}, rows=rows, missing=codes)
 
 
 def _without(table: Table, names: set[str]) -> pd.DataFrame:

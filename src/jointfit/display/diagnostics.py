@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 from matplotlib import colormaps
 from matplotlib.figure import Figure
+from scipy.special import ndtri
 
 from jointfit.data.nonparametric import kaplan_meier
 from jointfit.display.figures import (
@@ -12,12 +13,16 @@ from jointfit.display.figures import (
     MUTED,
     SERIES,
     band,
+    legend,
     name,
     panels,
     plain,
     ratio_axis,
+    smooth,
 )
 from jointfit.posterior.curve import Curve
+
+_MOST_POINTS = 3000
 
 
 def predictive(table: pd.DataFrame, clock: str) -> Figure:
@@ -53,7 +58,7 @@ def predictive(table: pd.DataFrame, clock: str) -> Figure:
                 markersize=3,
             )
         if len(groups) > 1:
-            axes.legend(frameon=False, fontsize="small")
+            legend(axes)
         name(axes, f"{submodel}: {statistic}", clock)
     if len(grid) > 1:
         figure.suptitle(
@@ -62,12 +67,18 @@ def predictive(table: pd.DataFrame, clock: str) -> Figure:
     return figure
 
 
+def _running_mean(x: pd.Series, y: pd.Series) -> pd.DataFrame:
+    """In windows of equal counts, with 2 standard errors on each side."""
+    edges = np.unique(np.quantile(x, np.linspace(0, 1, 2 + min(len(x) // 40, 10))[1:-1]))
+    windows = pd.DataFrame({"x": x, "y": y}).groupby(np.searchsorted(edges, x))
+    means, error = windows.mean(), 2 / np.sqrt(windows.size())
+    return smooth(means.assign(lower=means["y"] - error, upper=means["y"] + error), "x", "y")
+
+
 def residuals(
     events: pd.DataFrame, periods: pd.DataFrame, markers: pd.DataFrame, clock: str
 ) -> Figure:
-    figure, grid = panels(
-        2 * events["event"].nunique() + 2 * markers["marker"].nunique(), columns=2
-    )
+    figure, grid = panels(3 * (events["event"].nunique() + markers["marker"].nunique()))
     axes = iter(grid)
     for event, rows in events.groupby("event", sort=False):
         total = rows["cox_snell"].to_numpy()
@@ -76,9 +87,10 @@ def residuals(
             np.full(len(total), -1.0), total, rows["status"].to_numpy() == 1, at
         )[0]
         left, right = next(axes), next(axes)
+        next(axes).remove()
         left.plot(at, np.exp(-at), color=MODEL, label="unit exponential")
         left.step(at, survival, color=DATA, where="post", label="Kaplan-Meier")
-        left.legend(frameon=False, fontsize="small")
+        legend(left)
         name(left, f"{event}: Cox-Snell residuals", "residual", "survival")
         own = periods[periods["event"] == event]
         gap = (own["observed"] - own["expected"]) / np.sqrt(own["expected"])
@@ -89,23 +101,30 @@ def residuals(
             right, f"{event}: martingale residuals, by period", clock, "(observed − expected) / SD"
         )
     for marker, rows in markers.groupby("marker", sort=False):
+        few = rows.iloc[:: -(-len(rows) // _MOST_POINTS)]
         for x, label in (("time", clock), ("fitted", "fitted value")):
             panel = next(axes)
             panel.plot(
-                rows[x],
-                rows["quantile_residual"],
+                few[x],
+                few["quantile_residual"],
                 ".",
                 color=DATA,
                 alpha=0.2,
                 markersize=3,
                 rasterized=True,
             )
-            panel.axhline(0, color=MODEL)
-            name(panel, f"{marker}: quantile residuals", label)
+            panel.axhline(0, color=MUTED, linewidth=0.8)
+            band(panel, _running_mean(rows[x], rows["quantile_residual"]), "x", "y", SERIES[1])
+            name(panel, marker, label, "quantile residual")
+        shares, panel = (np.arange(len(few)) + 0.5) / len(few), next(axes)
+        found = np.quantile(rows["quantile_residual"], shares, method="hazen")
+        panel.axline((0, 0), slope=1, color=MUTED, linewidth=0.8)
+        panel.plot(ndtri(shares), found, ".", color=DATA, markersize=3, rasterized=True)
+        name(panel, f"{marker}: Q–Q plot", "normal quantile", "quantile residual")
     return figure
 
 
-def association(curve: Curve) -> Figure:
+def association(curve: Curve, event: str, reading: str) -> Figure:
     figure, (axes,) = panels(1)
     table, (low, high) = curve.table.sort_values("value"), curve.supported
     band(axes, table, "value", "hazard_ratio")
@@ -124,8 +143,19 @@ def association(curve: Curve) -> Figure:
                 label=f"{turn.kind} ({turn.lower:.3g} to {turn.upper:.3g})",
             )
     ratio_axis(axes)
-    axes.legend(frameon=False, fontsize="small")
-    name(axes, curve.event, curve.reading, "hazard ratio")
+    legend(axes)
+    name(axes, event, reading, "hazard ratio")
+    return figure
+
+
+def tipping(table: pd.DataFrame, points: pd.DataFrame, title: str, scale: str) -> Figure:
+    figure, (axes,) = panels(1)
+    band(axes, table, "delta", "estimate")
+    axes.axhline(0, color=MUTED, linewidth=0.8)
+    for delta in points["delta"]:
+        axes.axvline(delta, color=SERIES[1], linestyle="--", label=f"tipping point {delta:.3g}")
+    legend(axes)
+    name(axes, title, "δ, added to those who left", f"difference in {scale}")
     return figure
 
 
@@ -139,13 +169,13 @@ def sensitivity(
     axes.axhline(null, color=MUTED, linewidth=0.8)
     for delta in tipping["delta"]:
         axes.axvline(delta, color=SERIES[1], linestyle="--", label=f"tipping point {delta:.2g}")
-        axes.legend(frameon=False, fontsize="small")
+        legend(axes)
     name(axes, f"{rows['submodel'].iloc[0]}: {rows['term'].iloc[0]}", "δ", "coefficient")
     for own, (group, curves) in zip(rest, groups, strict=True):
         colours = colormaps["viridis"](np.linspace(0, 0.85, len(rows)))
         for colour, (delta, curve) in zip(colours, curves.groupby("delta"), strict=True):
             own.plot(curve["time"], curve["survival"], color=colour, label=f"δ = {delta:g}")
         own.set_ylim(0, 1)
-        own.legend(frameon=False, fontsize="small")
+        legend(own)
         name(own, group, clock, "survival")
     return figure

@@ -1,6 +1,7 @@
 """Pictures of a fit's estimates and predictions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from textwrap import fill
 
 import numpy as np
 import pandas as pd
@@ -13,33 +14,39 @@ from jointfit.display.figures import (
     MUTED,
     SERIES,
     band,
+    legend,
     name,
     panels,
     plain,
     ratio_axis,
+    smooth,
 )
 
 
 def forest(ratios: pd.DataFrame) -> Figure:
+    """From the rows of a journal's table."""
     figure, (axes,) = panels(1)
-    figure.set_figheight(1.1 + 0.38 * len(ratios))
+    several = ratios["part"].nunique() > 1
+    terms = [fill(f"{f'{r.part}: ' * several}{r.label}", 44) for r in ratios.itertuples()]
+    figure.set_size_inches(7.5, 1.0 + 0.2 * sum(2 + term.count("\n") for term in terms))
     y = np.arange(len(ratios))
     axes.axvline(1, color=MUTED, linewidth=0.8)
     axes.hlines(y, ratios["lower"], ratios["upper"], color=MODEL)
-    axes.plot(ratios["hazard_ratio"], y, "o", color=MODEL)
-    several = ratios["submodel"].nunique() > 1
-    terms = [
-        f"{f'{r.submodel}: ' * several}{r.term}{' (direct)' * (r.effect == 'direct')}"
-        for r in ratios.itertuples()
-    ]
+    axes.plot(ratios["estimate"], y, "o", color=MODEL)
     axes.set_yticks(y, [plain(term) for term in terms])
     axes.set_ylim(len(y) - 0.4, -0.6)
+    right = axes.secondary_yaxis("right")
+    right.set_yticks(y, list(ratios["text"]), fontsize="small")
+    right.spines["right"].set_visible(False)
+    right.tick_params(length=0)
+    axes.set_xscale("log")
+    axes.set_xlim(min(ratios["lower"].min(), 1) / 1.1, max(ratios["upper"].max(), 1) * 1.1)
     ratio_axis(axes, "x")
-    name(axes, x="hazard ratio for one unit of the term")
+    name(axes, x="hazard ratio")
     return figure
 
 
-def baseline(table: pd.DataFrame, clock: str) -> Figure:
+def baseline(table: pd.DataFrame, clock: str, what: str) -> Figure:
     events = list(table.groupby("event", sort=False))
     figure, grid = panels(len(events))
     for axes, (event, rows) in zip(grid, events, strict=True):
@@ -47,11 +54,11 @@ def baseline(table: pd.DataFrame, clock: str) -> Figure:
             rows.groupby("stratum") if "stratum" in rows else [("", rows)]
         ):
             band(axes, own, "time", "hazard", SERIES[k % len(SERIES)], label=plain(stratum))
-        if axes.get_legend_handles_labels()[0]:
-            axes.legend(frameon=False, fontsize="small")
+        if "stratum" in rows:
+            legend(axes)
         ratio_axis(axes)
         resets = "clock" in rows and (rows["clock"] == "reset").all()
-        name(axes, event, f"{clock} since the reset" if resets else clock, "baseline hazard")
+        name(axes, event, f"{clock} since the reset" if resets else clock, what)
     return figure
 
 
@@ -88,37 +95,45 @@ def trajectories(measured: pd.DataFrame, fitted: pd.DataFrame, clock: str) -> Fi
     return figure
 
 
-def population(table: pd.DataFrame, by: Sequence[str], clock: str) -> Figure:
-    """One panel for each quantity, with a curve for each scenario."""
-    groups = list(table.groupby(list(by), sort=False))
-    figure, grid = panels(len(groups))
-    for axes, (keys, rows) in zip(grid, groups, strict=True):
-        for k, (scenario, own) in enumerate(rows.groupby("scenario", sort=False)):
-            band(axes, own, "time", "estimate", SERIES[k % len(SERIES)], label=plain(scenario))
-        if rows["scenario"].nunique() > 1:
-            axes.legend(frameon=False, fontsize="small")
-        name(
-            axes,
-            ": ".join(key for key in keys if key != "any"),
-            clock,
-            rows["scale"].iloc[0] if "scale" in rows else "",
-        )
-    return figure
+_AT_THE_ORIGIN = {"survival": 1.0, "incidence": 0.0, "restricted mean": 0.0}
 
 
-def calibration(table: pd.DataFrame) -> Figure:
-    windows = list(table.groupby(["event", "landmark", "horizon"], sort=False))
-    figure, grid = panels(len(windows))
-    for axes, ((event, landmark, horizon), rows) in zip(grid, windows, strict=True):
-        predicted, observed = (
-            rows[rows["metric"].str.startswith(f"{kind}, group")]
-            for kind in ("predicted", "observed")
+def population(
+    table: pd.DataFrame,
+    by: Sequence[str],
+    clock: str,
+    origin: float,
+    measured: Callable[[pd.DataFrame], pd.DataFrame],
+) -> Figure:
+    """A panel for each quantity with a curve for each scenario, and beside it their differences."""
+    names = list(table["scenario"].unique())
+    is_difference = table["scenario"].isin([f"{name} - {names[0]}" for name in names])
+    groups = list(table.assign(difference=is_difference).groupby([*by, "difference"], sort=False))
+    order = list(dict.fromkeys(keys[:-1] for keys, _ in groups))
+    groups.sort(key=lambda group: order.index(group[0][:-1]))
+    figure, grid = panels(len(groups), 2 if is_difference.any() else 3)
+    for axes, ((*keys, difference), rows) in zip(grid, groups, strict=True):
+        rows = rows if difference else measured(rows)
+        for k, (scenario, own) in enumerate(rows.groupby("scenario", sort=False), int(difference)):
+            if (start := _AT_THE_ORIGIN.get(keys[0] if "quantity" in by else "")) is not None:
+                first = dict.fromkeys(("estimate", "lower", "upper"), start * (not difference))
+                own = pd.concat([own, pd.DataFrame([first | {"time": origin}])])
+            curve, colour = smooth(own, "time", "estimate"), SERIES[k % len(SERIES)]
+            band(axes, curve, "time", "estimate", colour, label=plain(scenario))
+        if difference:
+            axes.axhline(0, color=MUTED, linewidth=0.8)
+        if len(names) > 1:
+            legend(axes)
+        axes.margins(x=0)
+        what = (
+            rows["scale"].iloc[0]
+            if "scale" in rows
+            else keys[0]
+            if "quantity" in by
+            else "expected number"
         )
-        top = min(1.0, 1.1 * max(predicted["estimate"].max(), observed["upper"].max()))
-        axes.plot([0, top], [0, top], color=MUTED, linewidth=0.8)
-        axes.vlines(predicted["estimate"], observed["lower"], observed["upper"], color=MODEL)
-        axes.plot(predicted["estimate"], observed["estimate"], "o", color=MODEL)
-        name(axes, f"{event}, from {landmark:g} to {horizon:g}", "predicted risk", "observed risk")
+        title = ": ".join(key for key in keys[by[0] in ("quantity", "marker") :] if key != "any")
+        name(axes, title, clock, f"difference in {what}" if difference else what)
     return figure
 
 
@@ -147,8 +162,15 @@ def patient(
         for k, (event, rows) in enumerate(
             risks[risks["landmark"] == landmark].groupby("event", sort=False)
         ):
-            band(right, rows, "horizon", "risk", SERIES[(k + 1) % len(SERIES)], label=plain(event))
-            right.legend(frameon=False, fontsize="small", loc="upper left")
+            band(
+                right,
+                smooth(rows, "horizon", "risk"),
+                "horizon",
+                "risk",
+                SERIES[(k + 1) % len(SERIES)],
+                label=plain(event),
+            )
+            legend(right)
             right.set_ylim(0, 1)
             name(right, f"risk, from {landmark:.3g} on", clock)
         for axes, top in zip(own_axes, grid, strict=False):

@@ -1,13 +1,16 @@
 """What all the pictures share."""
 
 from math import ceil
+from textwrap import fill
 from typing import Any
 
 import matplotlib.pyplot as plt
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
+from matplotlib.transforms import offset_copy
 
 MODEL, DATA, MUTED = "#1f6fb2", "#222222", "#8a8a8a"
 # Okabe and Ito's colours, which readers with colour blindness can tell apart.
@@ -38,8 +41,8 @@ def plain(text: object) -> str:
 
 
 def name(axes: Axes, title: object = "", x: object = "", y: object = "") -> None:
-    axes.set_title(plain(title), fontsize="medium", loc="left")
-    axes.set(xlabel=plain(x), ylabel=plain(y))
+    axes.set_title(plain(fill(str(title), 46)), fontsize="medium", loc="left")
+    axes.set(xlabel=plain(fill(str(x), 60)), ylabel=plain(fill(str(y), 34)))
 
 
 def band(axes: Axes, table: pd.DataFrame, x: str, y: str, colour: Any = MODEL, **line: Any) -> None:
@@ -49,15 +52,47 @@ def band(axes: Axes, table: pd.DataFrame, x: str, y: str, colour: Any = MODEL, *
     axes.plot(table[x], table[y], color=colour, **line)
 
 
+def smooth(table: pd.DataFrame, x: str, *columns: str) -> pd.DataFrame:
+    """A curve through the table's points, which overshoots none of them."""
+    from scipy.interpolate import PchipInterpolator
+
+    table = table.drop_duplicates(x).sort_values(x)
+    values = table[[*columns, "lower", "upper"]].astype(float)
+    if len(table) < 3 or not np.isfinite(values).all(axis=None):
+        return table
+    fine = np.union1d(np.linspace(table[x].iloc[0], table[x].iloc[-1], 200), table[x])
+    found = PchipInterpolator(table[x], values)(fine)
+    return pd.DataFrame(found, columns=values.columns).assign(**{x: fine})
+
+
+def legend(axes: Axes, columns: int = 3) -> None:
+    """Under the axes, where no curve can cross it."""
+    handles = [*axes.lines, *axes.patches]
+    named = [handle for handle in handles if not str(handle.get_label()).startswith("_child")]
+    if named:
+        below = offset_copy(axes.transAxes, axes.get_figure(root=True), y=-34, units="points")
+        texts = [str(handle.get_label()) for handle in named]
+        axes.legend(
+            named,
+            texts,
+            loc="upper center",
+            bbox_to_anchor=(0.5, 0),
+            bbox_transform=below,
+            ncols=columns if sum(map(len, texts)) < 45 else 1 + (max(map(len, texts)) < 22),
+            frameon=False,
+            fontsize="small",
+            borderaxespad=0,
+        )
+
+
 def ratio_axis(axes: Axes, which: str = "y") -> None:
     axes.set(**{f"{which}scale": "log"})
     axis = axes.xaxis if which == "x" else axes.yaxis
     low, high = axis.get_view_interval()
-    axis.set_major_locator(
-        LogLocator(subs=(1, 2, 5) if high / low < 300 else (1,))
-        if high / low > 4
-        else MaxNLocator(6)
-    )
+    if high / low > 4:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 300 else (1,)))
+    else:  # steps of 1, 2 or 5 all meet 1
+        axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axis.set_major_formatter("{x:g}")
     axis.set_minor_locator(NullLocator())
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from jointfit.display.figures import DATA, MODEL, MUTED, SERIES, band, name, panels, plain
+from jointfit.display.figures import DATA, MODEL, MUTED, SERIES, band, name, panels, plain, smooth
 from jointfit.errors import InputError
 from jointfit.spec.model import ModelSpec
 from jointfit.spec.states import ANY, STAYS
@@ -52,7 +52,14 @@ def counts(table: pd.DataFrame, clock: str) -> Figure:
     figure, grid = panels(len(events))
     for axes, (event, rows) in zip(grid, events, strict=True):
         for k, (who, own) in enumerate(_by_whom(rows)[1]):
-            band(axes, own, when, "estimate", SERIES[k % len(SERIES)], label=plain(who))
+            band(
+                axes,
+                smooth(own, when, "estimate"),
+                when,
+                "estimate",
+                SERIES[k % len(SERIES)],
+                label=plain(who),
+            )
         name(axes, event, clock, "expected number")
     figure.legend(
         *grid[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False

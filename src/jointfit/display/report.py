@@ -13,11 +13,13 @@ from matplotlib import pyplot as plt
 from matplotlib.figure import Figure
 
 from jointfit.catalog.curves import CURVES
-from jointfit.display.text import cell_text
+from jointfit.display.text import cell_text, decimals
 from jointfit.spec.predictor import MAIN
 from jointfit.structure.model import FrozenModel
-from jointfit.structure.predictors import FrozenMarker, LinearPredictor
+from jointfit.structure.predictors import FrozenHazard, FrozenMarker, LinearPredictor, Submodel
 from jointfit.terms.coding import Column
+
+_EVEN = ("mean", "sd", "lower", "upper", "risk difference", "observed", "replicated")
 
 
 def _varying(predictor: LinearPredictor, mark: str = "") -> list[str]:
@@ -54,6 +56,20 @@ def _curve(marker: FrozenMarker) -> list[str]:
     ]
 
 
+def _knots(part: Submodel) -> list[str]:
+    """With the boundary's."""
+    nodes = [f for own in part.predictors.values() for f in own.spec.factors]
+    found = {node.text: part.coding.states.get(node.key, {}) for node in nodes}
+    if isinstance(part, FrozenHazard):
+        found |= {node.text: part.constants.smooths[node.key] for node in part.spec.smooths}
+        found["the baseline"] = part.constants.baseline
+    return [
+        f"Knots of {name}: {', '.join(dict.fromkeys(f'{knot:.4g}' for knot in state['knots']))}"
+        for name, state in found.items()
+        if len(state.get("knots", ()))
+    ]
+
+
 def _correlations(frozen: FrozenModel) -> list[str]:
     blocks = [list(own) for _, own in groupby(frozen.effects, lambda effect: effect.block)]
     named = ("{" + ", ".join(f"{e.submodel}: {e.term}" for e in own) + "}" for own in blocks)
@@ -67,7 +83,9 @@ def equations(frozen: FrozenModel, is_delayed: bool) -> Iterator[tuple[str, list
         lines.append(marker.family.equation(marker.spec.family, marker.spec.response.text, eta))
         yield (
             f"Marker {name}",
-            lines + [f"{key}: {node.text}" for key, node in marker.spec.known.items()],
+            lines
+            + _knots(marker)
+            + [f"{key}: {node.text}" for key, node in marker.spec.known.items()],
         )
     lines = ["b ~ Normal(0, D), for each subject"] * bool(frozen.effects)
     lines += _correlations(frozen)
@@ -89,6 +107,7 @@ def equations(frozen: FrozenModel, is_delayed: bool) -> Iterator[tuple[str, list
             f"log h(t) = {' + '.join(['log h₀(t − s)' if event.resets else 'log h₀(t)', *terms])}",
             *(_predictor(hazard.predictors[key]) for key in event.parameters),
             f"log h₀(t) = {hazard.baseline.equation}{strata}",
+            *_knots(hazard),
             f"Records: {event.formula.partition('~')[0].strip()}",
         ]
         if event.transition:
@@ -118,12 +137,20 @@ def picture(figure: Figure) -> str:
     return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
+def _texts(row: dict[str, Any]) -> list[str]:
+    """An estimate is rounded as the ends of its interval are."""
+    places = decimals(row["lower"], row["upper"], 3) if "lower" in row else None
+    return [
+        f"{value:z.{places}f}"
+        if places is not None and name in _EVEN and abs(value) < 1e9
+        else cell_text(name, value)
+        for name, value in row.items()
+    ]
+
+
 def _cells(table: pd.DataFrame) -> dict[str, Any]:
     numeric = [values.dtype.kind in "iuf" for _, values in table.items()]
-    rows = [
-        list(zip(map(cell_text, table.columns, row), numeric, strict=True))
-        for row in table.itertuples(index=False)
-    ]
+    rows = [list(zip(_texts(row), numeric, strict=True)) for row in table.to_dict("records")]
     return {"header": list(zip(table.columns, numeric, strict=True)), "rows": rows}
 
 

@@ -1,5 +1,6 @@
 """Tables as text."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -23,3 +24,9 @@ def as_text(table: "pd.DataFrame") -> str:
         align, width = str.rjust if values.dtype.kind in "iuf" else str.ljust, max(map(len, cells))
         columns.append([align(text, width) for text in cells])
     return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
+
+
+def decimals(lower: float, upper: float, digits: int = 2) -> int:
+    """As many as give an interval's width this many digits."""
+    width = upper - lower
+    return max(0, digits - 1 - math.floor(math.log10(width))) if 0 < width < math.inf else digits

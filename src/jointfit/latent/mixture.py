@@ -11,9 +11,9 @@ from jointfit.likelihood.triangles import inverse_cholesky
 from jointfit.quadrature.effects import Points, sobol
 
 _STARTS = 6
-_DEFENSIVE = 2  # the last components, which are wide and never fitted
+DEFENSIVE = 2  # the last components, which are wide and never fitted
 # How many components `explored`, `covering` and `unfitted` give.
-EXPLORED, COVERING, FITTED = 1 + _STARTS + _DEFENSIVE, 2, 4 + _DEFENSIVE
+EXPLORED, COVERING, FITTED = 1 + _STARTS + DEFENSIVE, 2, 4 + DEFENSIVE
 _STRETCH = 2.0  # of a variance
 _FIT_POINTS = 512
 _GOOD_ENOUGH = 0.6  # effective points, as a share
@@ -202,7 +202,7 @@ def explored(
 def refitted(mixture: Mixture, z: np.ndarray, share: np.ndarray) -> Mixture:
     """By weighted EM. A component that is not in use starts again, at one of the points."""
     weights, means, factors = (part.copy() for part in mixture[:3])
-    free, everyone = len(weights) - _DEFENSIVE, np.arange(z.shape[-1])
+    free, everyone = len(weights) - DEFENSIVE, np.arange(z.shape[-1])
     for k in range(free):
         idle, chosen = weights[k] < 0.01, (np.cumsum(share, 0) < (k + 0.5) / free).sum(0)
         means[k] = np.where(idle, z[chosen, :, everyone].T, means[k])

@@ -22,7 +22,6 @@ from jointfit.latent.normal import (
 from jointfit.learning.marker_fit import MarkerFit
 from jointfit.learning.stochastic import StochasticFit
 from jointfit.likelihood.triangles import inverse_cholesky
-from jointfit.spec.predictor import MAIN
 from jointfit.structure.model import FrozenModel
 from jointfit.structure.predictors import FrozenMarker
 
@@ -83,9 +82,8 @@ class _VariationalFit(MarkerFit):
     def rough_derivatives(self, values: np.ndarray) -> tuple[np.ndarray, ...]:
         """As if each predictor had been measured, roughly, at each visit."""
         aim = self.centres[:, None] + np.zeros(len(self.subject))
-        sds = self.sizes / 2 * (len(self.subject) / self.count) ** 0.5  # of a mere guess
-        aim[0], sds[0] = self.marker.rough(self.observed), self.sizes[0] / 2
-        weight = np.diag(sds**-2)[..., None] + np.zeros(len(self.subject))
+        aim[0] = self.marker.rough(self.observed)
+        weight = np.diag(4 / self.sizes**2)[..., None] + np.zeros(len(self.subject))
         eta = self.fixed_part(values)
         return eta, times(weight, aim - eta), weight
 
@@ -115,7 +113,8 @@ class _VariationalFit(MarkerFit):
 
 
 def _is_awkward(marker: FrozenMarker) -> bool:
-    return bool(marker.curves) or marker.family.has_plateaus
+    named = any(predictor.name and predictor.random for predictor in marker.predictors.values())
+    return named or bool(marker.curves) or marker.family.has_plateaus
 
 
 def fit_pilot(frozen: FrozenModel, study: Study) -> Pilot:
@@ -146,8 +145,6 @@ def _variational(frozen: FrozenModel, study: Study) -> Pilot:
     prior = Normal(np.linalg.inv(covariance)[..., None], np.zeros((q, 1)))
     # With plain Gaussian markers every step is exact, and needs no limit.
     cautious = not all(marker.conjugate for marker in frozen.markers)
-    # Effects with no rough measurement of their own first have to spread out.
-    waiting = 4 * any(effect.predictor != MAIN for effect in frozen.effects[:q])
     for fit in fits:
         fit.start(values)
         fit.add_ridge(ridge, anchor)
@@ -155,7 +152,7 @@ def _variational(frozen: FrozenModel, study: Study) -> Pilot:
         local = _Quadratic(Normal.flat(q, n), np.zeros((q, p, n)), ridge.copy(), np.zeros(p))
         mean, factor = prior.plus(site).moments()
         own = times(factor, transposed(factor))
-        if iteration > waiting:
+        if iteration:
             covariance = (
                 (mean @ mean.T + own.sum(-1) + 0.1 * guess)
                 / (n + 0.1)

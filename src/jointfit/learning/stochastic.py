@@ -90,7 +90,7 @@ class StochasticFit(MarkerFit):
 
     def run(self) -> tuple[np.ndarray, np.ndarray, Normal]:
         """The values, the covariance of the marker's effects, and each subject's."""
-        kept = []
+        kept: list[tuple[np.ndarray, ...]] = []
         with np.errstate(all="ignore"):
             for _ in range(_ITERATIONS):
                 self._move_subjects()

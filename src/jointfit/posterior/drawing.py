@@ -36,6 +36,7 @@ def draw_posterior(
 ) -> Posterior:
     def described(result: Sample) -> Posterior:
         result.record["versions"] = {name: version(name) for name in ("jointfit", "jax", "numpy")}
+        result.record["subjects"] = len(study)
         return Posterior(frozen, study=study, audit=audit, **result._asdict())
 
     try:

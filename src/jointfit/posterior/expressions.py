@@ -7,12 +7,12 @@ import pandas as pd
 
 from jointfit.errors import InputError, listing, unknown
 from jointfit.posterior.estimates import Estimates
-from jointfit.posterior.intervals import interval, mcse
+from jointfit.posterior.intervals import each_draw, interval, mcse
 from jointfit.spec.expression import checked_expression, on_columns
 from jointfit.spec.submodel import same_term
 
 
-def estimate(estimates: Estimates, expressions: Sequence[str], level: float) -> pd.DataFrame:
+def estimate(estimates: Estimates, expressions: Sequence[str], level: float | None) -> pd.DataFrame:
     names, parameters, functions = (
         estimates.names,
         estimates.frozen.parameters,
@@ -43,14 +43,19 @@ def estimate(estimates: Estimates, expressions: Sequence[str], level: float) -> 
                 f"'{text}' is undefined or infinite for {np.mean(~np.isfinite(draws)):.1%} of the "
                 "draws."
             )
+        if level is None:
+            rows.append(each_draw({"expression": text}, draws[:, None]))
+            continue
         moments = {"mean": draws.mean(), "sd": draws.std(ddof=1), "median": np.median(draws)}
         rows.append(
-            {
-                "expression": text,
-                **moments,
-                **interval(draws, level),
-                "p_positive": np.mean(draws > 0),
-                "mcse": float(mcse(draws)),
-            }
+            pd.DataFrame(
+                {
+                    "expression": [text],
+                    **moments,
+                    **interval(draws, level),
+                    "p_positive": np.mean(draws > 0),
+                    "mcse": float(mcse(draws)),
+                }
+            )
         )
-    return pd.DataFrame(rows)
+    return pd.concat(rows, ignore_index=True) if rows else pd.DataFrame()

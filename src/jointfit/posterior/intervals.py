@@ -1,10 +1,15 @@
 """Draws, over the first axis, as estimates with intervals."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
+import pandas as pd
 
 from jointfit.errors import InputError
 
 _BATCHES = 40
+_MOST_ROWS = 20_000_000
 
 
 def tails(level: float) -> np.ndarray:
@@ -39,6 +44,33 @@ def described(draws: np.ndarray, level: float, name: str = "estimate") -> dict[s
     return {name: draws.mean(0), **interval(draws, level), "mcse": mcse(draws)}
 
 
+def require_room(rows: int) -> None:
+    if rows > _MOST_ROWS:
+        raise InputError(
+            f"This needs {rows:,} draws to be held, and the limit is {_MOST_ROWS:,}. Ask for "
+            "fewer subjects or times at once."
+        )
+
+
+def each_draw(head: Mapping[str, Any], draws: np.ndarray, name: str = "estimate") -> pd.DataFrame:
+    """`draws` is [draw, row], and `head` names the rows."""
+    require_room(draws.size)
+    draw, row = np.indices(draws.shape).reshape(2, -1)
+    table = pd.DataFrame(dict(head), range(draws.shape[1])).iloc[row].reset_index(drop=True)
+    return table.assign(**{"draw": draw, name: draws.ravel()})
+
+
+def tabulated(
+    head: Mapping[str, Any], draws: np.ndarray, level: float | None, name: str = "estimate"
+) -> pd.DataFrame:
+    """With no level, here and wherever a level may be None, it has a row for each draw."""
+    if level is None:
+        return each_draw(head, draws, name)
+    known = np.nan_to_num(draws)
+    found = described(known, level, name) | {"p_positive": np.mean(known > 0, 0)}
+    return pd.DataFrame(dict(head) | {k: v + 0 * draws[0] for k, v in found.items()})
+
+
 def ratios(logs: np.ndarray, level: float, name: str) -> dict[str, np.ndarray]:
     """The median of a ratio, from draws of its logarithm."""
     with np.errstate(over="ignore", invalid="ignore"):
@@ -47,6 +79,14 @@ def ratios(logs: np.ndarray, level: float, name: str) -> dict[str, np.ndarray]:
             for key, v in ({name: np.median(logs, 0)} | interval(logs, level)).items()
         }
         return found | {"mcse": found[name] * mcse(logs) * np.sqrt(np.pi / 2)}
+
+
+def ratio_table(
+    head: Mapping[str, Any], logs: np.ndarray, level: float | None, name: str
+) -> pd.DataFrame:
+    if level is None:
+        return each_draw(head, np.exp(logs), name)
+    return pd.DataFrame(dict(head) | ratios(logs, level, name))
 
 
 def weighted_interval(

@@ -114,36 +114,45 @@ def save(posterior: Posterior, path: str | PathLike[str]) -> None:
     )
 
 
-def export(estimates: Estimates, path: str | PathLike[str]) -> None:
-    frozen = estimates.frozen
-    # The last follow-up is one subject's own time.
+def _shareable(found: Estimates) -> Estimates:
+    """The last follow-up is one subject's own time, so it is rounded."""
+    frozen = found.frozen
     end = float(rounded(frozen.end, frozen.end - frozen.origin, np.ceil))
-    _write(
-        _estimates_tree(estimates),
-        "model",
-        estimates,
-        {"constants": frozen.constants.to_dict() | {"end": end}},
-        path,
-    )
+    return Estimates(frozen.with_constants(end=end), found.values, found.diagnostics, found.record)
+
+
+def export(estimates: Estimates, path: str | PathLike[str]) -> None:
+    _write(_estimates_tree(estimates), "model", _shareable(estimates), {}, path)
 
 
 def load(
-    path: str | PathLike[str], functions: UserFunctions | None, spec_type: type[ModelSpec]
+    path: str | PathLike[str],
+    functions: UserFunctions | None,
+    spec_type: type[ModelSpec],
+    as_exported: bool = False,
 ) -> Estimates:
-    """A `Posterior` from a fit file, and bare `Estimates` from an exported model."""
+    """A `Posterior` from a fit file, and bare `Estimates` from an exported model. `as_exported`
+    opens no part of a fit that an export lacks."""
     if not Path(path).is_file():
         raise InputError(f"There is no file {path}.")
     try:
         require_self_contained(Path(path))
-        with xr.open_datatree(Path(path), engine="h5netcdf", phony_dims="sort") as tree:
-            if tree.attrs["jointfit_format"] > FORMAT_VERSION:
-                raise InputError(f"{path} was written by a newer jointfit. Upgrade to read it.")
-            estimates = _read_estimates(tree.load(), functions or {}, spec_type)
-            return (
-                estimates
-                if tree.attrs["jointfit_kind"] == "model"
-                else _with_subjects(estimates, tree)
-            )
+        options: dict[str, Any] = {"engine": "h5netcdf", "phony_dims": "sort"}
+        head = xr.load_dataset(Path(path), **options)
+        if head.attrs["jointfit_format"] > FORMAT_VERSION:
+            raise InputError(f"{path} was written by a newer jointfit. Upgrade to read it.")
+        groups = {
+            g: xr.load_dataset(Path(path), group=g, **options) for g in ("posterior", "diagnostics")
+        }
+        estimates = _read_estimates(
+            xr.DataTree.from_dict({"/": head, **groups}), functions or {}, spec_type
+        )
+        if head.attrs["jointfit_kind"] == "model":
+            return estimates
+        if as_exported:
+            return _shareable(estimates)
+        with xr.open_datatree(Path(path), **options) as tree:
+            return _with_subjects(estimates, tree.load())
     except InputError:
         raise
     except (OSError, LookupError, ValueError, TypeError, RuntimeError, AttributeError) as error:

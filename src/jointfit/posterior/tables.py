@@ -8,7 +8,7 @@ import pandas as pd
 from jointfit.catalog.priors import HORSESHOE
 from jointfit.errors import InputError
 from jointfit.posterior.estimates import Estimates
-from jointfit.posterior.intervals import interval, ratios
+from jointfit.posterior.intervals import interval, ratio_table
 from jointfit.posterior.posterior import Posterior
 from jointfit.spec.model import SHARED
 from jointfit.structure.form import cut
@@ -36,15 +36,21 @@ def summary(posterior: Estimates, level: float, everything: bool) -> pd.DataFram
     return pd.DataFrame(labels(frozen, rows) | moments | interval(draws, level) | diagnostics)
 
 
-def hazard_ratios(posterior: Estimates, level: float) -> pd.DataFrame:
-    frozen = posterior.frozen
-    rows = [
+def ratio_positions(frozen: FrozenModel) -> list[int]:
+    """Of the coefficients that are log hazard ratios."""
+    return [
         k
         for hazard in frozen.form.hazards
         for k in frozen.form.predictor(hazard.name).fixed[: -len(hazard.smooths) or None]
     ]
-    found = ratios(posterior.pooled[:, rows], level, "hazard_ratio")
-    error = found.pop("mcse")
+
+
+def hazard_ratios(posterior: Estimates, level: float | None) -> pd.DataFrame:
+    frozen, rows = posterior.frozen, ratio_positions(posterior.frozen)
+    logs = posterior.pooled[:, rows]
+    table = ratio_table(labels(frozen, rows), logs, level, "hazard_ratio")
+    if level is None:
+        return table
     # A covariate may act through the markers too, which its own coefficient leaves out.
     joint = {p.submodel for p in frozen.parameters if p.kind == "association"}
     chosen = [frozen.parameters[k] for k in rows]
@@ -52,11 +58,12 @@ def hazard_ratios(posterior: Estimates, level: float) -> pd.DataFrame:
         "association" if p.kind == "association" else "direct" if p.submodel in joint else "total"
         for p in chosen
     ]
-    return pd.DataFrame(labels(frozen, rows) | found | {"effect": effects, "mcse": error})
+    table.insert(table.columns.get_loc("mcse"), "effect", effects)
+    return table.assign(p_positive=np.mean(logs > 0, 0))
 
 
 def baseline_hazard(
-    posterior: Estimates, times: Sequence[float] | None, level: float, centred: bool
+    posterior: Estimates, times: Sequence[float] | None, level: float | None, centred: bool
 ) -> pd.DataFrame:
     frozen = posterior.frozen
     frozen.spec.require("events", "A baseline hazard")
@@ -81,10 +88,10 @@ def baseline_hazard(
         )
         by_stratum = np.split(cut(posterior.pooled.T, form.levels), form.strata)
         for stratum, levels in zip(hazard.constants.strata or [""], by_stratum, strict=True):
-            logs = (levels[0] + shift + hazard.baseline.curve(levels[1:], basis)).T
+            logs = (levels[0] + shift + hazard.baseline.curve(levels[1:], basis) + 0 * t[:, None]).T
             head = {"event": hazard.name, "stratum": stratum, "time": t}
             head |= {"clock": hazard.spec.clock} if frozen.spec.has_history else {}
-            tables.append(pd.DataFrame(head | ratios(logs, level, "hazard")))
+            tables.append(ratio_table(head, logs, level, "hazard"))
     table = pd.concat(tables, ignore_index=True)
     return table if (table["stratum"] != "").any() else table.drop(columns="stratum")
 

@@ -18,7 +18,7 @@ from jointfit.likelihood.batch import Batch
 from jointfit.likelihood.hazard import log_hazards
 from jointfit.likelihood.trajectory import subjects_given
 from jointfit.posterior.curve import Curve
-from jointfit.posterior.intervals import interval, ratios
+from jointfit.posterior.intervals import interval, ratio_table, ratios
 from jointfit.posterior.posterior import Posterior
 from jointfit.predict.scenarios import with_values
 from jointfit.spec.expression import (
@@ -88,6 +88,7 @@ def association_curve(
     values: Array | None,
     at: Mapping[str, Any],
     level: float,
+    keep_draws: bool = False,
 ) -> Curve:
     k = choose_event(posterior, event)
     nodes = readings_of(posterior, k)
@@ -126,6 +127,8 @@ def association_curve(
     table = pd.DataFrame(
         {"value": grid, **found, "supported": (grid >= low) & (grid <= high), "mcse": error}
     )
+    if keep_draws:
+        table = ratio_table({"value": grid}, draws, None, "hazard_ratio")
     turn = (
         _turning_point(inside, within, level) if high > low else pd.DataFrame(columns=_TURN_COLUMNS)
     )

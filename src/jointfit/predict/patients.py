@@ -1,30 +1,30 @@
-"""Tables of risks and of marker forecasts, for subjects with a history."""
+"""Tables of risks, states and counts, for subjects with a history."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from jointfit.arrays import grids
-from jointfit.arrays.features import TimeFeatures
 from jointfit.arrays.layout import Layout
-from jointfit.catalog.backend import Array, namespace
+from jointfit.catalog.backend import Array
 from jointfit.data.history import History
-from jointfit.data.study import Study, just_after
+from jointfit.data.study import Study
 from jointfit.errors import ConvergenceWarning, InputError, listing
 from jointfit.latent.draws import Draws
 from jointfit.latent.posterior import Quantity, SubjectPosteriors, first_block
 from jointfit.likelihood.forward import COUNTS, RISKS, STATES, Forward
 from jointfit.likelihood.incidence import Future, future_of, incidences
-from jointfit.likelihood.trajectory import Subjects, trajectory
-from jointfit.posterior.intervals import described, mcse, weighted_interval
+from jointfit.likelihood.trajectory import Subjects, subjects_given
+from jointfit.posterior.intervals import described, require_room, tabulated, weighted_interval
 from jointfit.predict.conditional import TOLERANCE, each_subject
-from jointfit.predict.trajectories import without_a_mean
+from jointfit.predict.populations import with_differences
+from jointfit.predict.scenarios import Scenarios, with_values
 from jointfit.quadrature.time import Rule
-from jointfit.spec.expression import Association
-from jointfit.spec.inverse import measured
 from jointfit.structure.form import Form
 from jointfit.structure.model import FrozenModel
 
@@ -46,12 +46,12 @@ def _log_count(count: np.ndarray) -> np.ndarray:
     return np.asarray(np.log(np.maximum(count, 0) + _TINY))
 
 
-def _samples(draws: Draws) -> int:
+def sample_size(draws: Draws) -> int:
     """The parameters' own uncertainty needs more of them, and a large study has little."""
     return 1024 if sum(sum(h.constants.events) for h in draws.frozen.hazards) > 2000 else 4096
 
 
-def _vouch_for(ids: np.ndarray, found: np.ndarray, error: np.ndarray) -> None:
+def vouch_for(ids: np.ndarray, found: np.ndarray, error: np.ndarray) -> None:
     if (undefined := ~np.isfinite(found).reshape(-1, len(ids)).all(0)).any():
         raise InputError(
             "The hazard is undefined for plausible trajectories of subjects "
@@ -72,6 +72,18 @@ def _risks(form: Form, subjects: Subjects, future: Future) -> Array:
     return found.reshape(-1, found.shape[-1])
 
 
+@dataclass(frozen=True)
+class _Otherwise:
+    """A function of the same subjects, with other covariates."""
+
+    function: Callable[[Form, Subjects, Any], Array]
+
+    def __call__(self, form: Form, subjects: Subjects, arrays: Any) -> Array:
+        features = subjects.features._replace(own=arrays[0], strata=arrays[1])
+        changed = subjects_given(form, subjects.values, subjects.effects, features)
+        return self.function(form, changed, arrays[2])
+
+
 def _labels(frozen: FrozenModel, wanted: str) -> dict[str, list[str]]:
     states = frozen.spec.states
     return (
@@ -87,20 +99,31 @@ def risk_draws(
     horizons: np.ndarray,
     level: float | None = None,
     wanted: str = RISKS,
+    settings: Mapping[str, Any] | None = None,
 ) -> Iterator[tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]]:
     """Groups of subjects, and their risks, counts or states [draw, name and horizon, subject]. With
-    a `level`, also the interval that includes the spread of their random effects."""
+    a `level`, also the interval that includes the spread of their random effects. Covariates may
+    have other `settings` in the future, while the past still tells of the random effects."""
     frozen = draws.frozen
     forward = Forward.of(frozen, wanted) if frozen.spec.has_history or wanted != RISKS else None
 
     def quantity(layout: Layout, subjects: np.ndarray, rule: Rule) -> Quantity:
+        if settings:
+            layout = replace(layout, study=with_values(frozen, layout.study, settings))
         ahead = layout, layout.study.records.exit, horizons[:, subjects], rule
         if forward:
-            return Quantity(forward, grids.grids_of(*ahead), is_costly=True)
-        return Quantity(_risks, first_block(future_of(*ahead)))
+            found = Quantity(forward, grids.grids_of(*ahead), is_costly=True)
+        else:
+            found = Quantity(_risks, first_block(future_of(*ahead)))
+        if not settings:
+            return found
+        own, strata, *_ = first_block(layout.subjects)
+        return found._replace(
+            function=_Otherwise(found.function), arrays=(own, strata, found.arrays)
+        )
 
     def finish(own: SubjectPosteriors) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
-        wide = {} if level is None else weighted_interval(*own.sample(_samples(draws)), level)
+        wide = {} if level is None else weighted_interval(*own.sample(sample_size(draws)), level)
         if wanted == COUNTS:  # the tolerance of a large count is relative
             found, error = own.expect(tolerance, _log_count, lambda x: np.log1p(np.exp(x) - _TINY))
             return np.where(found < 1e-15, 0.0, np.expm1(found)), error, wide
@@ -118,44 +141,48 @@ def risk_draws(
     for subjects, in_time, (risk, error, wide) in each_subject(
         draws, study, quantity, results, finish, tolerance
     ):
-        _vouch_for(study.ids[subjects], risk.sum(0), in_time + abs(error).max(0))
+        vouch_for(study.ids[subjects], risk.sum(0), in_time + abs(error).max(0))
         yield subjects, risk, wide
 
 
-def _table(
+def head_of(
+    history: History, names: dict[str, list[str]], times: dict[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """The first columns. `names` and `times` each have one entry, the latter [time, subject]."""
+    ((what, labels),), ((when, grid),), study = names.items(), times.items(), history.study
+    subject, own, time = np.indices((len(study), len(labels), len(grid))).reshape(3, -1)
+    return {
+        "id": study.ids[subject],
+        what: np.array(labels, object)[own],
+        "landmark": study.records.exit[subject],
+        when: grid[time, subject],
+    }
+
+
+def by_subject(
     history: History,
     names: dict[str, list[str]],
     times: dict[str, np.ndarray],
     columns: dict[str, np.ndarray],
 ) -> pd.DataFrame:
-    """`columns` are [name and time, subject]. `names` and `times` each have one entry."""
-    ((what, labels),), ((when, grid),), study = names.items(), times.items(), history.study
-    subject, own, time = np.indices((len(study), len(labels), len(grid))).reshape(3, -1)
-    head = {
-        "id": study.ids[subject],
-        what: np.array(labels, object)[own],
-        "landmark": study.records.exit[subject],
-    }
-    body = {name: values.T.ravel() for name, values in columns.items()}
-    return pd.DataFrame(
-        head | {when: grid[time, subject]} | body | {"note": history.notes[subject]}
+    """`columns` are [name and time, subject]."""
+    table = pd.DataFrame(
+        head_of(history, names, times) | {name: own.T.ravel() for name, own in columns.items()}
     )
+    return table.assign(note=history.notes.repeat(len(table) // len(history.notes)))
 
 
 def risk_table(
     draws: Draws,
     history: History,
     horizons: np.ndarray,
-    level: float,
+    level: float | None,
     with_effects: bool,
     wanted: str,
+    scenarios: Scenarios | None = None,
 ) -> pd.DataFrame:
     """`horizons` is [horizon, subject]."""
-    study, labels, alive = (
-        history.study,
-        _labels(draws.frozen, wanted),
-        np.flatnonzero(~history.ended),
-    )
+    study, labels = history.study, _labels(draws.frozen, wanted)
     if (early := (horizons < study.records.exit).any(0) & ~history.ended).any():
         raise InputError(
             f"A horizon is before the landmark, for subjects {listing(study.ids[early])}. A "
@@ -167,72 +194,29 @@ def risk_table(
     if wanted == STATES:  # an absorbing state is certain
         final = np.array(draws.frozen.spec.states.targets)[history.cause]
         known = (np.arange(len(names)).repeat(len(horizons))[:, None] == final) * 1.0
-    columns = {name: known.copy() for name in (value, "lower", "upper")} | {"mcse": 0 * known}
-    for subjects, risk, wide in risk_draws(
-        draws, study.of(alive), horizons[:, alive], level if with_effects else None, wanted
-    ):
-        for name, found in (described(risk, level, value) | wide).items():
-            if name in columns:
-                columns[name][:, alive[subjects]] = found
-    return _table(history, labels, {"horizon": horizons}, columns)
+    alive = np.flatnonzero(~history.ended)
+    groups = partial(risk_draws, draws, study.of(alive), horizons[:, alive], wanted=wanted)
+    if level is not None and not scenarios:
+        columns = {name: known.copy() for name in (value, "lower", "upper")} | {"mcse": 0 * known}
+        for subjects, risk, wide in groups(level if with_effects else None):
+            for name, found in (described(risk, level, value) | wide).items():
+                if name in columns:
+                    columns[name][:, alive[subjects]] = found
+        return by_subject(history, labels, {"horizon": horizons}, columns)
 
-
-def _means(form: Form, subjects: Subjects, at: TimeFeatures) -> Array:
-    xp, times = namespace(subjects.values), at.leaves[0]
-    readings = (Association("expected", marker.name) for marker in form.markers)
-    return xp.concatenate(
-        [trajectory(form, subjects, a, at.readings[a]) + 0 * times for a in readings]
-    )
-
-
-def forecast_table(draws: Draws, history: History, times: np.ndarray, level: float) -> pd.DataFrame:
-    """Each marker's mean on the response scale. `times` is [time, subject]."""
-    frozen, alive = draws.frozen, np.flatnonzero(~history.ended)
-    readings, count = (
-        [Association("expected", name) for name in frozen.spec.markers],
-        _samples(draws),
-    )
-
-    sizes = np.repeat([marker.response_size for marker in frozen.markers], len(times))[:, None]
-    heavy = without_a_mean(draws, history.study, times.max())
-    has_mean = np.repeat([name not in heavy for name in frozen.spec.markers], len(times))[:, None]
-
-    def quantity(layout: Layout, subjects: np.ndarray, rule: Rule) -> Quantity:
-        own = times[:, alive[subjects]]
-        return Quantity(
-            _means, first_block(layout.at(just_after(own), (), readings))._replace(leaves=(own,))
-        )
-
-    def finish(own: SubjectPosteriors) -> dict[str, np.ndarray]:
-        found = own.expect(4 * TOLERANCE, lambda x: np.where(has_mean, x / sizes, 0), np.positive)
-        means = found.draws * sizes
-        return weighted_interval(*own.sample(count), level) | {
-            "mean": means.mean(0),
-            "mcse": mcse(means),
-        }
-
-    shape, study = (len(readings) * len(times), len(history.study)), history.study.of(alive)
-    found = {name: np.full(shape, np.nan) for name in ("mean", "lower", "upper", "median", "mcse")}
-    for subjects, error, own in each_subject(draws, study, quantity, count * shape[0], finish):
-        _vouch_for(study.ids[subjects], own["mean"], error)
-        for name in found:
-            found[name][:, alive[subjects]] = own[name]
-    found |= {name: np.where(has_mean, found[name], np.nan) for name in ("mean", "mcse")}
-    columns = {name: found[name] for name in ("mean", "lower", "upper", "mcse")}
-    columns |= {name: np.empty(shape, object) for name in ("scale", "column")}
-    columns |= {name: np.empty(shape) for name in ("measured", "measured_lower", "measured_upper")}
-    for k, marker in enumerate(frozen.spec.markers.values()):
-        rows, back = (
-            slice(k * len(times), (k + 1) * len(times)),
-            partial(measured, frozen.spec, marker.response),
-        )
-        column, (median, *ends) = back(
-            np.stack([found[name][rows] for name in ("median", "lower", "upper")])
-        )
-        columns["scale"][rows], columns["column"][rows], columns["measured"][rows] = (
-            marker.response.text,
-            column,
-            median,
-        )
-        columns["measured_lower"][rows], columns["measured_upper"][rows] = np.sort(ends, 0)
-    return _table(history, {"marker": list(frozen.spec.markers)}, {"time": times}, columns)
+    if with_effects:
+        raise InputError("'with_effects' is not supported together with scenarios or kept draws.")
+    require_room(len(draws) * known.size * (2 * len(scenarios or [0]) - 1))
+    head, kept = head_of(history, labels, {"horizon": horizons}), {}
+    for name, settings in (scenarios or {"": {}}).items():
+        whole = np.tile(known, (len(draws), 1, 1))
+        for subjects, risk, _ in groups(settings=settings):
+            whole[..., alive[subjects]] = risk
+        kept[name] = whole.swapaxes(1, 2).reshape(len(whole), -1)
+    tables = [
+        tabulated(({"scenario": name} if scenarios else {}) | head, own, level, value)
+        for name, own in with_differences(kept).items()
+    ]
+    if level is not None:
+        tables = [own.assign(note=history.notes.repeat(len(known))) for own in tables]
+    return pd.concat(tables, ignore_index=True)

@@ -22,7 +22,7 @@ from jointfit.errors import InputError
 from jointfit.latent.draws import Draws, at_every_draw
 from jointfit.latent.posterior import first_block
 from jointfit.likelihood.population import Population
-from jointfit.posterior.intervals import described
+from jointfit.posterior.intervals import tabulated
 from jointfit.predict.setup import frozen_for, time_rules
 from jointfit.quadrature.effects import sobol
 from jointfit.quadrature.refine import refine
@@ -154,14 +154,15 @@ def _averages(draws: Draws, studies: Sequence[Study], average: Average) -> np.nd
     return np.asarray(means)
 
 
-def by_scenario(
-    names: Sequence[str], found: np.ndarray, labels: dict[str, np.ndarray], level: float
-) -> pd.DataFrame:
+def with_differences(draws: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Each scenario, and then each one's difference from the first, draw by draw."""
-    draws = dict(zip(names, found.swapaxes(0, 1), strict=True))
-    draws |= {f"{name} - {names[0]}": draws[name] - draws[names[0]] for name in names[1:]}
-    tables = [
-        pd.DataFrame({"scenario": name, **labels, **described(own, level)})
-        for name, own in draws.items()
-    ]
+    first, *rest = draws
+    return draws | {f"{name} - {first}": draws[name] - draws[first] for name in rest}
+
+
+def by_scenario(
+    names: Sequence[str], found: np.ndarray, labels: dict[str, np.ndarray], level: float | None
+) -> pd.DataFrame:
+    draws = with_differences(dict(zip(names, found.swapaxes(0, 1), strict=True)))
+    tables = [tabulated({"scenario": name, **labels}, own, level) for name, own in draws.items()]
     return pd.concat(tables, ignore_index=True)

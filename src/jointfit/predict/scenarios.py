@@ -71,6 +71,19 @@ def with_values(frozen: FrozenModel, study: Study, settings: Mapping[str, Any]) 
     return replace(study, markers=markers, covariates=changed(study.covariates), outcomes={})
 
 
+def require_what_ifs(
+    frozen: FrozenModel, study: Study, scenarios: Scenarios, confirmed: Sequence[str]
+) -> None:
+    spec = frozen.spec
+    past = [spec.centre or "", *(columns_in(spec.initial_column) if spec.initial_column else ())]
+    for name in (name for own in checked_scenarios(scenarios).values() for name in own):
+        if spellings(name, past):
+            raise InputError(
+                f"A patient's scenario cannot set '{name}', which is part of their past."
+            )
+    scenario_studies(frozen, study, scenarios, confirmed)
+
+
 def scenario_studies(
     frozen: FrozenModel, study: Study, scenarios: Scenarios, confirmed: Sequence[str]
 ) -> dict[str, Study]:

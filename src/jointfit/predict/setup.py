@@ -9,7 +9,9 @@ from jointfit.errors import InputError, listing
 from jointfit.learning.coding import require_fixed_strata
 from jointfit.learning.learn import changing_columns
 from jointfit.quadrature.time import Rule
+from jointfit.spec.expression import columns_in
 from jointfit.structure.model import FrozenModel
+from jointfit.terms.coding import argument
 
 _MOST_NODES = 100
 
@@ -41,6 +43,31 @@ def require_followed(frozen: FrozenModel, times: np.ndarray, ids: np.ndarray | N
             f"nothing is known of what follows.{who} To extend the model anyway, set "
             "extrapolate=True (or --extrapolate)."
         )
+
+
+def as_windows(
+    frozen: FrozenModel,
+    landmark: float | Sequence[float] | None,
+    horizon: float | Sequence[float] | None,
+) -> np.ndarray:
+    """[window, (landmark, horizon)]."""
+    starts, ends = as_times(landmark, "landmark"), as_times(horizon, "horizon")
+    if len({len(starts), len(ends)} - {1}) > 1:
+        raise InputError("Give one horizon for each landmark.")
+    require_followed(frozen, ends)
+    return np.stack(np.broadcast_arrays(starts, ends), 1)
+
+
+def has_value_at_the_origin(frozen: FrozenModel) -> bool:
+    """A term such as log(t) may have none."""
+    clock = {frozen.spec.time: np.array([frozen.origin])}
+    return all(
+        np.isfinite(marker.coding.evaluate(argument(factor), clock.__getitem__).astype(float)).all()
+        for marker in frozen.markers
+        for factor in frozen.spec.trajectory_factors(marker.name)
+        if columns_in(factor) == list(clock)
+        and "levels" not in marker.coding.states.get(factor.key, {})
+    )
 
 
 def time_rules(frozen: FrozenModel, order: int = 8) -> list[Rule]:

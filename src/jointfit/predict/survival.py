@@ -87,24 +87,32 @@ def _table(
     found: np.ndarray,
     labels: dict[str, Sequence[str]],
     times: np.ndarray,
-    level: float,
+    level: float | None,
 ) -> pd.DataFrame:
     columns = {name: np.repeat(own, len(times)) for name, own in labels.items()}
     columns["time"] = np.tile(times, found.shape[2])
     return by_scenario(list(studies), found.reshape(*found.shape[:2], -1), columns, level)
 
 
-def survival_table(
-    draws: Draws, studies: dict[str, Study], times: np.ndarray, level: float
-) -> pd.DataFrame:
+def survival_draws(draws: Draws, studies: dict[str, Study], times: np.ndarray) -> np.ndarray:
+    """[draw, scenario, quantity, time]: each event's incidence, and then the restricted mean."""
     spec, events = draws.frozen.spec, draws.frozen.events
     if spec.has_history:
         found = _from_origin(draws, studies, times, RISKS, TIME_IN_STATES)
         alive = found[:, :, len(events) : len(events) + len(spec.states.transient)]
-        found = np.append(found[:, :, : len(events)], alive.sum(2, keepdims=True), 2)
-    else:
-        found = _from_origin(draws, studies, times)
-    ends = np.flatnonzero(spec.states.is_terminal[[name in events for name in spec.events]])
+        return np.append(found[:, :, : len(events)], alive.sum(2, keepdims=True), 2)
+    return _from_origin(draws, studies, times)
+
+
+def survival_table(
+    draws: Draws, studies: dict[str, Study], times: np.ndarray, level: float | None
+) -> pd.DataFrame:
+    spec, events, found = (
+        draws.frozen.spec,
+        draws.frozen.events,
+        survival_draws(draws, studies, times),
+    )
+    ends = np.flatnonzero(spec.states.is_terminal[spec.states.is_real])
     survival = np.maximum(1 - found[:, :, ends].sum(2, keepdims=True), 0)
     labels: dict[str, Sequence[str]] = {
         "quantity": ["survival", *["incidence"] * len(events), "restricted mean"],
@@ -114,7 +122,7 @@ def survival_table(
 
 
 def states_table(
-    draws: Draws, studies: dict[str, Study], times: np.ndarray, level: float
+    draws: Draws, studies: dict[str, Study], times: np.ndarray, level: float | None
 ) -> pd.DataFrame:
     states, found = (
         draws.frozen.spec.states,
@@ -128,7 +136,7 @@ def states_table(
 
 
 def counts_table(
-    draws: Draws, studies: dict[str, Study], times: np.ndarray, level: float
+    draws: Draws, studies: dict[str, Study], times: np.ndarray, level: float | None
 ) -> pd.DataFrame:
     found = _from_origin(draws, studies, times, COUNTS)
     return _table(studies, found, {"event": draws.frozen.events}, times, level)

@@ -109,7 +109,7 @@ def _medians(draws: Draws, study: Study, names: list[str], times: np.ndarray) ->
 
 
 def trajectory_table(
-    draws: Draws, studies: dict[str, Study], times: np.ndarray, level: float
+    draws: Draws, studies: dict[str, Study], times: np.ndarray, level: float | None
 ) -> pd.DataFrame:
     frozen, tables = draws.frozen, []
     heavy = {m for study in studies.values() for m in without_a_mean(draws, study, times.max())}

@@ -9,58 +9,92 @@ import jax
 import numpy as np
 
 from jointfit.arrays.devices import in_threads
-from jointfit.latent.mixture import Mixture, in_z, normalised, refitted, unfitted
+from jointfit.latent.mixture import DEFENSIVE, Mixture, in_z, normalised, refitted, unfitted
 from jointfit.latent.normal import Normal, site_from, times, transposed
 from jointfit.sampling.centring import Centring
 from jointfit.sampling.kernels.kernel import Kernel, Metric, side_by_side
 from jointfit.sampling.kernels.subjects import SubjectMoves
 
 _POINTS = 256  # to fit a mixture to
+_ENOUGH = 40  # effective ones
+_MOST_ROUNDS = 16
 _DRAWS = 16  # to average a curvature over
 _SUBJECTS_AT_ONCE = 128
 
 
-def _fitted(centring: Centring, mixture: Mixture, variant: int) -> tuple[Mixture, np.ndarray]:
-    """A better mixture, and draws [draw, effect, subject] from each one's posterior."""
-    everyone = np.arange(mixture.weights.shape[-1])
-    groups = np.split(everyone, range(_SUBJECTS_AT_ONCE, len(everyone), _SUBJECTS_AT_ONCE))
-    rules = in_threads(lambda own: mixture.members(own).rule(_POINTS, 0 * own + variant), groups)
+def _effective(share: np.ndarray) -> np.ndarray:
+    return np.asarray(1 / (share**2).sum(0))
+
+
+def _tempered(log_weights: np.ndarray) -> np.ndarray:
+    """Where one point has all the weight, the best few still show the way to a thin ridge."""
+    share = normalised(log_weights)
+    for power in 0.4 ** np.arange(1, 16):
+        if (poor := _effective(share) < _ENOUGH / 2).any():
+            share[:, poor] = normalised(power * log_weights[:, poor])
+    return share
+
+
+def _refit(
+    centring: Centring, mixture: Mixture, members: np.ndarray, variant: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Improves these members' mixtures in place. Gives draws [draw, effect, member] from their
+    posteriors, and how many effective points lie behind them."""
+    own, each = mixture.members(members), np.arange(len(members))
+    groups = np.split(each, range(_SUBJECTS_AT_ONCE, len(each), _SUBJECTS_AT_ONCE))
+    rules = in_threads(lambda k: own.members(k).rule(_POINTS, 0 * k + variant), groups)
     z, log_weights = (np.concatenate(parts, -1) for parts in zip(*rules, strict=True))
-    share = normalised(log_weights + centring.log_density(z, everyone))
+    log_weights = log_weights + centring.log_density(z, members)
     better = in_threads(
-        lambda own: refitted(mixture.members(own), z[..., own], share[:, own]), groups
+        lambda k: refitted(own.members(k), z[..., k], _tempered(log_weights[:, k])), groups
     )
-    rng, reached = np.random.default_rng(variant), np.cumsum(share, 0)[:-1]
-    ranks = rng.permuted(np.indices((_DRAWS, len(everyone)))[0], axis=0)
+    for whole, parts in zip(mixture, zip(*better, strict=True), strict=True):
+        whole[..., members] = np.concatenate(parts, -1)
+    rng, share = np.random.default_rng(variant), normalised(log_weights)
+    ranks, reached = rng.permuted(np.indices((_DRAWS, len(each)))[0], axis=0), share.cumsum(0)[:-1]
     chosen = [(reached < (k + rng.uniform(size=len(k))) / _DRAWS).sum(0) for k in ranks]
-    return (
-        Mixture(*(np.concatenate(parts, -1) for parts in zip(*better, strict=True))),
-        np.array([z[k, :, everyone].T for k in chosen]),
-    )
+    return np.array([z[k, :, each].T for k in chosen]), _effective(share)
 
 
-def along_ridges(kernel: Kernel, metric: Metric) -> tuple[Kernel, np.ndarray]:
-    """With sites and moves that suit the metric's centre. Also gives one posterior draw of z."""
-    centring, rounds = Centring(kernel, metric), 2
-    if centring.site.precision.any():
-        mixture = Mixture(*map(side_by_side, kernel.whole_moves.mixture or ()))
-    else:
-        centring.improve(20)
-        mixture, rounds = unfitted(centring.exact, centring.site), 3
-    for variant in range(rounds):
-        mixture, draws = _fitted(centring, mixture, variant)
+def _precision_of(mixture: Mixture) -> np.ndarray:
+    weights, means, factors = (part[:-DEFENSIVE] for part in mixture[:3])
+    weights = weights / weights.sum(0)
+    roots = np.concatenate([factors, (means - (weights[:, None] * means).sum(0))[:, :, None]], 2)
+    return np.asarray(np.linalg.inv(np.einsum("kn,kiln,kjln->nij", weights, roots, roots)).T)
 
-    exact, old, kernel = centring.exact, centring.exact.plus(centring.site), centring.kernel
-    hessian, (mean, factor) = centring.hessian(kernel, draws), old.moments()
-    curvature = -(hessian + transposed(hessian)) / 2
+
+def _curved(
+    centring: Centring, mixture: Mixture, draws: np.ndarray, curvature: np.ndarray
+) -> tuple[Mixture, np.ndarray]:
+    """Gives the sites this curvature, around the draws' mean. Returns both in the new z."""
+    exact, old = centring.exact, centring.exact.plus(centring.site)
+    mean, factor = old.moments()
     precision = site_from(exact, centring.site, (0 * mean, curvature)).precision
     mean = mean + times(factor, draws.mean(0))
     centring.use(Normal(precision, times(exact.precision + precision, mean) - exact.linear))
     shift, factor = in_z(exact.plus(centring.site), old)
-    draws = shift + np.einsum("ijn,pjn->pin", factor, draws)
+    return mixture.mapped(shift, factor), shift + np.einsum("ijn,pjn->pin", factor, draws)
+
+
+def along_ridges(kernel: Kernel, metric: Metric) -> tuple[Kernel, np.ndarray]:
+    """With sites and moves that suit the metric's centre. Also gives one posterior draw of z."""
+    centring = Centring(kernel, metric)
+    if centring.site.precision.any():
+        mixture = Mixture(*map(side_by_side, kernel.whole_moves.mixture or ()))
+    else:
+        centring.improve(20)
+        mixture = unfitted(centring.exact, centring.site)
+    members = np.arange(mixture.weights.shape[-1])
+    draws = np.empty((_DRAWS, kernel.form.effects, len(members)))
+    for variant in range(_MOST_ROUNDS):
+        draws[..., members], effective = _refit(centring, mixture, members, variant)
+        if not len(members := members[effective < _ENOUGH * (1 if variant else 4)]):
+            break
+
+    # First to the posterior's own size, in which single precision can take differences.
+    mixture, draws = _curved(centring, mixture, draws, _precision_of(mixture))
+    hessian = centring.hessian(centring.kernel, draws)
+    mixture, draws = _curved(centring, mixture, draws, -(hessian + transposed(hessian)) / 2)
     centring.follow_parameters(draws)
-    moves = jax.tree.map(kernel.in_blocks, mixture.mapped(shift, factor))
-    return (
-        centring.kernel.with_moves(SubjectMoves(kernel.whole_moves.pace, moves)),
-        kernel.in_blocks(draws[0]),
-    )
+    moves = SubjectMoves(kernel.whole_moves.pace, jax.tree.map(kernel.in_blocks, mixture))
+    return centring.kernel.with_moves(moves), kernel.in_blocks(draws[0])

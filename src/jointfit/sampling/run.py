@@ -41,10 +41,11 @@ def sample(
     pilot: Pilot,
     settings: Settings,
     checkpoint: Path | None = None,
+    planned: int = 0,
 ) -> Sample:
     with float64(), bounded_threads(settings.threads) as threads:
         placement = Placement.available(len(study))
-        layout = Layout.for_fitting(frozen, study, placement)
+        layout = Layout.for_fitting(frozen, study, placement, planned)
         progress = Progress(settings.progress and jax.process_index() == 0)
         # Shards must meet in the same order, so their chains take turns.
         with ThreadPoolExecutor(1 if placement.mesh else min(threads, settings.chains)) as pool:

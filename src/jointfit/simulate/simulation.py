@@ -8,7 +8,7 @@ import pandas as pd
 from jointfit.arrays.visits import one_by_one
 from jointfit.data.clock import as_dates
 from jointfit.data.plan import Plan
-from jointfit.data.study import NO_EVENT, Records
+from jointfit.data.study import NO_EVENT, Records, Study
 from jointfit.errors import InputError
 from jointfit.likelihood.batch import Batch
 from jointfit.simulate.event_times import draw_effects
@@ -27,10 +27,30 @@ from jointfit.structure.model import FrozenModel
 def simulate(
     frozen: FrozenModel, plan: Plan, values: np.ndarray, dropout: float, rng: np.random.Generator
 ) -> Simulation:
-    if not is_number(dropout) or dropout < 0:
-        raise InputError("'dropout' is a rate of 0 or more, for each unit of time.")
-    study, n = plan.study, len(plan.study)
-    entry, end = study.records.entry, study.records.exit
+    end, study, b = followed(frozen, plan.study, values, dropout, rng)
+    time = study.records.exit
+    if frozen.spec.surv.upper is not None:
+        study = replace(study, records=_between_visits(study.records, plan, end))
+    effects = pd.DataFrame(b.T, columns=frozen.effects.names)
+    return Simulation(
+        _visits_table(frozen, plan, values, b, time, rng),
+        _subjects_table(frozen, replace(plan, study=study)),
+        to_names(frozen, values),
+        effects.set_axis(pd.Index(study.ids, name="id")),
+    )
+
+
+def require_rate(name: str, rate: float) -> None:
+    if not is_number(rate) or rate < 0:
+        raise InputError(f"'{name}' is a rate of 0 or more, for each unit of time.")
+
+
+def followed(
+    frozen: FrozenModel, study: Study, values: np.ndarray, dropout: float, rng: np.random.Generator
+) -> tuple[np.ndarray, Study, np.ndarray]:
+    """A planned study's times of censoring, the study with its events, and its random effects."""
+    require_rate("dropout", dropout)
+    n, (entry, end, *_) = len(study), study.records
     if frozen.hazards and (entry < frozen.origin).any():
         raise InputError(f"Some subjects enter before the model's origin, {frozen.origin:g}.")
     lost = entry + rng.standard_exponential(n) / dropout if dropout else np.inf
@@ -40,17 +60,7 @@ def simulate(
     )
     draw_effects(batch, rng)
     ((records, past),) = continued(batch, end[None], rng)
-    time = records.exit
-    if frozen.spec.surv.upper is not None:
-        records = _between_visits(records, plan, end)
-    b = batch.b[0]
-    effects = pd.DataFrame(b.T, columns=frozen.effects.names)
-    return Simulation(
-        _visits_table(frozen, plan, values, b, time, rng),
-        _subjects_table(frozen, replace(plan, study=replace(study, records=records, past=past))),
-        to_names(frozen, values),
-        effects.set_axis(pd.Index(study.ids, name="id")),
-    )
+    return end, replace(study, records=records, past=past), batch.b[0]
 
 
 def _between_visits(records: Records, plan: Plan, end: np.ndarray) -> Records:

@@ -70,11 +70,13 @@ class ModelSpec:
     wide: Mapping[str, str] = field(default_factory=dict)
     rows: Mapping[str, str] = field(default_factory=dict)
     confirmed: Sequence[str] = ()
+    labels: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         freeze(self, "markers", Marker, '{"bili": Marker("y ~ time + (time | id)")}')
         freeze(self, "events", Event, '{"death": Event("Surv(years, died) ~ value(bili)")}')
         freeze(self, "functions", object, '{"f": f}')
+        freeze(self, "labels", str, '{"bilirubin": "Bilirubin (mg/dL)"}')
         self._check_settings()
         self._check_names()
         events = {name: event.named(name) for name, event in self.events.items()}

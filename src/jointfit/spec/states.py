@@ -61,6 +61,15 @@ class States(NamedTuple):
         """By hazard: whether its event ends follow-up."""
         return np.array(self.targets, int) >= len(self.transient)
 
+    @property
+    def is_real(self) -> np.ndarray:
+        """By hazard: whether it is of an event, and not of censoring."""
+        return np.array(self.targets, int) < self.real
+
+    def ended(self, cause: np.ndarray) -> np.ndarray:
+        """By subject: whether an event ended follow-up. The last entry serves those with none."""
+        return np.asarray(np.append(self.is_real, False)[cause])
+
     def acts_in(self, state: np.ndarray) -> np.ndarray:
         """[hazard, subject]: whether one in this state is at risk."""
         sources = np.array(self.sources, int)[:, None]

@@ -1,10 +1,11 @@
-"""`ns`, `bs` and `poly`. Each learns its constants once; new data never change them."""
+"""`ns`, `bs`, `poly` and `per_visit`. Each learns its constants once, and then keeps them."""
 
 from math import perm
 from typing import Any
 
 import numpy as np
 
+from jointfit.catalog.functions import PER_VISIT
 from jointfit.catalog.splines import b_splines, rounded
 from jointfit.errors import InputError, require_choice
 from jointfit.spec.syntax import Node, literal
@@ -13,6 +14,7 @@ MAX_BASIS = 50
 _OPTIONS = {
     "ns": ("df", "knots", "boundary"),
     "bs": ("df", "knots", "degree", "boundary"),
+    PER_VISIT: ("at",),
     "poly": ("degree", "raw"),
 }
 
@@ -51,6 +53,8 @@ def learn_basis(node: Node, x: np.ndarray) -> dict[str, Any]:
             )
         return int(value)
 
+    if node.calls(PER_VISIT):
+        return _learn_visits(node, np.unique(options.get("at", x)))
     if node.calls("poly"):
         return _learn_polynomials(node, x, count("degree", 1), bool(options.get("raw")))
     degree = count("degree", 1, 3)
@@ -96,6 +100,22 @@ def learn_basis(node: Node, x: np.ndarray) -> dict[str, Any]:
         "degree": degree,
         "mixing": mixing.tolist(),
         "natural": node.calls("ns"),
+    }
+
+
+def _learn_visits(node: Node, times: np.ndarray) -> dict[str, Any]:
+    """Each coefficient is the change since the first visit, and lines join the visits."""
+    if not 2 <= len(times) <= MAX_BASIS or not are_apart(times.tolist()):
+        raise InputError(
+            f"'{node.text}' needs from 2 to {MAX_BASIS} distinct times, and has {len(times)}. Give "
+            f"the planned ones, as in {PER_VISIT}({node.args[0].text}, at=c(0, 6, 12))."
+        )
+    return {
+        "knots": [float(times[0]), *times.tolist(), float(times[-1])],
+        "degree": 1,
+        "mixing": np.eye(len(times))[1:].tolist(),
+        "natural": False,
+        "names": [f"{time:.12g}" for time in times[1:]],
     }
 
 

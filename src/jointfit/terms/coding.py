@@ -186,7 +186,7 @@ class Coding:
         if "levels" in state:
             suffixes = list(enumerate(state["levels"]))[contrasts:]
         elif "mixing" in state:
-            suffixes = [(k, k + 1) for k in range(len(state["mixing"]))]
+            suffixes = list(enumerate(state.get("names", range(1, len(state["mixing"]) + 1))))
         else:
             return [(factor.text, Piece(factor, 0))]
         return [(f"{factor.text}[{suffix}]", Piece(factor, k)) for k, suffix in suffixes]

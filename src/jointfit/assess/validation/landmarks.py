@@ -9,7 +9,7 @@ from jointfit.arrays.features import Features
 from jointfit.data.history import known_at
 from jointfit.data.paths import gaps_of, state_after
 from jointfit.data.study import NO_EVENT, Records, Study
-from jointfit.errors import require_choice
+from jointfit.errors import InputError, listing, require_choice
 from jointfit.spec.model import ModelSpec
 from jointfit.structure.model import FrozenModel
 from jointfit.structure.predictors import is_association
@@ -36,6 +36,12 @@ class Landmark(NamedTuple):
         return np.hstack([self.last_values(training), self.covariates])
 
 
+def one_outcome(frozen: FrozenModel, event: str | None) -> tuple[str, list[int]]:
+    if len(outcomes := outcomes_of(frozen, event)) != 1:
+        raise InputError(f"Say which 'event': {listing(outcomes)}.")
+    return next(iter(outcomes.items()))
+
+
 def history_at(study: Study, landmark: float) -> tuple[np.ndarray, Study]:
     members = np.flatnonzero((study.records.entry <= landmark) & (study.records.exit > landmark))
     return members, known_at(study.of(members), np.full(len(members), float(landmark)))
@@ -55,11 +61,10 @@ def outcomes_of(frozen: FrozenModel, event: str | None) -> dict[str, list[int]]:
     return {event: (ends | each)[event]}
 
 
-def _next_of(spec: ModelSpec, study: Study, landmark: float, hazards: list[int]) -> Records:
+def next_of(spec: ModelSpec, study: Study, landmark: float, hazards: list[int]) -> Records:
     """Cause 1 is the next of these events, and 2 any other end of follow-up."""
     entry, end, _, cause = study.records
-    real = np.array([event.role == "event" for event in spec.events.values()])
-    time, number, events = end.copy(), 2 * ((cause != NO_EVENT) & real[cause]), study.events
+    time, number, events = end.copy(), 2 * spec.states.ended(cause), study.events
     for gaps in (gaps_of(study, hazard) for hazard in hazards):  # nobody looked any more
         gaps = gaps.where(gaps.columns["stop"] == end[gaps.subject])
         time[gaps.subject], number[gaps.subject] = np.minimum(time[gaps.subject], gaps.time), 0
@@ -77,14 +82,14 @@ def at_landmark(
     spec, (members, history) = frozen.spec, history_at(study, landmark)
     covariates: dict[str, np.ndarray] = {}
     if spec.has_history:
-        (_, exit_time, _, number), causes, chosen = _next_of(spec, study, landmark, hazards), 2, 1
+        (_, exit_time, _, number), causes, chosen = next_of(spec, study, landmark, hazards), 2, 1
         kept = np.flatnonzero(exit_time[members] > landmark)
         members, history = members[kept], history.of(kept)
         state = state_after(spec, history, history.records.exit)
         covariates |= {f"state {s}": (state == s) * 1.0 for s in spec.states.transient}
     else:
         _, exit_time, _, cause = study.records
-        real = np.array([not hazard.censoring for hazard in frozen.form.hazards])
+        real = spec.states.is_real
         numbers = np.cumsum(real) * real
         number, causes, chosen = (
             (cause != NO_EVENT) * numbers[cause],

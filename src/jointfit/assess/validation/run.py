@@ -3,7 +3,7 @@
 import warnings
 from concurrent.futures import Executor
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,7 @@ from jointfit.assess.validation.landmarks import (
     marginal_risks,
     outcomes_of,
 )
-from jointfit.assess.validation.scores import censoring_weights, scores
+from jointfit.assess.validation.scores import censoring_weights, curves, scores
 from jointfit.data.assemble import categorical_columns
 from jointfit.data.audit import Audit
 from jointfit.data.profile import observed_levels
@@ -37,6 +37,11 @@ from jointfit.spec.model import ModelSpec
 from jointfit.structure.model import FrozenModel
 
 COLUMNS = ["metric", "event", "landmark", "horizon", "estimate", "lower", "upper"]
+
+
+class _Curves(list[dict[str, Any]]):
+    def __deepcopy__(self, _: object) -> "_Curves":  # pandas copies a table's attributes often
+        return self
 
 
 class Fold(NamedTuple):
@@ -202,6 +207,7 @@ def validate(
     folds: int,
     executor: Executor | None,
     by_marker: bool,
+    thresholds: np.ndarray,
     level: float,
     seed: int,
     shown: bool,
@@ -209,11 +215,13 @@ def validate(
     study, rng = posterior.study if new is None else new, stream(seed)
     frozen = frozen_for(posterior.frozen, study)
     require_scorable(frozen, study, windows, event)
+    if not ((thresholds > 0) & (thresholds < 1)).all():
+        raise InputError("'thresholds' holds risks between 0 and 1, such as [0.1, 0.2].")
     if new is None:
         predictions = cross_validated(posterior, windows, event, folds, executor, rng, shown)
     else:
         predictions = _predictions(posterior, posterior.study, new, windows, event)
-    events, rows = frozen.events, []
+    events, rows, points = frozen.events, [], []
     names = (
         ("Kaplan-Meier", "landmark Cox")
         if len(events) == 1
@@ -229,8 +237,24 @@ def validate(
                 dict(zip(names, rivals, strict=True)),
                 at.cause == at.chosen,
                 weights,
+                thresholds,
                 level,
                 rng,
             )
+            case, lost = at.cause == at.chosen, weights == 0
+            counts: dict[str, Any] = {
+                "at risk": len(case),
+                "events": case.sum(),
+                "censored": lost.sum(),
+            }
+            counts |= (
+                {"competing events": (at.cause > 0).sum() - case.sum()} if at.causes > 1 else {}
+            )
+            found += [(metric, count, count, count) for metric, count in counts.items()]
+            models = {"joint model": joint, names[1]: rivals[1], "treat all": 1 + 0 * joint}
+            window = {"event": name, "landmark": landmark, "horizon": horizon}
+            points += [window | row for row in curves(models, case, weights)]
             rows += [(metric, name, landmark, horizon, *numbers) for metric, *numbers in found]
-    return pd.DataFrame(rows, columns=COLUMNS)
+    table = pd.DataFrame(rows, columns=COLUMNS)
+    table.attrs["curves"] = _Curves(points)
+    return table

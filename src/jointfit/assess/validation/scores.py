@@ -1,8 +1,10 @@
 """AUC, Brier score and calibration, weighted for censoring."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy.special import expit, logit
 
 from jointfit.assess.validation.landmarks import Cox, Landmark
@@ -55,11 +57,48 @@ def _slope(risk: np.ndarray, case: np.ndarray, weights: np.ndarray) -> float:
     return np.nan
 
 
+def classified(
+    risk: np.ndarray, case: np.ndarray, thresholds: np.ndarray
+) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
+    """Of treating those whose risk is at or above each threshold, which must increase. The net
+    benefit is Vickers and Elkin's (2006)."""
+    passed, odds = np.searchsorted(thresholds, risk, "right"), thresholds / (1 - thresholds)
+
+    def rates(weights: np.ndarray) -> dict[str, np.ndarray]:
+        (cases, *true), (controls, *false) = (
+            np.cumsum(np.bincount(passed, weights * own, len(thresholds) + 1)[::-1])[::-1]
+            for own in (case, ~case)
+        )
+        found, alarms = np.array(true), np.array(false)
+        return {
+            "sensitivity": found / cases,
+            "specificity": 1 - alarms / controls,
+            "net benefit": (found - odds * alarms) / (cases + controls),
+        }
+
+    return rates
+
+
+def curves(
+    models: Mapping[str, np.ndarray], case: np.ndarray, weights: np.ndarray
+) -> list[dict[str, Any]]:
+    """ROC and decision curves, as rows."""
+    rows = []
+    for model, risk in models.items():
+        own = np.quantile(risk, np.linspace(0, 1, 101))
+        thresholds = np.unique(np.append(np.arange(100) / 100, np.minimum(own, 1 - 1e-9)))
+        with np.errstate(all="ignore"):
+            found = {"threshold": thresholds} | classified(risk, case, thresholds)(weights)
+        rows += pd.DataFrame({"model": model} | found).to_dict("records")
+    return rows
+
+
 def scores(
     risk: np.ndarray,
     rivals: Mapping[str, np.ndarray],
     case: np.ndarray,
     weights: np.ndarray,
+    thresholds: np.ndarray,
     level: float,
     rng: np.random.Generator,
 ) -> list[tuple[str, float, float, float]]:
@@ -70,6 +109,7 @@ def scores(
     models = {"": risk, **rivals}
     aucs = {name: _auc(r if k != 1 else 0 * r, case) for k, (name, r) in enumerate(models.items())}
     group = np.searchsorted(np.quantile(risk, np.arange(1, GROUPS) / GROUPS), risk)
+    rates = classified(risk, case, thresholds)
 
     def metrics(counts: np.ndarray) -> dict[str, float]:
         w, found = counts * weights, {}
@@ -88,6 +128,8 @@ def scores(
             own = group == k
             found[f"predicted, group {number}"] = counts[own] @ risk[own] / counts[own].sum()
             found[f"observed, group {number}"] = w[own] @ case[own] / w[own].sum()
+        for metric, values in rates(w).items():
+            found |= {f"{metric} at {t:g}": v for t, v in zip(thresholds, values, strict=True)}
         return found
 
     n = len(risk)

@@ -157,7 +157,9 @@ def _near_line(rows: Rows, x: np.ndarray, clock: str) -> str | None:
 def line_between(clock: str, times: np.ndarray) -> str:
     """The term that joins the visits' means with straight lines."""
     distinct = np.unique(times)
-    knots = distinct[1:-1] if len(distinct) <= 12 else np.quantile(times, [0.25, 0.5, 0.75])
-    if not len(knots):
+    if len(distinct) <= 2:
         return clock
-    return f"bs({clock}, degree=1, knots=c({', '.join(f'{k:.4g}' for k in np.unique(knots))}))"
+    if len(distinct) <= 12:
+        return f"per_visit({clock})"
+    planned = np.unique(np.quantile(times, np.linspace(0, 1, 5)))
+    return f"per_visit({clock}, at=c({', '.join(f'{time:.4g}' for time in planned)}))"

@@ -1,6 +1,7 @@
 """Decimal commas in a text file."""
 
 import re
+from collections.abc import Sequence
 
 import pandas as pd
 
@@ -36,3 +37,15 @@ def with_decimal_points(
     for k, cells in zip(used, columns, strict=True):
         frame.iloc[:, k] = [rewritten.get(cell, cell) for cell in cells]
     return frame
+
+
+def typed_numbers(cells: Sequence[str]) -> list[float | None]:
+    """Each cell's finite number, or None. A comma that could mark thousands is a decimal one only
+    if another cell leaves no doubt."""
+    commas = list(filter(_WITH_COMMA.fullmatch, cells))
+    decimal = set() if all(map(_COULD_BE_THOUSANDS.fullmatch, commas)) else set(commas)
+    texts = [cell.replace(",", ".") if cell in decimal else cell for cell in cells]
+    found = pd.to_numeric(
+        pd.Series([text.replace("−", "-") for text in texts], dtype=object), errors="coerce"
+    )
+    return [float(number) if abs(number) < 1e100 else None for number in found]

@@ -1,16 +1,17 @@
-"""Expressions of subjects' columns, for choosing groups after a fit."""
+"""Expressions of subjects' columns, for choosing groups."""
 
 import numpy as np
 import pandas as pd
 
+from jointfit.data.cleaning.dates import read_dates
 from jointfit.data.clock import subject_times
 from jointfit.data.opening import open_table
 from jointfit.data.profile import spellings
 from jointfit.data.sources import chosen_rows, one_per_group
-from jointfit.data.table import TableLike
+from jointfit.data.study import Study
+from jointfit.data.table import Table, TableLike
 from jointfit.data.wanted import Wanted
 from jointfit.errors import InputError, listing, unknown
-from jointfit.posterior.posterior import Posterior
 from jointfit.spec.expression import (
     checked_expression,
     columns_in,
@@ -19,11 +20,45 @@ from jointfit.spec.expression import (
     labels,
     on_columns,
 )
+from jointfit.spec.model import ModelSpec
+from jointfit.spec.syntax import Node
+from jointfit.spec.tables import DAYS_IN
 
 
-def subject_values(posterior: Posterior, text: str, subjects: TableLike | None) -> np.ndarray:
+def _rows_of(
+    spec: ModelSpec, study: Study, node: Node, subjects: TableLike
+) -> tuple[Table, np.ndarray]:
+    """The table, and the subject of each row, or -1."""
+    wanted = Wanted.for_expression(spec, node)
+    table = open_table(subjects, "subjects", wanted)
+    table, ids = chosen_rows(wanted, table, "subjects").identified(spec.roster_id)
+    return table, pd.Index(study.ids, dtype=object).get_indexer(ids)
+
+
+def _one_each(study: Study, name: str, values: np.ndarray, position: np.ndarray) -> np.ndarray:
+    found, varying = one_per_group(values[position >= 0], position[position >= 0], len(study))
+    if len(bad := np.union1d(varying, np.flatnonzero(pd.isna(found)))):
+        raise InputError(
+            f"'{name}' needs exactly one value for each of the subjects {listing(study.ids[bad])}."
+        )
+    return found
+
+
+def subject_origins(
+    spec: ModelSpec, study: Study, subjects: TableLike
+) -> tuple[pd.Timestamp, np.ndarray]:
+    """In a model with dates: the first origin, and each subject's as a time since then."""
+    name = spec.dates["origin"]
+    table, position = _rows_of(spec, study, Node("name", name), subjects)
+    dates = read_dates(table.cells(name), spec.dates.get("order"), table.describe(name))
+    days = (dates - (first := dates[position >= 0].min())) / pd.Timedelta(days=1)
+    return first, _one_each(study, name, days.to_numpy() / DAYS_IN[spec.dates["unit"]], position)
+
+
+def subject_values(
+    spec: ModelSpec, study: Study, text: str, subjects: TableLike | None
+) -> np.ndarray:
     """One value for each subject. The fit holds the model's columns; `subjects` may add others."""
-    spec, study = posterior.frozen.spec, posterior.study
     node = checked_expression(text, spec.functions)
     columns = {
         name: values
@@ -44,19 +79,8 @@ def subject_values(posterior: Posterior, text: str, subjects: TableLike | None) 
                 f"{unknown('column in the fit', name, columns)} For any other, give the subjects "
                 "table too."
             )
-        wanted = Wanted.for_expression(spec, node)
-        table = open_table(subjects, "subjects", wanted)
-        table, ids = chosen_rows(wanted, table, "subjects").identified(spec.roster_id)
-        position = pd.Index(study.ids, dtype=object).get_indexer(ids)
-        known = position >= 0
-        columns[name], varying = one_per_group(
-            subject_times(spec, table, name)[known], position[known], len(study)
-        )
-        if len(bad := np.union1d(varying, np.flatnonzero(pd.isna(columns[name])))):
-            raise InputError(
-                f"'{name}' needs exactly one value for each of the subjects "
-                f"{listing(study.ids[bad])}."
-            )
+        table, position = _rows_of(spec, study, node, subjects)
+        columns[name] = _one_each(study, name, subject_times(spec, table, name), position)
     for comparison, name, level in compared_texts(node):
         if level not in (present := set(labels(columns[name]))):
             raise InputError(
@@ -72,12 +96,12 @@ def subject_values(posterior: Posterior, text: str, subjects: TableLike | None) 
 
 
 def subject_groups(
-    posterior: Posterior, by: str | None, subjects: TableLike | None
+    spec: ModelSpec, study: Study, by: str | None, subjects: TableLike | None
 ) -> dict[str, np.ndarray]:
     """Everyone, and then each level of `by`, as masks over the subjects."""
-    groups = {"all": np.ones(len(posterior.study), bool)}
+    groups = {"all": np.ones(len(study), bool)}
     if by is not None:
-        levels = labels(subject_values(posterior, by, subjects))
+        levels = labels(subject_values(spec, study, by, subjects))
         if len(set(levels)) > 20:
             raise InputError(
                 f"'{by}' has over 20 values. Group by categories, or by a comparison such as {by} "

@@ -1,0 +1,135 @@
+"""Several fits together: compared, tabulated or stacked."""
+
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import pandas as pd
+
+from jointfit.api.fit import Fit
+from jointfit.api.patients import Times
+from jointfit.api.predictor import Predictor
+from jointfit.data.sources import Visits
+from jointfit.data.table import TableLike
+from jointfit.display.journal import Per, Table
+from jointfit.display.text import as_text
+from jointfit.errors import InputError
+
+T = TypeVar("T")
+
+
+def _by_name(
+    call: str, kind: type[T], fits: tuple[Any, ...], named: dict[str, Any]
+) -> dict[str, T]:
+    everything: dict[str, T] = {}
+    for k, fit in enumerate(fits):
+        everything |= fit if isinstance(fit, Mapping) else {f"fit {k + 1}": fit}
+    everything |= named
+    if not everything or not all(isinstance(fit, kind) for fit in everything.values()):
+        raise InputError(f"{call}() takes fits, as in {call}(linear=a, squared=b).")
+    return everything
+
+
+def compare(*fits: Fit | Mapping[str, Fit], draws: int = 1000, **named: Fit) -> pd.DataFrame:
+    """Rank fits of the same data by LOO. Give them in order, by keyword, or as one mapping."""
+    from jointfit.assess import comparison
+
+    chosen = _by_name("compare", Fit, fits, named)
+    return comparison.compare({name: fit._shown() for name, fit in chosen.items()}, draws)
+
+
+def table(
+    *fits: Predictor | Mapping[str, Predictor],
+    per: Per = None,
+    level: float = 0.95,
+    digits: int = 2,
+    p_positive: bool = False,
+    **named: Predictor,
+) -> Table:
+    """A journal's table, with a column for each fit. Give them as to `compare`.
+
+    Example:
+        `jf.table(crude=a, adjusted=b, per={"age": 10, "value(bili)": "sd"}).save("table.docx")`
+
+    Args:
+        per: By term, how many units a coefficient is for, or `"sd"`. Alone, `"sd"` is for every
+            term of a hazard but indicators and splines.
+        digits: The fewest decimals of a number under 10. A narrow interval gets more.
+        p_positive: Whether to add the probability that a coefficient is above 0.
+    """
+    chosen = _by_name("table", Predictor, fits, named)
+    if list(chosen) == ["fit 1"]:
+        chosen = {"Estimate": chosen["fit 1"]}
+    return Table.of(
+        {name: fit._shown() for name, fit in chosen.items()}, per, level, digits, p_positive
+    )
+
+
+@dataclass(frozen=True, repr=False)
+class Stack:
+    """A weighted predictor. `table` has each model's weight and cross-validated Brier score."""
+
+    fits: Mapping[str, Fit]
+    table: pd.DataFrame
+
+    @property
+    def weights(self) -> pd.Series:
+        return self.table.set_index("model")["weight"]
+
+    def predict(
+        self, visits: Visits | None = None, subjects: TableLike | None = None, **options: Any
+    ) -> pd.DataFrame:
+        """The weighted mean of the fits' `predict`. Since they learned from the same data, they
+        are taken to err together, and the ends of their intervals are averaged too."""
+        if options.get("keep_draws"):
+            raise InputError("A stack has no draws of its own. Ask each of its 'fits' for theirs.")
+        weights = self.weights[self.weights > 0]
+        first, *rest = tables = [
+            self.fits[name].predict(visits, subjects, **options) for name in weights.index
+        ]
+        if not all(
+            own[["id", "horizon", "landmark"]].equals(first[["id", "horizon", "landmark"]])
+            for own in rest
+        ):
+            raise InputError(
+                "The models see different subjects or last visits. Give the landmark as a time or "
+                "a column."
+            )
+        numbers = ["risk", "lower", "upper", "mcse"]
+        mean: Any = sum(weight * own[numbers] for weight, own in zip(weights, tables, strict=True))
+        return first.assign(**mean).drop(columns="p_positive", errors="ignore")
+
+    def __repr__(self) -> str:
+        return as_text(self.table)
+
+
+def stack(
+    *fits: Fit | Mapping[str, Fit],
+    landmark: Times | None = None,
+    horizon: Times | None = None,
+    folds: int = 5,
+    executor: Executor | None = None,
+    seed: int = 0,
+    progress: bool = True,
+    **named: Fit,
+) -> Stack:
+    """Weigh fits of the same subjects so that the cross-validated Brier score is least.
+
+    The arguments are `validate`'s. The default windows hold the middle 60% of the events.
+
+    Example:
+        `jf.stack(value=a, slope=b, landmark=2, horizon=5).predict(visits, landmark=2, horizon=5)`
+    """
+    from jointfit.assess.validation.stacking import stacking_table, usual_windows
+    from jointfit.predict.setup import as_windows
+
+    chosen = _by_name("stack", Fit, fits, named)
+    if len(chosen) < 2:
+        raise InputError("Give at least two fits to stack.")
+    posteriors = {name: fit._shown() for name, fit in chosen.items()}
+    first = next(iter(posteriors.values()))
+    first.frozen.spec.require("events", "Stacking")
+    is_usual = landmark is None and horizon is None
+    windows = usual_windows(first) if is_usual else as_windows(first.frozen, landmark, horizon)
+    return Stack(chosen, stacking_table(posteriors, windows, folds, executor, seed, progress))

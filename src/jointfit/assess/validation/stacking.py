@@ -1,0 +1,62 @@
+"""Weights for several models' risks, by the cross-validated Brier score (super learning)."""
+
+from collections.abc import Mapping
+from concurrent.futures import Executor
+
+import numpy as np
+import pandas as pd
+from scipy.optimize import nnls
+
+from jointfit.assess.validation.landmarks import at_landmark, outcomes_of
+from jointfit.assess.validation.run import cross_validated, require_scorable
+from jointfit.assess.validation.scores import censoring_weights
+from jointfit.errors import InputError
+from jointfit.posterior.posterior import Posterior
+from jointfit.simulate.results import stream
+
+
+def usual_windows(posterior: Posterior) -> np.ndarray:
+    """Two, which hold the middle of the events."""
+    first, middle, last = np.quantile(posterior.study.events.time, [0.2, 0.5, 0.8])
+    return np.array([[first, middle], [middle, last]])
+
+
+def on_the_simplex(errors: np.ndarray) -> np.ndarray:
+    """The weights that add up to 1 and give the least sum of squares. `errors` is [model, row]."""
+    weights = nnls(np.vstack([errors.T, np.ones(len(errors))]), np.append(0 * errors[0], 1))[0]
+    return np.asarray(weights / weights.sum())
+
+
+def stacking_table(
+    posteriors: Mapping[str, Posterior],
+    windows: np.ndarray,
+    folds: int,
+    executor: Executor | None,
+    seed: int,
+    shown: bool,
+) -> pd.DataFrame:
+    """Every model has the same folds. The first one's markers weigh the censoring."""
+    first = next(iter(posteriors.values()))
+    for name, own in posteriors.items():
+        same = np.array_equal(own.study.ids, first.study.ids) and np.array_equal(
+            own.study.records, first.study.records
+        )
+        if not same or list(own.frozen.spec.events) != list(first.frozen.spec.events):
+            raise InputError(
+                f"'{name}' has other subjects, events or follow-up than the first fit."
+            )
+        require_scorable(own.frozen, own.study, windows, None)
+    predictions = [
+        cross_validated(own, windows, None, folds, executor, stream(seed), shown)
+        for own in posteriors.values()
+    ]
+    parts = []
+    for j, (landmark, horizon) in enumerate(windows):
+        for k, hazards in enumerate(outcomes_of(first.frozen, None).values()):
+            at = at_landmark(first.frozen, first.study, landmark, horizon, hazards)
+            weights = censoring_weights(at, horizon, True)
+            risks = np.array([own[j][0, k, at.members] for own in predictions])
+            parts.append((risks - (at.cause == at.chosen)) * np.sqrt(weights / weights.sum()))
+    errors = np.hstack(parts) / np.sqrt(len(parts))
+    weights = on_the_simplex(errors)
+    return pd.DataFrame({"model": list(posteriors), "weight": weights, "brier": (errors**2).sum(1)})

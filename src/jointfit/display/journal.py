@@ -1,0 +1,230 @@
+"""A journal's table of estimates, with models side by side."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jointfit.display.labels import Labels
+from jointfit.display.text import decimals
+from jointfit.errors import InputError, require_choice, unknown
+from jointfit.files import replacing
+from jointfit.posterior.estimates import Estimates
+from jointfit.posterior.intervals import interval
+from jointfit.posterior.posterior import Posterior
+from jointfit.posterior.tables import in_reading_order, ratio_positions
+from jointfit.spec.keywords import is_number
+from jointfit.spec.submodel import same_term
+
+Per = Mapping[str, float | str] | str | None
+_SD = "sd"
+
+
+def _unit(found: Estimates, k: int, per: Per) -> tuple[float, str]:
+    """What a coefficient is multiplied by, and how to say so."""
+    p, frozen = found.frozen.parameters[k], found.frozen
+    if p.kind not in ("coefficient", "association") or not per:
+        return 1.0, ""
+    part = frozen.submodel(p.submodel)
+    centre, sd, *_ = part.constants.scaling.get(p.term, (np.nan, np.nan))
+    if isinstance(per, str):  # an indicator, or a column of a spline, stays as it is
+        is_plain = not np.isclose(sd**2, centre * (1 - centre)) and not p.term.endswith("]")
+        unit: float | str | None = _SD if is_plain and p.submodel in frozen.spec.events else None
+    else:
+        unit = next((own for term, own in per.items() if same_term(term, p.term)), None)
+    if unit is None:
+        return 1.0, ""
+    if is_number(unit) and unit:
+        return float(unit), f", per {unit:.3g}"
+    if str(unit).casefold() != _SD or np.isnan(sd):
+        raise InputError(
+            f"'per' gives a term a number other than 0, or 'sd'; got {unit!r} for '{p.term}'."
+        )
+    given = any(same_term(term, p.term) for term in part.spec.scaling)
+    return sd, f", per {sd:.3g}" if given else f", per SD ({sd:.3g})"
+
+
+def estimates_of(found: Estimates, per: Per, level: float, digits: int = 2) -> pd.DataFrame:
+    """The hazards first, and without their baselines. The estimates are posterior medians."""
+    frozen, rows = found.frozen, []
+    labels, ratios = Labels(frozen.spec), ratio_positions(frozen)
+    joint = {p.submodel for p in frozen.parameters if p.kind == "association"}
+    moving = {f.text for name in frozen.spec.markers for f in frozen.spec.trajectory_factors(name)}
+    for k in sorted(in_reading_order(frozen), key=lambda k: k not in ratios):
+        p = frozen.parameters[k]
+        if not p.shown or p.kind in ("baseline", "shrinkage"):
+            continue
+        unit, words = _unit(found, k, per)
+        draws = unit * found.pooled[:, k]
+        numbers = np.array([np.median(draws), *interval(draws, level).values()])
+        with np.errstate(over="ignore"):
+            numbers = np.exp(numbers) if k in ratios else numbers
+        places = max(decimals(*numbers[1:]), digits * (abs(numbers).max() < 10))
+        shown = (f"{x:z.{places}f}" if abs(x) < 1e6 else f"{x:.1e}" for x in numbers)
+        is_direct = k in ratios and p.submodel in joint and p.aliases[0] in moving
+        kind = "HR" if k in ratios else "estimate"
+        rows.append(
+            {
+                "part": labels.submodel(p.submodel),
+                "heading": f"{labels.submodel(p.submodel)}: {kind} ({100 * level:g}% CrI)",
+                "label": labels.term(p.term) + words + " (direct effect)" * is_direct,
+                "key": (p.submodel, "".join(p.term.split())),
+                "is_ratio": k in ratios,
+                **dict(zip(("estimate", "lower", "upper"), numbers, strict=True)),
+                "text": "{} ({} to {})".format(*shown),
+                "p_positive": np.mean(draws > 0) if not p.positive else np.nan,
+            }
+        )
+    return pd.DataFrame(rows, columns=None if rows else ["heading", "is_ratio"])
+
+
+def _counts(found: Estimates) -> Iterator[tuple[str, int]]:
+    if isinstance(found, Posterior):
+        labels = Labels(found.frozen.spec)
+        yield "Subjects", len(found.study)
+        for k, name in enumerate(found.frozen.spec.events):
+            yield f"Events: {labels(name)}", len(found.study.events_of(k).time)
+
+
+def _chance(p: float) -> str:
+    return "" if np.isnan(p) else "<0.001" if p < 0.001 else ">0.999" if p > 0.999 else f"{p:.3f}"
+
+
+@dataclass(frozen=True, repr=False)
+class Table:
+    """`frame` holds its cells as text. A row whose other cells are empty heads a part."""
+
+    frame: pd.DataFrame
+    notes: tuple[str, ...]
+
+    @classmethod
+    def of(
+        cls, fits: Mapping[str, Estimates], per: Per, level: float, digits: int, p_positive: bool
+    ) -> "Table":
+        terms = [p.term for found in fits.values() for p in found.frozen.parameters]
+        if isinstance(per, str):
+            require_choice("unit for every term", per.casefold(), [_SD])
+        for term in () if isinstance(per, str) else per or ():
+            if not any(same_term(term, own) for own in terms):
+                raise unknown("term in 'per'", term, dict.fromkeys(terms))
+        parts: dict[str, dict[tuple[Any, ...], dict[str, str]]] = {}
+        header = []
+        for name, found in fits.items():
+            chance = f"{name}: P(HR > 1) or P(> 0)" if len(fits) > 1 else "P(HR > 1) or P(> 0)"
+            header += [name, *[chance] * p_positive]
+            for row in estimates_of(found, per, level, digits).itertuples():
+                cells = parts.setdefault(row.heading, {}).setdefault((row.label, row.key), {})
+                cells |= {name: row.text, chance: _chance(row.p_positive)}
+        for name, found in fits.items():
+            for what, count in _counts(found):
+                parts.setdefault("Data", {}).setdefault((what,), {})[name] = f"{count:,}"
+        rows = []
+        for heading in sorted(parts, key=lambda text: (text == "Data", ": HR (" not in text)):
+            rows.append([heading, *[""] * len(header)])
+            rows += [
+                [key[0], *(own.get(name, "") for name in header)]
+                for key, own in parts[heading].items()
+            ]
+        notes = ["HR, hazard ratio; CrI, credible interval. Estimates are posterior medians."]
+        if any("(direct effect)" in str(row[0]) for row in rows):
+            notes.append("A direct effect leaves out what a covariate does through the markers.")
+        notes += [
+            f"NOT CONVERGED: {name}. Do not report it."
+            for name, own in fits.items()
+            if own.problems
+        ]
+        return cls(pd.DataFrame(rows, columns=["Term", *header]), tuple(notes))
+
+    def _rows(self) -> Iterator[tuple[bool, list[str]]]:
+        """Each row with the header first, and whether it is in bold."""
+        yield True, [" ".join(name.split()) for name in self.frame.columns]
+        for row in self.frame.itertuples(index=False):
+            yield not any(row[1:]), [" ".join(cell.split()) for cell in row]
+
+    def to_markdown(self) -> str:
+        from tabulate import tabulate
+
+        def cell(text: str, is_bold: bool) -> str:
+            text = re.sub(r"([\\`*_\[\]<>|&$~^])", r"\\\1", text)
+            return f"**{text}**" if is_bold and text else text
+
+        rows = [[cell(text, is_bold) for text in row] for is_bold, row in self._rows()]
+        body = tabulate(rows, "firstrow", "pipe", disable_numparse=True)
+        return "\n\n".join([body, *(cell(note, False) for note in self.notes)]) + "\n"
+
+    def to_html(self) -> str:
+        import jinja2
+
+        return jinja2.Template(_HTML, autoescape=True).render(
+            rows=list(self._rows()), notes=self.notes
+        )
+
+    def to_latex(self) -> str:
+        """A `tabular` for the package booktabs."""
+        from pylatexenc.latexencode import unicode_to_latex
+
+        header, *rows = (
+            ["\\textbf" * is_bold + f"{{{unicode_to_latex(text)}}}" for text in row]
+            for is_bold, row in self._rows()
+        )
+        style = pd.DataFrame(rows, columns=header).style.hide(axis="index")
+        body = style.to_latex(hrules=True, column_format="l" * len(header))
+        return "".join(
+            [body, *(f"\n{{\\footnotesize {unicode_to_latex(note)}}}\n" for note in self.notes)]
+        )
+
+    def _write_word(self, path: Path) -> None:
+        from docx import Document
+        from docx.shared import Cm
+
+        document, rows = Document(), list(self._rows())
+        table = document.add_table(len(rows), len(rows[0][1]), "Light List")
+        table.autofit, others = False, min(4.2, 9.5 / (len(table.columns) - 1))
+        for k, column in enumerate(table.columns):
+            column.width = Cm(others if k else 15.2 - others * (len(table.columns) - 1))
+            for cell in column.cells:
+                cell.width = column.width
+        for k, (cells, (is_bold, texts)) in enumerate(zip(table.rows, rows, strict=True)):
+            if is_bold and k:
+                cells.cells[0].merge(cells.cells[-1])
+            for cell, text in zip(cells.cells, texts[:1] if is_bold and k else texts, strict=False):
+                cell.paragraphs[0].add_run(re.sub(r"[\x00-\x1f]", " ", text)).bold = is_bold
+            cells.cells[0].paragraphs[0].paragraph_format.left_indent = Cm(0 if is_bold else 0.4)
+        for note in self.notes:
+            document.add_paragraph(note)
+        document.save(str(path))
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """As Word (.docx), LaTeX (.tex), HTML (.html) or Markdown (.md)."""
+        texts = {".tex": self.to_latex, ".html": self.to_html, ".md": self.to_markdown}
+        require_choice("kind of table", suffix := Path(path).suffix.lower(), [".docx", *texts])
+        with replacing(path) as partial:
+            if suffix == ".docx":
+                self._write_word(partial)
+            else:
+                head = '<!doctype html><meta charset="utf-8"><title>Estimates</title>\n'
+                partial.write_text(head * (suffix == ".html") + texts[suffix](), "utf-8")
+
+    def _repr_html_(self) -> str:
+        return self.to_html()
+
+    def __repr__(self) -> str:
+        from tabulate import tabulate
+
+        rows = [[("" if is_bold else "· ") + row[0], *row[1:]] for is_bold, row in self._rows()]
+        return "\n".join([tabulate(rows, "firstrow", disable_numparse=True), *self.notes])
+
+
+_HTML = """<table>
+{% for is_bold, row in rows %}<tr>{% if is_bold and not loop.first -%}
+<th colspan="{{ row | length }}" align="left">{{ row[0] }}</th>
+{%- else %}{% set tag = "th" if is_bold else "td" %}{% for text in row -%}
+<{{ tag }} align="left">{{ text }}</{{ tag }}>{% endfor %}{% endif %}</tr>
+{% endfor %}</table>
+{% for note in notes %}<p>{{ note }}</p>
+{% endfor %}"""

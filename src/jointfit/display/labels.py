@@ -1,0 +1,123 @@
+"""The names that people read, from the model's `labels`."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import pandas as pd
+
+from jointfit.spec.expression import columns_in
+from jointfit.spec.model import SHARED, ModelSpec
+from jointfit.spec.submodel import same_term
+
+_READINGS = {
+    "value": "{}, current value",
+    "expected": "{}, expected value",
+    "slope": "{}, slope",
+    "acceleration": "{}, acceleration",
+    "area": "{}, cumulative",
+    "average": "{}, average so far",
+}
+_NAME = re.compile(r"'[^']*'|\"[^\"]*\"|`([^`]+)`|([^\W\d][\w.]*)(?![\w.(])")
+
+
+def _split(text: str, mark: str) -> list[str]:
+    """At each mark that no bracket encloses."""
+    parts, depth = [""], 0
+    for letter in text:
+        depth += (letter in "([") - (letter in ")]")
+        parts = [*parts, ""] if letter == mark and not depth else [*parts[:-1], parts[-1] + letter]
+    return [part.strip() for part in parts]
+
+
+@dataclass(frozen=True)
+class Labels:
+    spec: ModelSpec
+
+    def _given(self, name: str) -> str | None:
+        keys = (key for key in self.spec.labels if same_term(key.casefold(), name.casefold()))
+        return self.spec.labels.get(name if name in self.spec.labels else next(keys, ""))
+
+    def __call__(self, name: object) -> str:
+        """Of a column, an event or a state."""
+        return self._given(str(name)) or str(name)
+
+    @property
+    def clock(self) -> str:
+        """Dates become times in a unit of their own."""
+        return self.spec.dates["unit"] if self.spec.dated else self(self.spec.time)
+
+    def expression(self, text: str) -> str:
+        return self._given(text) or _NAME.sub(lambda m: self(m[1] or m[2] or m[0]), text)
+
+    def submodel(self, name: str) -> str:
+        """A marker is known by its response."""
+        if name in self.spec.markers:
+            own, response = self._given(name), self.spec.markers[name].response
+            if response.kind == "name":
+                return own or self(response.value)
+            labelled = self.expression(response.text)
+            return labelled if labelled != response.text or not own else f"{own}: {labelled}"
+        return "Between markers" if name == SHARED else self(name)
+
+    def term(self, text: str) -> str:
+        if given := self._given(text):
+            return given
+        if len(factors := _split(text, ":")) > 1:
+            is_owned = factors[0] in self.spec.markers and len(factors) == 2
+            return (": " if is_owned else " × ").join(map(self.term, factors))
+        if call := re.fullmatch(r"(\w+)\((.*)\)", text):
+            name, arguments = call[1], _split(call[2], ",")
+            if name in _READINGS and arguments[0] in self.spec.markers:
+                return ", ".join(
+                    [_READINGS[name].format(self.submodel(arguments[0])), *arguments[1:]]
+                )
+            if name in ("sd", "cor"):
+                what = "SD" if name == "sd" else "Correlation"
+                return f"{what} of {' and '.join(map(self.term, arguments))}"
+        if coded := re.fullmatch(r"([^\[]+)\[(.*)\]", text, re.DOTALL):
+            if any(coded[1] in part.predictors for part in self.spec.submodels.values()):
+                return f"{coded[1]}: {self.term(coded[2])}"
+            column = re.fullmatch(r"factor\(([^,]+).*\)", coded[1])
+            return f"{self.expression(column[1] if column else coded[1])}: {coded[2]}"
+        return self.expression(text)
+
+    def group(self, text: str) -> str:
+        """Such as `treated = 1`."""
+        column, mark, level = text.partition(" = ")
+        return self.expression(column) + mark + level
+
+    def table(self, table: pd.DataFrame) -> pd.DataFrame:
+        """With labels in the columns that hold names."""
+        how: dict[str, Callable[[str], str]] = {
+            "event": self,
+            "state": self,
+            "marker": self.marker,
+            "submodel": self.marker,
+        }
+        how |= {
+            "column": self.expression,
+            "scale": self.expression,
+            "group": self.group,
+            "outcome": self,
+        }
+        return table.assign(
+            **{
+                column: table[column].map(
+                    {name: own(name) for name in table[column].dropna().unique()}
+                )
+                for column, own in how.items()
+                if column in table
+            }
+        )
+
+    def marker(self, name: str) -> str:
+        """For a title, where an axis gives the scale."""
+        columns = columns_in(self.spec.markers[name].response) if name in self.spec.markers else []
+        given = self._given(name) or (len(columns) == 1 and self._given(columns[0]))
+        others = (m for key, m in self.spec.markers.items() if key != name)
+        return (
+            given
+            if given and not any(columns_in(m.response) == columns for m in others)
+            else self(name)
+        )

@@ -1,0 +1,96 @@
+"""A table of the markers' forecasts, for subjects with a history."""
+
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from jointfit.arrays.features import TimeFeatures
+from jointfit.arrays.layout import Layout
+from jointfit.catalog.backend import Array, namespace
+from jointfit.data.history import History
+from jointfit.data.study import just_after
+from jointfit.latent.draws import Draws
+from jointfit.latent.posterior import Quantity, SubjectPosteriors, first_block
+from jointfit.likelihood.trajectory import Subjects, trajectory
+from jointfit.posterior.intervals import each_draw, mcse, require_room, weighted_interval
+from jointfit.predict.conditional import TOLERANCE, each_subject
+from jointfit.predict.patients import by_subject, head_of, sample_size, vouch_for
+from jointfit.predict.trajectories import without_a_mean
+from jointfit.quadrature.time import Rule
+from jointfit.spec.expression import Association
+from jointfit.spec.inverse import measured
+from jointfit.structure.form import Form
+
+
+def _means(form: Form, subjects: Subjects, at: TimeFeatures) -> Array:
+    xp, times = namespace(subjects.values), at.leaves[0]
+    readings = (Association("expected", marker.name) for marker in form.markers)
+    return xp.concatenate(
+        [trajectory(form, subjects, a, at.readings[a]) + 0 * times for a in readings]
+    )
+
+
+def forecast_table(
+    draws: Draws, history: History, times: np.ndarray, level: float | None
+) -> pd.DataFrame:
+    """Each marker's mean on the response scale. `times` is [time, subject]."""
+    frozen, alive = draws.frozen, np.flatnonzero(~history.ended)
+    readings, count = (
+        [Association("expected", name) for name in frozen.spec.markers],
+        sample_size(draws),
+    )
+
+    sizes = np.repeat([marker.response_size for marker in frozen.markers], len(times))[:, None]
+    heavy = without_a_mean(draws, history.study, times.max())
+    has_mean = np.repeat([name not in heavy for name in frozen.spec.markers], len(times))[:, None]
+
+    def quantity(layout: Layout, subjects: np.ndarray, rule: Rule) -> Quantity:
+        own = times[:, alive[subjects]]
+        return Quantity(
+            _means, first_block(layout.at(just_after(own), (), readings))._replace(leaves=(own,))
+        )
+
+    def finish(own: SubjectPosteriors) -> dict[str, np.ndarray]:
+        found = own.expect(4 * TOLERANCE, lambda x: np.where(has_mean, x / sizes, 0), np.positive)
+        means = found.draws * sizes
+        if level is None:
+            return {"mean": means}
+        return weighted_interval(*own.sample(count), level) | {
+            "mean": means.mean(0),
+            "mcse": mcse(means),
+        }
+
+    shape, study = (len(readings) * len(times), len(history.study)), history.study.of(alive)
+    names = {"marker": list(frozen.spec.markers)}
+    if level is None:
+        require_room(len(draws) * shape[0] * shape[1])
+        kept = np.full((len(draws), *shape), np.nan)
+        for subjects, _, own in each_subject(draws, study, quantity, count * shape[0], finish):
+            kept[..., alive[subjects]] = np.where(has_mean, own["mean"], np.nan)
+        flat = kept.swapaxes(1, 2).reshape(len(kept), -1)
+        return each_draw(head_of(history, names, {"time": times}), flat, "mean")
+    found = {name: np.full(shape, np.nan) for name in ("mean", "lower", "upper", "median", "mcse")}
+    for subjects, error, own in each_subject(draws, study, quantity, count * shape[0], finish):
+        vouch_for(study.ids[subjects], own["mean"], error)
+        for name in found:
+            found[name][:, alive[subjects]] = own[name]
+    found |= {name: np.where(has_mean, found[name], np.nan) for name in ("mean", "mcse")}
+    columns = {name: found[name] for name in ("mean", "lower", "upper", "mcse")}
+    columns |= {name: np.empty(shape, object) for name in ("scale", "column")}
+    columns |= {name: np.empty(shape) for name in ("measured", "measured_lower", "measured_upper")}
+    for k, marker in enumerate(frozen.spec.markers.values()):
+        rows, back = (
+            slice(k * len(times), (k + 1) * len(times)),
+            partial(measured, frozen.spec, marker.response),
+        )
+        column, (median, *ends) = back(
+            np.stack([found[name][rows] for name in ("median", "lower", "upper")])
+        )
+        columns["scale"][rows], columns["column"][rows], columns["measured"][rows] = (
+            marker.response.text,
+            column,
+            median,
+        )
+        columns["measured_lower"][rows], columns["measured_upper"][rows] = np.sort(ends, 0)
+    return by_subject(history, names, {"time": times}, columns)

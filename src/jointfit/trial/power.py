@@ -1,0 +1,208 @@
+"""Power and assurance, by simulating a trial and fitting it, many times."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtri
+
+from jointfit.arrays.visits import one_by_one
+from jointfit.assess.validation.landmarks import next_of, one_outcome
+from jointfit.data.nonparametric import log_rank
+from jointfit.data.paths import with_past
+from jointfit.data.study import NO_EVENT, RESPONSE, Records, Study
+from jointfit.errors import InputError
+from jointfit.latent.draws import Draws
+from jointfit.learning.learn import pilot_for
+from jointfit.posterior.intervals import interval
+from jointfit.predict.survival import survival_draws
+from jointfit.sampling.progress import Progress
+from jointfit.sampling.resources import require_no_fork
+from jointfit.sampling.run import sample
+from jointfit.sampling.settings import Settings
+from jointfit.simulate.measuring import Measuring
+from jointfit.simulate.simulation import followed
+from jointfit.spec.expression import columns_in
+from jointfit.spec.model import ModelSpec
+from jointfit.structure.constants import Constants
+from jointfit.structure.model import FrozenModel
+from jointfit.trial.effect import Contrast
+
+TOTAL, LOG_RANK = "total effect", "log-rank"
+_DRAWS = 500  # of each of two chains; a fit that they do not settle is made again in full
+_R_HAT = 1.05
+
+
+@dataclass(frozen=True)
+class Design:
+    """It can be pickled, so that a replicate may run on another machine."""
+
+    spec: ModelSpec
+    constants: Constants
+    planned: Study  # whose subjects are taken in turn
+    contrast: Contrast
+    event: str | None
+    size: int
+    accrual: float
+    events: int | None
+    dropout: float
+    horizon: float
+    level: float
+
+    @property
+    def frozen(self) -> FrozenModel:
+        return FrozenModel(self.spec, self.constants)
+
+    def simulated(
+        self, frozen: FrozenModel, values: np.ndarray, rng: np.random.Generator
+    ) -> tuple[Study, float]:
+        """The trial at its analysis, and when that is."""
+        planned = self.planned.of(np.resize(rng.permutation(len(self.planned)), self.size))
+        planned = replace(planned, ids=np.arange(self.size).astype(str).astype(object))
+        _, study, b = followed(frozen, planned, values, self.dropout, rng)
+        entry, exit_time, _, cause = study.records
+        offsets, own = rng.uniform(0, self.accrual, self.size) - entry, study.events
+        own = own.where(np.isin(own.columns["hazard"], one_outcome(frozen, self.event)[1]))
+        times, stop = (
+            np.sort(own.time + offsets[own.subject]),
+            (planned.records.exit + offsets).max(),
+        )
+        if self.events and len(times) >= self.events:
+            stop = times[self.events - 1] * (1 + 1e-12)
+        end = np.minimum(exit_time, stop - offsets)
+        study = replace(
+            study, records=Records(entry, end, end, np.where(end < exit_time, NO_EVENT, cause))
+        )
+        if study.past:
+            study = with_past(self.spec, study, study.past.until(end))
+        measuring, markers = Measuring(frozen, study), {}
+        for marker in frozen.markers:
+            rows = study.markers[marker.name].visits
+            rows = rows.where(rows.time <= end[rows.subject])
+            y = measuring.draw(marker, one_by_one(marker, rows, study.ids), values, b, rng)
+            if marker.family.ordered:
+                y = np.array(marker.constants.levels, object)[y.astype(int) - 1]
+            rows.columns[RESPONSE] = y
+            markers[marker.name] = study.markers[marker.name]._replace(visits=rows)
+        return replace(study, markers=markers).of(np.flatnonzero(end > entry)), float(stop)
+
+    def coefficients(self, frozen: FrozenModel) -> list[int]:
+        """Those of the terms that read the treatment, and the associations."""
+        return [
+            k
+            for predictor in frozen.predictors
+            for column, k in zip(
+                predictor.fixed, frozen.form.predictor(*predictor.key).fixed, strict=True
+            )
+            if frozen.parameters[k].kind == "association"
+            or any(self.contrast.column in columns_in(piece.factor) for piece in column.pieces)
+        ]
+
+    def total_effects(self, draws: Draws) -> np.ndarray | None:
+        """The difference in risk, where it is not just the direct effect."""
+        frozen, planned = draws.frozen, self.planned.at_entry(self.planned.records.entry)
+        if not self.contrast.moved_markers(frozen):
+            return None
+        arms = dict(zip("ab", self.contrast.studies(frozen, planned, ()), strict=True))
+        found = survival_draws(draws, arms, np.array([self.horizon]))[..., 0]
+        own = np.isin(np.flatnonzero(self.spec.states.is_real), one_outcome(frozen, self.event)[1])
+        return np.asarray((found[:, 1, :-1] - found[:, 0, :-1]) @ own)
+
+
+class Replicate(NamedTuple):
+    design: Design
+    values: np.ndarray
+    total: float
+    seed: int
+
+
+def run_replicate(job: Replicate) -> list[dict[str, Any]]:
+    design, values, frozen = job.design, job.values, job.design.frozen
+    study, duration = design.simulated(frozen, values, np.random.default_rng(job.seed))
+    if not all(len(study.events_of(k).time) for k in range(len(frozen.hazards))):
+        raise InputError(f"A trial of {design.size} subjects can have no event. Try larger ones.")
+    sampler = "metropolis" if design.spec.steps else "hmc"
+    settings = Settings(seed=job.seed, chains=2, draws=_DRAWS, progress=False, sampler=sampler)
+    found = sample(frozen, study, pilot := pilot_for(frozen, study), settings, planned=design.size)
+    if found.record["faults"] or not found.diagnostics.r_hat.max() <= _R_HAT:
+        found = sample(
+            frozen, study, pilot, replace(settings, chains=4, draws=None), planned=design.size
+        )
+    pooled, z = found.values.reshape(-1, len(values)), ndtri((1 + design.level) / 2)
+    tests = {
+        f"{frozen.parameters[k].submodel}: {frozen.parameters[k].term}": (
+            values[k],
+            pooled[:, k].mean(),
+            *interval(pooled[:, k], design.level).values(),
+        )
+        for k in design.coefficients(frozen)
+    }
+    if (total := design.total_effects(Draws(frozen, pooled).matched(128))) is not None:
+        tests[TOTAL] = (
+            job.total,
+            total.mean(),
+            *(total.mean() + z * total.std() * np.array([-1, 1])),
+        )
+    hazards = one_outcome(frozen, design.event)[1]
+    entry, exit_time, _, cause = next_of(design.spec, study, frozen.origin, hazards)
+    column, _, compared = design.contrast
+    arm = next(scope.fixed[column] for scope in study.scopes if column in scope.fixed) == compared
+    score = log_rank(entry, np.maximum(exit_time, entry), cause == 1, arm)
+    tests[LOG_RANK] = np.nan, np.nan, score - z, score + z
+    failed = bool(found.record["faults"]) or not found.diagnostics.r_hat.max() <= _R_HAT
+    shared = {"subjects": design.size, "duration": duration, "not_converged": failed}
+    shared["events"] = np.isin(study.events.columns["hazard"], hazards).sum()
+    names = ("truth", "estimate", "lower", "upper")
+    return [
+        shared | {"test": test, **dict(zip(names, own, strict=True))} for test, own in tests.items()
+    ]
+
+
+def power_table(
+    designs: Sequence[Design],
+    values: np.ndarray,
+    name: str,
+    executor: Executor | None,
+    rng: np.random.Generator,
+    shown: bool,
+    keep_draws: bool,
+) -> pd.DataFrame:
+    """`values` has each replicate's truth. Every fit counts, whether it converged or not."""
+    require_no_fork(executor)
+    totals = designs[0].total_effects(Draws(designs[0].frozen, values))
+    jobs = [
+        Replicate(design, own, np.nan if totals is None else totals[k], int(rng.integers(2**31)))
+        for design in designs
+        for k, own in enumerate(values)
+    ]
+    progress, rows = Progress(shown), []
+    progress.begin("Simulating trials", len(jobs), unit="fits")
+    each: Callable[..., Any] = executor.map if executor else map
+    for k, found in enumerate(each(run_replicate, jobs)):
+        rows += [row | {"design": k // len(values), "draw": k % len(values)} for row in found]
+        progress.tick(1)
+    progress.close()
+    table = pd.DataFrame(rows)
+    if keep_draws:
+        return table
+    table = table.assign(
+        negative=table["upper"] < 0,
+        rejected=(table["upper"] < 0) | (table["lower"] > 0),
+        error=table["estimate"] - table["truth"],
+        covered=table["truth"].between(table["lower"], table["upper"]) + 0 * table["truth"],
+    )
+    summary = table.groupby(["design", "subjects", "test"], sort=False).agg(
+        **{name: ("rejected", "mean")},
+        mcse=("rejected", "sem"),
+        negative=("negative", "mean"),
+        bias=("error", "mean"),
+        bias_mcse=("error", "sem"),
+        coverage=("covered", "mean"),
+        events=("events", "mean"),
+        duration=("duration", "mean"),
+        not_converged=("not_converged", "sum"),
+    )
+    return summary.reset_index().drop(columns="design")
