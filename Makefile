@@ -5,13 +5,26 @@ LOWEST ?= $(VENV)/lowest
 # Only the modules that get imported are compiled, and they must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-catalogue test-histories test-all test-lowest test-install lint docs limits benchmark calibration
+.PHONY: demo serve test test-manual test-page test-r test-catalogue test-histories test-all test-lowest test-install lint docs limits benchmark calibration
 
 demo: $(VENV)/.installed
 	$(BIN)/jointfit demo
 
+serve: $(VENV)/.installed-serve
+	$(BIN)/jointfit demo --quiet --out $(VENV)/pbc.nc
+	$(BIN)/jointfit serve $(VENV)/pbc.nc
+
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile -q
+
+test-manual: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -n 2 --dist worksteal -q -m slow tests/api/test_manual.py -k examples
+
+test-page: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -n 2 --dist worksteal -q -m slow tests/serve
+
+test-r: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -q -m slow tests/api/test_manual.py -k for_r
 
 test-catalogue: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal -q -m slow tests/api/test_catalogue.py
@@ -50,6 +63,8 @@ limits: $(VENV)/.installed
 benchmark: $(VENV)/.installed-benchmark
 	$(BIN)/python -m benchmarks.run
 	$(BIN)/python -m benchmarks.calls
+	$(BIN)/python -m benchmarks.power
+	$(BIN)/python -m benchmarks.serving
 
 calibration: $(VENV)/.installed
 	$(BIN)/python -m studies.run

@@ -31,15 +31,30 @@ plugins:
             docstring_options:
               warn_missing_types: false
               warn_unknown_params: false
+hooks:
+  - manual/examples.py
+extra_css:
+  - style.css
 nav:
   - index.md
-  - tutorial.md
-  - tumour-growth.md
-  - Guide:
+  - Tutorials:
+      - tutorial.md
+      - tumour-growth.md
+      - trial.md
+  - How to:
       - data.md
       - guards.md
-      - files.md
       - adam.md
+      - results.md
+      - checks.md
+      - prediction.md
+      - treatment.md
+      - simulation.md
+      - calculator.md
+      - scale.md
+      - in-r.md
+      - from-r.md
+  - The model:
       - model.md
       - nonlinear.md
       - associations.md
@@ -47,19 +62,12 @@ nav:
       - histories.md
       - centres.md
       - sampling.md
-      - results.md
-      - checks.md
-      - prediction.md
-      - simulation.md
-      - scale.md
-      - from-r.md
   - Reference:
       - api.md
       - commands.md
-  - Evidence:
+      - files.md
       - calibration.md
       - shortcuts.md
       - performance.md
-  - Project:
       - Changelog: changelog.md
       - Contributing: contributing.md

@@ -1,6 +1,6 @@
 """Time every call on a fit of a simulated cohort, in Python and as a command.
 
-    python -m benchmarks.calls [SUBJECTS ...]
+    python -m benchmarks.calls [SUBJECTS ...] [CALL ...]
 
 Nothing is compiled beforehand. A command's time is of its whole process.
 """
@@ -19,6 +19,7 @@ from benchmarks.process import measure
 from benchmarks.workloads import FILES, WORKLOADS, tables, written
 
 LOST = "status != 'dead' & years < 4"
+PLAN = {"of": "treated", "visits": [0, 2, 4], "follow_up": 8, "replicates": 2, "progress": False}
 
 
 def python_calls(fit, data, folder):
@@ -36,6 +37,14 @@ def python_calls(fit, data, folder):
         "population_survival": lambda: fit.population_survival(times=[5, 8]),
         "predictive_check": fit.predictive_check,
         "report": lambda: fit.report(folder / "report.html"),
+        "effect": lambda: fit.effect("treated", 5),
+        "forecast_events": lambda: fit.forecast_events(8),
+        "dropout": lambda: fit.dropout("treated", 5),
+        "time_to_risk": lambda: fit.time_to_risk(*data, landmark=2),
+        "explore": lambda: fit.model.explore(*data, by="treated").savefig(folder / "data.png"),
+        "table": lambda: jf.table(fit).save(folder / "table.docx"),
+        "power": lambda: fit.model.power(len(data[1]), fit, subjects=data[1], **PLAN),
+        "stack": lambda: jf.stack(fit, fit, landmark=2, horizon=5, folds=2, progress=False),
         "validate": lambda: fit.validate(landmark=2, horizon=5, progress=False),
         "sensitivity": lambda: fit.sensitivity(
             [1], lost=LOST, end=8, imputations=5, progress=False
@@ -54,12 +63,17 @@ def commands(model, files, folder):
         "forecast": ["predict", fit, *files, *ahead, "--table", "markers"],
         "predictive_check": ["check", fit, "--table", "predictive"],
         "report": ["report", fit, "--out", folder / "report.html"],
+        "effect": ["effect", fit, "--of", "treated", "--horizon", 5],
+        "forecast_events": ["forecast-events", fit, "--horizon", 8],
+        "dropout": ["dropout", fit, "--of", "treated", "--time", 5],
+        "explore": ["explore", model, *files, "--by", "treated", "--out", folder / "data.png"],
+        "table": ["table", fit, "--out", folder / "table.docx"],
         "validate": ["validate", fit, "--landmark", 2, "--horizon", 5, "--quiet"],
         "sensitivity": ["sensitivity", fit, *lost, "--quiet"],
     }
 
 
-def seconds(count, folder):
+def seconds(count, folder, only):
     workload = WORKLOADS["cohort_1000"]._replace(subjects=count)
     data, found = tables(workload), {"Python": {}, "command": {}}
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder / "python")
@@ -72,9 +86,11 @@ def seconds(count, folder):
     model = jf.JointModel.from_toml(workload.path)
     fit = timed("fit", lambda: model.fit(*data, seed=1, progress=False))
     for name, call in python_calls(fit, data, folder).items():
-        timed(name, call)
+        if not only or name in only:
+            timed(name, call)
     for name, arguments in commands(workload.path, written(data, folder), folder).items():
-        found["command"][name] = measure("jointfit", arguments, folder / name).seconds
+        if not only or name in (*only, "fit"):
+            found["command"][name] = measure("jointfit", arguments, folder / name).seconds
     return pd.DataFrame(found)
 
 
@@ -104,7 +120,8 @@ if __name__ == "__main__":
     if not sys.argv[1:]:
         print(one_patient().round().to_string())
     results = {}
-    for count in map(int, sys.argv[1:] or (300, 30_000)):
+    only = [word for word in sys.argv[1:] if not word.isdecimal()]
+    for count in [int(word) for word in sys.argv[1:] if word not in only] or (300, 30_000):
         with tempfile.TemporaryDirectory() as folder:
-            results[count] = seconds(count, Path(folder))
+            results[count] = seconds(count, Path(folder), only)
     print(pd.concat(results, axis=1).round(2).to_string(na_rep=""))

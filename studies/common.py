@@ -48,15 +48,20 @@ def _take_a_core(cores):
         os.sched_setaffinity(0, {cores.get()})
 
 
-def each(function, jobs):
-    """The tables that `function` returns for the jobs, with one process on each core."""
+def pool():
+    """One process on each core."""
     context = multiprocessing.get_context("spawn")
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count())
     queue = context.Queue()
     for core in cores:
         queue.put(core)
-    with ProcessPoolExecutor(len(cores), context, _take_a_core, (queue,)) as pool:
-        return pd.concat(pool.map(function, jobs), ignore_index=True)
+    return ProcessPoolExecutor(len(cores), context, _take_a_core, (queue,))
+
+
+def each(function, jobs):
+    """The tables that `function` returns for the jobs."""
+    with pool() as executor:
+        return pd.concat(executor.map(function, jobs), ignore_index=True)
 
 
 def show(title, table):

@@ -6,7 +6,16 @@ python -m studies.run [STUDY ...]
 import sys
 from importlib import import_module
 
-STUDIES = ("ranks", "coverage", "cohorts", "shortcuts", "recovery", "curves", "false_alarms")
+STUDIES = (
+    "ranks",
+    "coverage",
+    "cohorts",
+    "shortcuts",
+    "recovery",
+    "curves",
+    "trials",
+    "false_alarms",
+)
 
 if __name__ == "__main__":
     results = {name: import_module(f"studies.{name}").main() for name in sys.argv[1:] or STUDIES}

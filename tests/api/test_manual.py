@@ -1,40 +1,59 @@
-"""Every example in the manual runs, page by page, in an empty folder."""
+"""Every example in the manual runs, page by page, in an empty folder.
 
+`make test-manual` runs them, but for the tutorials, which `make docs` runs.
+"""
+
+import os
 import re
-import shlex
-import tomllib
+import shutil
+import subprocess
+import sys
 from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
 import jointfit as jf
-from jointfit.cli.main import run
+from manual.examples import TUTORIALS, with_output
 
 ROOT = Path(__file__).parents[2]
-BLOCK = re.compile(r"^```(python|toml|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+HAS_R = shutil.which("Rscript") is not None
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PAGES = [page for page in PAGES if "```python" in page.read_text(encoding="utf-8")]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_the_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    for language, text in BLOCK.findall(page.read_text(encoding="utf-8")):
-        if language == "python":
-            exec(compile(text, page.name, "exec"), names)
-        elif language == "toml":
-            assert tomllib.loads(text)
-            if named := re.match(r"# (\S+\.toml)\n", text):
-                Path(named[1]).write_text(text, encoding="utf-8")
-        else:
-            for line in re.findall(r"^jointfit (.*)", text, re.MULTILINE):
-                assert run(shlex.split(line)) == 0, line
-    if page.stem == "tutorial":  # the figures that its text quotes
-        assert names["fit"].audit["bili"]["measurements used"] == 1945
-        estimates = names["fit"].estimate("`value(bili)`")
-        assert estimates["mean"].item() == pytest.approx(1.35, abs=0.025)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if p.name not in TUTORIALS], ids=lambda p: p.stem
+)
+def test_the_examples_run(page):
+    text = page.read_text(encoding="utf-8")
+    assert len(with_output(text)) > len(text)
+
+
+def test_a_broken_example_stops_the_build():
+    assert "<pre" in with_output("```python\n1 + 1\n```")
+    with pytest.raises(AssertionError, match="no.nc"):
+        with_output("```sh\njointfit summary no.nc\n```")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not HAS_R, reason="needs R, with reticulate and posterior")
+def test_the_page_for_r(tmp_path):
+    page = (ROOT / "docs" / "in-r.md").read_text(encoding="utf-8")
+    checks = """
+    stopifnot(is.data.frame(estimates), is.data.frame(risks), is.character(risks$id))
+    stopifnot(abs(estimates$mean[estimates$term == "value(bili)"] - 1.35) < 0.05)
+    ours <- estimates$mean[estimates$term == "age"]
+    stopifnot(abs(mean(extract_variable(draws, "death: age")) - ours) < 1e-10, nchains(draws) == 4)
+    stopifnot(all(risks$risk > 0 & risks$risk < 1), file.exists("table.docx"))
+    """
+    script = "".join(re.findall(r"^```r\n(.*?)^```", page, re.MULTILINE | re.DOTALL)) + checks
+    (tmp_path / "page.R").write_text(script, encoding="utf-8")
+    environment = os.environ | {
+        "RETICULATE_PYTHON": os.environ.get("RETICULATE_PYTHON", sys.executable)
+    }
+    subprocess.run(["Rscript", "page.R"], cwd=tmp_path, env=environment, check=True)
 
 
 def test_the_reference_has_every_public_name():

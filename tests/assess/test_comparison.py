@@ -99,6 +99,7 @@ def test_arviz_gives_the_same_loo(small):
     assert theirs.elpd == pytest.approx(ours["elpd_loo"], abs=0.1)
 
 
+@pytest.mark.slow
 def test_the_integration_error_cannot_decide_a_comparison_with_four_effects():
     def spline(hazard):
         model = pbc_model(hazard, "exponential")

@@ -69,7 +69,7 @@ def test_a_true_model_replicates_its_data(fit, data):
     assert observed["events", "treated = 1"] == subjects.query("treated == 1")["died"].sum()
     assert observed["visits per subject", "all"] == pytest.approx(len(visits) / 500)
     assert table["observed"].between(table["lower"], table["upper"]).mean() > 0.95
-    assert len(check.plot().axes) == 11
+    assert len(check.plot().axes) == 12
 
 
 def test_a_wrong_trajectory_does_not(data):
@@ -100,7 +100,7 @@ def test_residuals_of_a_true_model(fit, data):
     assert stats.kstest(completed, "expon").pvalue > 1e-3
     assert len(markers) == len(data[0])
     assert stats.kstest(markers["quantile_residual"], "norm").pvalue > 1e-3
-    assert len(residuals.plot().axes) == 4
+    assert len(residuals.plot().axes) == 5
 
 
 def test_the_curve_and_its_turning_point(fit):
@@ -120,7 +120,7 @@ def test_the_curve_and_its_turning_point(fit):
     )
     assert abs(turn.value - 1) < 3.5 * np.std(a / (2 * b))
     assert curve.supported[0] < 1 < curve.supported[1]
-    assert curve.plot().axes[0].get_xlabel() == "value(m)"
+    assert curve.plot().axes[0].get_xlabel() == "y, current value"
     with pytest.raises(jf.InputError, match="depends on 'treated'"):
         fit.association_curve()
 

@@ -14,7 +14,7 @@ from support import MARKER_TRUTH, at_parameters, model_of, small_study
 import jointfit as jf
 from jointfit.data.assemble import assemble
 from jointfit.data.cleaning.dates import read_dates
-from jointfit.posterior.subject_columns import subject_values
+from jointfit.data.subject_columns import subject_values
 
 DAYS = {"origin": "start", "unit": "days"}
 TRUTH = {"m": MARKER_TRUTH, "death": {"Intercept": -2, "shape": 1, "x": 0.3, "value(m)": 0.5}}
@@ -235,7 +235,7 @@ def test_an_origin_in_a_long_table_and_a_date_that_the_model_does_not_read(both)
     assert np.array_equal(study.records.exit, plain[1]["end"])
     posterior = SimpleNamespace(frozen=SimpleNamespace(spec=model), study=study)
     planned = subjects.assign(planned=subjects["start"] + pd.Timedelta(days=900))
-    assert (subject_values(posterior, "planned", planned) == 900).all()
+    assert (subject_values(posterior.frozen.spec, posterior.study, "planned", planned) == 900).all()
 
 
 def test_a_two_digit_year_does_not_depend_on_today():

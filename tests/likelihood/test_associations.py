@@ -126,6 +126,7 @@ def test_a_smooth_recovers_a_u_shape_and_extends_linearly():
         )
 
 
+@pytest.mark.slow
 def test_a_smooth_shrinks_to_a_line():
     fit = smooth_fit(lambda m: m)
     table = fit.association_curve(reference=1, level=0.99).table.query("supported")

@@ -47,7 +47,7 @@ def test_the_marker_density_multiplies_both_kinds_of_record():
     case, b = pair(5.0), np.array([[0.0, 1.0]])
     values = case.values({"death:Intercept": np.log(0.3), "m:sigma": np.e / np.sqrt(2 * np.pi)})
     data = first_block(visit_arrays(case.layout, case.frozen.markers[0]))
-    marker = marker_log_likelihood(case.form.markers[0], case.subjects(values, b), data)
+    marker = marker_log_likelihood(case.form, case.form.markers[0], case.subjects(values, b), data)
     assert marker == pytest.approx([-1, -1])
     assert np.exp(marker + case.records(values, b)) == pytest.approx(
         [0.0246255, 0.0820850], abs=5e-8

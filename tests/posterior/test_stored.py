@@ -71,6 +71,16 @@ def test_histories_and_centres_stay_whole(name):
         np.testing.assert_equal(vars(loaded._posterior.study), vars(study))
 
 
+@pytest.mark.parametrize("name", ["fit.nc", "model.nc"])
+def test_curves_and_unknowns_stay_whole(name):
+    loaded = jf.load(STORED / "format_4_curves" / name)
+    assert_as_stored(loaded.summary(everything=True), "4_curves", "summary", rtol=1e-10)
+    patients = (table[table["id"].isin([588, 330])] for table in jf.datasets.oak())
+    risks = loaded.predict(*patients, landmark=0.5, horizon=[1, 1.5])
+    stored = pd.read_csv(STORED / "format_4_curves" / "risks.csv")
+    assert risks["risk"].tolist() == pytest.approx(stored["risk"].tolist(), abs=0.003)
+
+
 def external_link(file, other):
     file["data/more"] = h5py.ExternalLink(other, "/")
 

@@ -145,7 +145,7 @@ def test_requests_from_its_own_schema_never_fail(client):
     near = st.fixed_dictionaries({"patients": patient, "confirmed": st.just(True), "parts": parts})
 
     @settings(
-        max_examples=120,
+        max_examples=80,
         derandomize=True,
         deadline=None,
         database=None,

@@ -120,7 +120,7 @@ def test_two_bars_leave_no_correlation(effects):
         ({"hazard": "pspline(x)"}, r"Write ns\(x, 3\)"),
         ({"event": {"weights": "x"}}, "weights are not supported"),
         ({"hazard": "x + cluster(arm)"}, r"cluster\(arm\) is not supported"),
-        ({"marker": "y ~ factor(t) + (1 | id)"}, r"bs\(t, degree=1, knots=c\("),
+        ({"marker": "y ~ factor(t) + (1 | id)"}, r"per_visit\(t, at=c\("),
     ],
 )
 def test_a_formula_that_would_mean_something_else(arguments, message):

@@ -4,7 +4,7 @@ It is a precision and a linear term for each subject: an exact part, plus a site
 the rest. Arrays have the subject axis last, and each subject's result depends on their data alone.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from itertools import combinations, product
 from typing import NamedTuple, TypeAlias
@@ -17,6 +17,7 @@ from jointfit.quadrature.effects import Points, gauss_hermite
 _SETTLED = 0.05  # posterior SDs
 _MOST_NARROWING = 6.0  # of a precision, in one step
 _LONGEST_MOVE = 2.0
+_STEEPER = 4.0
 _MOST_CURVATURE = 1e6
 
 
@@ -137,29 +138,47 @@ def towards(
     return Normal(precision, times(exact.precision + precision, mean) - exact.linear), move, change
 
 
+def _where(
+    chosen: np.ndarray, these: Iterable[np.ndarray], others: Iterable[np.ndarray]
+) -> list[np.ndarray]:
+    return [np.where(chosen, a, b) for a, b in zip(these, others, strict=True)]
+
+
+def _hit_a_wall(
+    exact: Normal, old: Normal, slope: np.ndarray, new: Normal, later: np.ndarray
+) -> np.ndarray:
+    """Whether a step made the slope much steeper, with both in the z of the old site."""
+    total = exact.plus(new)
+    in_b = times(total.precision, times(total.moments()[1], later))
+    steepness = np.linalg.norm(times(transposed(exact.plus(old).moments()[1]), in_b), axis=0)
+    return np.asarray(steepness > _STEEPER * np.maximum(np.linalg.norm(slope, axis=0), 2))
+
+
 def approximate(
     exact: Normal, site: Normal, expand: Callable[[Normal], Expansion], steps: int = 40
 ) -> Normal:
     """The site at which each subject's expansion agrees with their approximation: the nearest
     variational optimum. `expand` is of the whole log density, in the z of the site that it gets."""
     n = site.linear.shape[-1]
-    pace, reach, moving, last = (
-        np.ones(n),
-        np.full(n, _LONGEST_MOVE),
-        np.ones(n, bool),
-        0 * site.linear,
-    )
-    for _ in range(steps if len(site.linear) else 0):
-        aim = site_from(exact, site, expand(site))
-        new, move, change = towards(exact, site, aim, pace, reach)
-        site = Normal(*(np.where(moving, a, b) for a, b in zip(new, site, strict=True)))
+    pace, reach, last = np.ones(n), np.full(n, _LONGEST_MOVE), 0 * site.linear
+    moving, (wary, back) = np.ones(n, bool), np.zeros((2, n), bool)
+    old, known = site, (0 * site.linear, 0 * site.precision)
+    for step in range(steps if len(site.linear) else 0):
+        found = expand(site)
+        if step:  # one into a wall is taken back, since walking out of an exponential takes dozens
+            back = moving & _hit_a_wall(exact, old, known[0], site, found[0])
+        old, (slope, curvature) = Normal(*_where(back, old, site)), _where(back, known, found)
+        known = slope, curvature
+        pace, reach = np.where(back, pace / 3, pace), np.where(back, _LONGEST_MOVE, reach)
+        new, move, change = towards(exact, old, site_from(exact, old, known), pace, reach)
+        site, wary = Normal(*_where(moving, new, old)), wary | back
         length, turn = np.linalg.norm(move, axis=0), (move * last).sum(0)
         pace = np.where(turn < -0.5 * (last**2).sum(0), pace / 2, np.minimum(1.2 * pace, 1))
-        reach, last = np.where((turn > 0) & (length > reach), 2 * reach, _LONGEST_MOVE), move
-        moving &= np.maximum(length, change) > _SETTLED
+        reach = np.where((turn > 0) & (length > reach) & ~back, 2 * reach, _LONGEST_MOVE)
+        moving, last = moving & (np.maximum(length, change) > _SETTLED), move
         if not moving.any():
             break
-    return site
+    return Normal(*_where(moving & wary, old, site))
 
 
 def cross_terms(total: Normal, slopes: np.ndarray, steps: np.ndarray) -> np.ndarray:

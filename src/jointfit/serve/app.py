@@ -30,7 +30,7 @@ Table = list[dict[str, Any]] | None
 
 
 class Answer(BaseModel):
-    """The tables are those of `predict` and its relatives, by rows. A time never reached is null."""
+    """The tables are those of `predict` and its relatives, by rows. Infinity is null."""
 
     converged: bool
     warnings: list[str]
@@ -99,7 +99,7 @@ def build(path: Path, token: str | None = None, hosts: Collection[str] = ()) -> 
 
     @app.post("/predict", responses={200: {"model": Answer}, 422: {"model": Faults}})
     def predict(request: Request, question: schema) -> Response:
-        """Risks and forecasts for one patient or many, from what is known at each one's landmark."""
+        """Risks and forecasts for one patient or many, from what is known at each landmark."""
         try:
             return JSONResponse(calculator.answer(question.model_dump(by_alias=True)))
         except SlipsError as error:

@@ -174,7 +174,8 @@ def read_patient(form: Form, given: dict[str, Any], at: Place, confirmed: bool) 
         if time <= max(origin, entry) or not spec.states.acts_in(np.array([state]))[hazards[k], 0]:
             cells.refuse(
                 (*at, "events", k, "time"),
-                f"This cannot have happened then, in the state '{form.labels(names[state])}' and after follow-up began.",
+                f"This cannot have happened then. It must be after follow-up began, and the state "
+                f"was '{form.labels(names[state])}'.",
             )
         elif spec.states.targets[hazards[k]] != STAYS:
             state = spec.states.targets[hazards[k]]
@@ -202,5 +203,5 @@ def _check_measurements(cells: Cells, at: Place, count: int) -> None:
         for k in np.flatnonzero(~inside):
             cells.refuse(
                 places[k],
-                f"The model needs {marker.spec.response.text} to be among the {marker.family.support}.",
+                f"For the model, {marker.spec.response.text} takes {marker.family.support}.",
             )

@@ -1,5 +1,6 @@
 """What a model needs to be told about a patient."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from jointfit.structure.model import FrozenModel
 from jointfit.terms.coding import argument
 
 OTHER = "(any other)"
+_UNIT = r"\b(year|month|week|day|hour)s?\b"  # where the clock's label names one
 
 
 class Field(NamedTuple):
@@ -132,14 +134,15 @@ class Form:
         frozen, spec, labels = self.frozen, self.frozen.spec, self.labels
         facts = [f"{found.record['subjects']:,} subjects"] if "subjects" in found.record else []
         facts += [f"{labels(h.name)}: {sum(h.constants.events):,} events" for h in frozen.hazards]
-        facts.append(
-            f"followed up to {float(rounded(frozen.end, frozen.end)):.3g} ({labels.clock})"
-        )
+        unit = "".join(re.findall(_UNIT, labels.clock.casefold())[:1])
+        end = f"{float(rounded(frozen.end, frozen.end)):.4g}"
+        facts.append(f"followed up to {end} " + (f"{unit}s" if unit else f"({labels.clock})"))
         return {
             "study": spec.labels.get("study", title),
             "facts": facts,
             "problems": found.problems,
             "clock": labels.clock,
+            "unit": unit,
             "time": self.time._asdict(),
             "covariates": [field._asdict() for field in self.covariates],
             "visits": [field._asdict() for field in self.visits],

@@ -79,8 +79,10 @@ class Gate:
             body, more = body + message.get("body", b""), message.get("more_body", False)
             instead = _TOO_LARGE if len(body) > MOST_BYTES else None
 
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+
         async def whole() -> Message:
-            return {"type": "http.request", "body": body}
+            return unread.pop() if unread else await receive()
 
         await (instead or self.app)(scope, whole, with_headers)
 

@@ -49,7 +49,8 @@ def _listed(kind: Any, most: int, description: str) -> Any:
 
 
 def request_schema(form: Form, example: dict[str, Any]) -> type[BaseModel]:
-    covariates, names = _cells("Covariates", form.covariates), Literal[tuple(form.events or [""])]  # type: ignore[valid-type]
+    covariates = _cells("Covariates", form.covariates)
+    names: Any = Literal[tuple(form.events or [""])]
     event = create_model("PastEvent", __base__=_Closed, event=(names, ...), time=(Cell, ...))
     patient: Any = create_model(
         "Patient",

@@ -4,19 +4,23 @@ import { chart, html, short } from "./draw.js";
 
 const percent = (p) => (p < 0.001 ? "under 0.1%" : p > 0.999 ? "over 99.9%" : `${(100 * p).toFixed(1)}%`);
 const groups = (rows, key) => [...Map.groupBy(rows, (row) => row[key])];
-const when = (model, row, key) => row[`${key}_date`] ?? `${short(row[key])} (${model.clock})`;
+const capital = (text) => text[0].toUpperCase() + text.slice(1);
+const amount = (model, x) => (model.unit ? `${short(x)} ${model.unit}${short(x) === "1" ? "" : "s"}` : `${short(x)} (${model.clock})`);
+const when = (model, row, key) => row[`${key}_date`] ?? amount(model, row[key]);
+const among = (p) => (p < 0.005 ? "fewer than 1" : p > 0.995 ? "over 99" : `about ${Math.round(100 * p)}`);
 const list = (title, lines) => (lines.length ? [html("h2", {}, title), html("ul", {}, lines.map((line) => html("li", {}, line)))] : []);
 
 export function risks(model, answer) {
   const rows = answer.risks ?? [];
   const lines = rows.map((row) => [
-    `${model.labels[row.event]}${model.recurrent.includes(row.event) ? " (the next)" : ""} by ${when(model, row, "horizon")}: `,
+    `${capital(model.labels[row.event])}${model.recurrent.includes(row.event) ? " (the next)" : ""} within ${amount(model, row.horizon - row.landmark)}`,
+    row.horizon_date ? `, by ${row.horizon_date}: ` : ": ",
     html("strong", { "data-risk": row.risk }, percent(row.risk)),
-    ` (${percent(row.lower)} to ${percent(row.upper)}), or about ${Math.round(100 * row.risk)} in 100 patients like this one.`,
+    ` (${percent(row.lower)} to ${percent(row.upper)}), or ${among(row.risk)} in 100 such patients.`,
   ]);
   const notes = [...new Set([...answer.warnings, ...rows.map((row) => row.note)])].filter(Boolean);
   return [
-    ...list(rows.length ? `Risk, as known at ${when(model, rows[0], "landmark")}` : "", lines),
+    ...list(rows.length ? `Risk from now (${when(model, rows[0], "landmark")})` : "", lines),
     ...notes.map((note) => html("p", { class: "slip" }, `Note: ${note}`)),
   ];
 }
@@ -52,12 +56,12 @@ export function details(model, answer, threshold) {
   );
   if (answer.curve) charts.push(riskChart(model, "Risk from now on", answer.curve, "horizon"));
   if (groups(answer.changes ?? [], "landmark").length > 1) {
-    const ahead = short(answer.changes[0].horizon - answer.changes[0].landmark);
-    charts.push(riskChart(model, `Risk ${ahead} ahead, from visit to visit`, answer.changes, "landmark", { dots: true }));
+    const ahead = amount(model, answer.changes[0].horizon - answer.changes[0].landmark);
+    charts.push(riskChart(model, `Risk within ${ahead}, from visit to visit`, answer.changes, "landmark", { dots: true }));
   }
   const times = (answer.times ?? []).map((row) => {
     const interval = row.lower === null ? "" : ` (95% interval ${short(row.lower)} to ${row.upper === null ? "past the study's end" : short(row.upper)})`;
-    return `${model.labels[row.event]}: ${row.time === null ? "not within the study's follow-up" : when(model, row, "time")}${row.time === null ? "" : interval}.`;
+    return `${capital(model.labels[row.event])}: ${row.time === null ? "not within the study's follow-up" : `at ${when(model, row, "time")}`}${row.time === null ? "" : interval}.`;
   });
   return [
     html("div", { class: "charts" }, charts),

@@ -29,10 +29,9 @@ export function chart({ title, clock, series, points = [], now, range, unit = ""
   const [least, most] = [Math.min(...middles), Math.max(...middles)];
   // A band that explodes must not flatten everything else.
   const reach = 2 * Math.max(most - least, Math.abs(most));
-  const [low, high] = range ?? [
-    Math.max(Math.min(least, ...rows.map((row) => row[2])), least - reach),
-    Math.min(Math.max(most, ...rows.map((row) => row[3])), most + reach),
-  ];
+  const bottom = Math.max(Math.min(least, ...rows.map((row) => row[2])), least - reach);
+  const top = Math.min(Math.max(most, ...rows.map((row) => row[3])), most + reach);
+  const [low, high] = range ?? [bottom > 0 && bottom < top / 3 ? 0 : bottom, top];
   const [start, end] = [Math.min(...xs), Math.max(...xs)];
   const x = (t) => LEFT + 4 + ((t - start) / (end - start || 1)) * (WIDTH - LEFT - 16);
   const y = (v) => HEIGHT - BOTTOM - ((Math.min(Math.max(v, low), high) - low) / (high - low || 1)) * (HEIGHT - BOTTOM - 8);

@@ -10,7 +10,7 @@ let running = new AbortController();
 let count = 0;
 
 const hint = (field) =>
-  [field.plausible?.join(" to "), field.kind === "date" && "year-month-day", field.if_empty && !field.marker && `empty: ${field.if_empty}`]
+  [field.plausible && `plausible: ${field.plausible.join(" to ")}`, field.kind === "date" && "year-month-day", field.if_empty && !field.marker && `empty: ${field.if_empty}`]
     .filter(Boolean)
     .join("; ");
 
@@ -79,8 +79,8 @@ const kinds = { name: "event", label: "Event", levels: model.past_events };
 const events = grid(one("#events"), model.past_events.length ? [kinds, { ...model.time, name: "time" }] : [], false);
 const [landmark, ...rest] = fields(one("#question"), [
   { ...model.time, name: "landmark", label: `Now (${model.time.label})`, if_empty: "the last visit or event" },
-  ...model.ahead.map((value, k) => number("ahead", `Time ahead ${k + 1}`, value)),
-  ...(model.has_risks ? [number("risk", "Threshold of risk (%)", 50)] : []),
+  ...model.ahead.map((value, k) => number("ahead", `${k ? "And" : "Risk"} within (${model.unit ? `${model.unit}s` : model.clock})`, value)),
+  ...(model.has_risks ? [number("risk", "Threshold (%)", 50)] : []),
 ]);
 const [aheads, threshold] = [rest.slice(0, model.ahead.length), rest[model.ahead.length]];
 
