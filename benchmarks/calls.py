@@ -76,6 +76,7 @@ def commands(model, files, folder):
 def seconds(count, folder, only):
     workload = WORKLOADS["cohort_1000"]._replace(subjects=count)
     data, found = tables(workload), {"Python": {}, "command": {}}
+    path = workload.path.with_stem("cohort_trial")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder / "python")
 
     def timed(name, call):
@@ -83,12 +84,12 @@ def seconds(count, folder, only):
         found["Python"][name] = time.perf_counter() - start
         return result
 
-    model = jf.JointModel.from_toml(workload.path)
+    model = jf.JointModel.from_toml(path)
     fit = timed("fit", lambda: model.fit(*data, seed=1, progress=False))
     for name, call in python_calls(fit, data, folder).items():
         if not only or name in only:
             timed(name, call)
-    for name, arguments in commands(workload.path, written(data, folder), folder).items():
+    for name, arguments in commands(path, written(data, folder), folder).items():
         if not only or name in (*only, "fit"):
             found["command"][name] = measure("jointfit", arguments, folder / name).seconds
     return pd.DataFrame(found)

@@ -1,5 +1,7 @@
 """A trial's questions, against counterfactual truths and closed forms that are computed here."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -226,6 +228,15 @@ def test_dropout_moves_an_arm_by_its_share_who_left(fit, study):
         difference + left * np.array([-4, 0, 4]), abs=0.016
     )
     assert found.tipping_point()["interval_after"].iloc[-1] == "above 0"
+
+
+def test_dropout_refuses_a_marker_that_ignores_the_arm():
+    fit = jf.load(Path(__file__).parents[1] / "posterior/stored/format_4/fit.nc")
+    with (
+        pytest.warns(jf.ConvergenceWarning),
+        pytest.raises(jf.InputError, match="holds the arms equal"),
+    ):
+        fit.dropout("treated", 1)
 
 
 def test_visit_wise_means():

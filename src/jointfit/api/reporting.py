@@ -103,9 +103,7 @@ def _in_brief(posterior: Posterior) -> list[str]:
         f"{labels(name)}: {len(study.events_of(k).time):,}"
         for k, name in enumerate(labels.spec.events)
     ]
-    lines = [
-        f"{len(study):,} subjects were followed for a median of {length:.3g} ({labels.clock})."
-    ]
+    lines = [f"{len(study):,} subjects were followed for a median of {labels.time(length)}."]
     lines[0] += f" Events: {'; '.join(counts)}." * bool(counts)
     for row in (rows := estimates_of(posterior, "sd", 0.95))[
         rows["is_ratio"].astype(bool)

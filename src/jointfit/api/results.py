@@ -148,7 +148,7 @@ class Dropout:
 
     def plot(self) -> "Figure":
         marker, time = self.table.iloc[0][["marker", "time"]]
-        names = f"At {self._labels.clock} {time:g}", self._labels.submodel(marker)
+        names = f"At {self._labels.time(time)}", self._labels.submodel(marker)
         return _drawn("tipping", self.converged, self.table, self.tipping_point(), *names)
 
     def __repr__(self) -> str:

@@ -18,6 +18,7 @@ _READINGS = {
     "area": "{}, cumulative",
     "average": "{}, average so far",
 }
+_UNIT = re.compile(r"\b(year|month|week|day|hour)s?\b")
 _NAME = re.compile(r"'[^']*'|\"[^\"]*\"|`([^`]+)`|([^\W\d][\w.]*)(?![\w.(])")
 
 
@@ -46,6 +47,15 @@ class Labels:
     def clock(self) -> str:
         """Dates become times in a unit of their own."""
         return self.spec.dates["unit"] if self.spec.dated else self(self.spec.time)
+
+    @property
+    def unit(self) -> str:
+        """Of time, where the clock's label names one."""
+        return "".join(_UNIT.findall(self.clock.casefold())[:1])
+
+    def time(self, value: float) -> str:
+        text = f"{value:.3g}" if abs(value) < 100 else f"{value:,.0f}"
+        return f"{text} {self.unit}{'s' * (text != '1')}" if self.unit else f"{text} ({self.clock})"
 
     def expression(self, text: str) -> str:
         return self._given(text) or _NAME.sub(lambda m: self(m[1] or m[2] or m[0]), text)

@@ -62,7 +62,8 @@ def _knots(part: Submodel) -> list[str]:
     found = {node.text: part.coding.states.get(node.key, {}) for node in nodes}
     if isinstance(part, FrozenHazard):
         found |= {node.text: part.constants.smooths[node.key] for node in part.spec.smooths}
-        found["the baseline"] = part.constants.baseline
+        own = part.constants.baseline  # a P-spline's outer knots only continue its ends
+        found["the baseline"] = {"knots": own["knots"][3:-3]} if "mixing" in own else own
     return [
         f"Knots of {name}: {', '.join(dict.fromkeys(f'{knot:.4g}' for knot in state['knots']))}"
         for name, state in found.items()

@@ -59,6 +59,7 @@ def survival(
     (entry, end, _, has_event), what = _free_of_events(labels.spec, study)
     axes.set(xlim=(entry.min(), end.max()), ylim=(0, 1.02))
     ticks = np.array([t for t in axes.get_xticks() if entry.min() <= t <= end.max()])
+    axes.set_xticks(ticks)  # or the layout could choose others, over the wrong numbers
     place: dict[str, Any] = {
         "textcoords": "offset points",
         "fontsize": "small",

@@ -1,6 +1,5 @@
 """What a model needs to be told about a patient."""
 
-import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,7 +14,6 @@ from jointfit.structure.model import FrozenModel
 from jointfit.terms.coding import argument
 
 OTHER = "(any other)"
-_UNIT = r"\b(year|month|week|day|hour)s?\b"  # where the clock's label names one
 
 
 class Field(NamedTuple):
@@ -134,15 +132,13 @@ class Form:
         frozen, spec, labels = self.frozen, self.frozen.spec, self.labels
         facts = [f"{found.record['subjects']:,} subjects"] if "subjects" in found.record else []
         facts += [f"{labels(h.name)}: {sum(h.constants.events):,} events" for h in frozen.hazards]
-        unit = "".join(re.findall(_UNIT, labels.clock.casefold())[:1])
-        end = f"{float(rounded(frozen.end, frozen.end)):.4g}"
-        facts.append(f"followed up to {end} " + (f"{unit}s" if unit else f"({labels.clock})"))
+        facts.append(f"followed up to {labels.time(float(rounded(frozen.end, frozen.end)))}")
         return {
             "study": spec.labels.get("study", title),
             "facts": facts,
             "problems": found.problems,
             "clock": labels.clock,
-            "unit": unit,
+            "unit": labels.unit,
             "time": self.time._asdict(),
             "covariates": [field._asdict() for field in self.covariates],
             "visits": [field._asdict() for field in self.visits],

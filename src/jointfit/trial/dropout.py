@@ -38,6 +38,11 @@ def dropout_table(
     rng: np.random.Generator,
 ) -> pd.DataFrame:
     """Each arm's mean moves by delta times its share who left, if it is `shifted`."""
+    if marker not in contrast.moved_markers(draws.frozen):
+        raise InputError(
+            f"The formula of '{marker}' does not read '{contrast.column}', so the model holds the "
+            "arms equal. Add it, as in its interaction with time, and fit again."
+        )
     means = trajectory_table(draws, {"a": arms[0], "b": arms[1]}, np.array([time]), None)
     means = means[(means["scenario"] == "b - a") & (means["marker"] == marker)]
     column = next(
