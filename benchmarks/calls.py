@@ -23,15 +23,15 @@ PLAN = {"of": "treated", "visits": [0, 2, 4], "follow_up": 8, "replicates": 2, "
 
 
 def python_calls(fit, data, folder):
-    def alone(k):
-        return fit.predict(*(table[table["id"] == k] for table in data), landmark=1, horizon=5)
+    def of(k):
+        return (table[table["id"] == k] for table in data)
 
     return {
         "summary": fit.summary,
         "check": fit.check,
         "loo": fit.loo,
-        "predict, one patient": lambda: alone(0),
-        "predict, the next": lambda: alone(1),
+        "predict, one patient": lambda: fit.predict(*of(0), landmark=1, horizon=5),
+        "predict, the next": lambda: fit.predict(*of(1), landmark=1, horizon=5),
         "predict": lambda: fit.predict(*data, landmark=2, horizon=[5, 8]),
         "forecast": lambda: fit.forecast(*data, landmark=2, times=[5, 8]),
         "population_survival": lambda: fit.population_survival(times=[5, 8]),
@@ -40,6 +40,7 @@ def python_calls(fit, data, folder):
         "effect": lambda: fit.effect("treated", 5),
         "forecast_events": lambda: fit.forecast_events(8),
         "dropout": lambda: fit.dropout("treated", 5),
+        "time_to_risk, one patient": lambda: fit.time_to_risk(*of(2), landmark=1),
         "time_to_risk": lambda: fit.time_to_risk(*data, landmark=2),
         "explore": lambda: fit.model.explore(*data, by="treated").savefig(folder / "data.png"),
         "table": lambda: jf.table(fit).save(folder / "table.docx"),
@@ -82,6 +83,7 @@ def seconds(count, folder, only):
     def timed(name, call):
         start, result = time.perf_counter(), call()
         found["Python"][name] = time.perf_counter() - start
+        print(f"{count}, {name}: {found['Python'][name]:.2f} s", file=sys.stderr)
         return result
 
     model = jf.JointModel.from_toml(path)

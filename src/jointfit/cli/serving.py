@@ -1,5 +1,6 @@
 """The command `serve`."""
 
+import gc
 import re
 import socket
 import sys
@@ -45,6 +46,7 @@ def serve(
         build(model, token, allow_host or ()),
         socket.AF_INET6 if ":" in host else socket.AF_INET,
     )
+    gc.freeze()  # or each full collection would hold a request up, while it walks the libraries
     try:
         listening = socket.create_server((host, port), family=family)
     except (OSError, OverflowError) as error:

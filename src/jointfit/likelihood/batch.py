@@ -1,6 +1,7 @@
 """The hazard and the trajectories of a study's subjects, under several draws at once."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -17,13 +18,12 @@ from jointfit.catalog.backend import Array, float64
 from jointfit.data.episodes import Intervals
 from jointfit.data.study import Study
 from jointfit.likelihood.hazard import increments, log_hazards
-from jointfit.likelihood.trajectory import Subjects, subjects_given, trajectory
+from jointfit.likelihood.trajectory import Subjects, subjects_given, trajectory, with_centres
 from jointfit.quadrature.time import Rule
 from jointfit.spec.expression import Association
 from jointfit.structure.form import Form
 from jointfit.structure.model import FrozenModel
 
-_LARGEST_BLOCK = 4096
 _WORTH_COMPILING = 300  # draws times blocks; below it, NumPy has finished first
 
 
@@ -80,27 +80,31 @@ class Batch:
         b: np.ndarray,
         dense: bool = False,
         calls: int = 1,
-        among: np.ndarray | None = None,
     ) -> None:
-        """`calls` is about how often it will be asked. With `among` [draw, position], each draw has
-        its own subjects, and `b` and the times are theirs."""
-        self.whole, self.among = study, among
-        study = study if among is None else study.of(among[0])
+        """`calls` is about how often it will be asked."""
         self.frozen, self.study, self.values, self.b = frozen, study, values, b
-        self.layout = Layout.of(
-            frozen, study, min(len(study), _LARGEST_BLOCK) if among is not None else None, dense
-        )
+        self.layout = Layout.of(frozen, study, None, dense)
         work = calls * len(values) * max(1, len(study) / 300)
         self.on_host = values.ndim > 2 or (
             work < 3 * _WORTH_COMPILING and not frozen.form.steps and not frozen.form.functions
         )
 
+    def pairs(self, draw: np.ndarray, subject: np.ndarray) -> "Batch":
+        """One draw, of a subject for each pair, who carries the pair's values and effects."""
+        form, values, b = self.frozen.form, self.values, self.b
+        if b.shape[1] < form.varying:
+            features = self.layout.features.of(np.arange(len(self.study)))
+            b = np.array(
+                [with_centres(form, *own, features) for own in zip(values, b, strict=True)]
+            )
+        own = values[draw, : form.scalars] if values.ndim == 2 else values[draw, :, subject]
+        study = replace(self.study.without_visits(), outcomes={}).of(subject)
+        return Batch(self.frozen, study, own.T[None], b[draw, :, subject].T[None], dense=True)
+
     @cached_property
     def _repeated(self) -> Layout:
-        blocks, among = self.layout.blocks, self.among
-        if among is None:
-            among = np.tile(np.arange(len(self.study)), (len(self.values), 1))
-        study = self.whole.of(among[:, blocks.subject.ravel()].ravel())
+        blocks = self.layout.blocks
+        study = self.study.of(np.tile(blocks.subject.ravel(), len(self.values)))
         return Layout.of(self.frozen, study, blocks.size, blocks.dense)
 
     def _for(self, *times: np.ndarray) -> tuple[Layout, list[np.ndarray]]:
@@ -112,9 +116,8 @@ class Batch:
     def _run(self, function: Callable[..., Any], data: Span | TimeFeatures) -> np.ndarray:
         """[draw, result, node, subject]."""
         blocks, form = self.layout.blocks, self.frozen.form
-        features = (self.layout if self.among is None else self._repeated).subjects
         values = self.values if self.values.ndim == 2 else blocks.pack(self.values).swapaxes(0, 1)
-        arguments = values, blocks.pack(self.b).swapaxes(0, 1), features, data
+        arguments = values, blocks.pack(self.b).swapaxes(0, 1), self.layout.subjects, data
         if self.on_host:
             with np.errstate(all="ignore"), float64():
                 found = np.array(

@@ -1,8 +1,10 @@
 """The routes. Nothing of a request is stored or logged."""
 
+import asyncio
 import json
 import sys
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib.metadata import version
 from importlib.resources import files
@@ -85,7 +87,10 @@ def build(path: Path, token: str | None = None, hosts: Collection[str] = ()) -> 
     calculator = Calculator(found)
     description = calculator.form.described(found, path.stem)
     schema: Any = request_schema(calculator.form, example_of(calculator.form))
-    _warm_up(calculator, schema)
+    worker = ThreadPoolExecutor(
+        1
+    )  # catching warnings is not thread-safe, and each thread has a heap
+    worker.submit(_warm_up, calculator, schema).result()
     app = FastAPI(title="jointfit", version=version("jointfit"), docs_url=None, redoc_url=None)
 
     @app.exception_handler(RequestValidationError)
@@ -98,10 +103,11 @@ def build(path: Path, token: str | None = None, hosts: Collection[str] = ()) -> 
         return description
 
     @app.post("/predict", responses={200: {"model": Answer}, 422: {"model": Faults}})
-    def predict(request: Request, question: schema) -> Response:
+    async def predict(request: Request, question: schema) -> Response:
         """Risks and forecasts for one patient or many, from what is known at each landmark."""
         try:
-            return JSONResponse(calculator.answer(question.model_dump(by_alias=True)))
+            asked = worker.submit(calculator.answer, question.model_dump(by_alias=True))
+            return JSONResponse(await asyncio.wrap_future(asked))
         except SlipsError as error:
             return _slips(request, error.slips)
         except InputError as error:

@@ -1,7 +1,6 @@
 """From a question to its tables, by the functions that `predict` and its relatives use."""
 
 import json
-import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -40,7 +39,7 @@ class Calculator:
         self.found, self.frozen, self.form = found, found.frozen, Form(found.frozen)
         # The cells have been read already, so the tables hold plain times and no codes.
         self.plain = replace(with_plain_visits(found.frozen.spec, {}), dates={}, missing={})
-        self.draws, self._lock = Draws(found.frozen, found.pooled), threading.Lock()
+        self.draws = Draws(found.frozen, found.pooled)
 
     def _history(self, patients: list[Patient], confirmed: bool) -> History:
         """Each patient's id is their position, from 1."""
@@ -160,7 +159,7 @@ class Calculator:
             raise InputError(
                 f"For more than {MOST_IN_DETAIL} patients at once, ask for 'risks' alone."
             )
-        with self._lock, warnings.catch_warnings(record=True) as caught:  # which is not thread-safe
+        with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             for k, own in enumerate(given):
                 try:

@@ -5,7 +5,6 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import elementwise
 
 from jointfit.data.paths import past_of
 from jointfit.data.study import NO_EVENT
@@ -18,6 +17,7 @@ from jointfit.quadrature.time import Rule
 _ACCURACY = 5e-3
 _CELLS = [16 * 2**k for k in range(8)]
 _CELL_RULE = Rule("gauss", 5)
+_MOST_STEPS = 110  # every other one halves the bracket
 _MOST_REDRAWS = 5000
 
 
@@ -84,23 +84,10 @@ def event_times(
         )
     inside, t = (found.high > found.low) & (found.low < end), end.copy()
     if inside.any():
-        # Only those with an event need its time. Rounding their number up keeps shapes few.
-        most = int(inside.sum(1).max())
-        unit = 1 << max(most.bit_length() - 3, 0)
-        among = np.argsort(~inside, axis=1, kind="stable")[:, : -(-most // unit) * unit]
-        draw = np.arange(len(among))[:, None]
-        values, b = (
-            np.take_along_axis(x, among[:, None], 2) if x.ndim > 2 else x
-            for x in (batch.values, batch.b)
-        )
-        # Building their nodes costs more than NumPy's sums, so no call is worth compiling.
-        some = Batch(batch.frozen, batch.study, values, b, True, 0, among)
-        low, high, left, wanted = (
-            part[draw, among]
-            for part in (found.low, found.high, exponential - found.before, inside)
-        )
-        total = partial(_total, some, multipliers[:, among].swapaxes(0, 1), low)
-        t[inside] = _solve(lambda t: total(t) / left, low, high, wanted)
+        draw, subject = np.nonzero(inside)
+        total = partial(_total, batch.pairs(draw, subject), multipliers[:, subject])
+        low, left = found.low[inside], (exponential - found.before)[inside]
+        t[inside] = _solve(lambda t: total(low, t)[0] / left, low, found.high[inside])
     has_event, t = inside & (t <= end), np.minimum(t, end)
     if len(batch.frozen.hazards) == 1:
         return t, np.where(has_event, 0, NO_EVENT)
@@ -161,33 +148,28 @@ def _locate(
 
 
 def _solve(
-    ratio: Callable[[np.ndarray], np.ndarray],
-    start: np.ndarray,
-    end: np.ndarray,
-    has_event: np.ndarray,
+    ratio: Callable[[np.ndarray], np.ndarray], low: np.ndarray, high: np.ndarray
 ) -> np.ndarray:
-    """Where `ratio` reaches 1. On a log-log scale H is nearly a line, so few steps are needed."""
-    low = np.broadcast_to(start, end.shape)[has_event]
-    length, position = end[has_event] - low, np.flatnonzero(has_event)
+    """Where `ratio` reaches 1. On a log-log scale H is nearly a line of slope 1, so a few secant
+    steps from there do what takes a general solver a dozen. Bisection keeps them safe."""
+    length = high - low
 
-    def gap(log_share: np.ndarray, which: np.ndarray) -> np.ndarray:
-        t = end.copy()
-        t.flat[position[which]] = low[which] + length[which] * np.exp(log_share)
-        with np.errstate(over="ignore"):
-            return np.log(np.minimum(ratio(t).flat[position[which]], 1e300))
+    def time(log_share: np.ndarray) -> np.ndarray:
+        return np.asarray(np.minimum(low + length * np.exp(log_share), high))
 
-    if not len(low):
-        return low
-    earliest = np.log(np.clip(1e-13 * low / length, 1e-60, 0.5))
-    found = elementwise.find_root(
-        gap,
-        (earliest, 0.0),
-        args=(np.arange(len(low)),),
-        tolerances={"fatol": 1e-6, "xatol": 1e-12},
-    )
-    at_an_end = np.where(found.f_bracket[0] > 0, earliest, 0.0)
-    return np.asarray(
-        np.minimum(
-            low + length * np.exp(np.where(found.success, found.x, at_an_end)), end[has_event]
-        )
-    )
+    def gap(log_share: np.ndarray) -> np.ndarray:
+        return np.asarray(np.log(np.minimum(ratio(time(log_share)), 1e300)))
+
+    below, above = np.log(np.clip(1e-13 * low / length, 1e-60, 0.5)), np.zeros(len(low))
+    with np.errstate(all="ignore"):
+        x, f, slope = above, gap(above), np.ones(len(low))
+        for step in range(_MOST_STEPS):
+            below, above = np.where(f < 0, x, below), np.where(f < 0, above, x)
+            if (done := (abs(f) < 1e-6) | (above - below < 1e-12)).all():
+                break
+            new = x - f / slope
+            trusted = (below < new) & (new < above) & (step < 6 or step % 2 == 1)
+            new = np.where(done, x, np.where(trusted, new, (below + above) / 2))
+            found = gap(new)
+            x, f, slope = new, found, (found - f) / (new - x)
+    return time(x)

@@ -10,7 +10,6 @@ from jointfit.data.paths import gaps_of, in_gap, state_after, with_past
 from jointfit.data.study import NO_EVENT, Past, Records, Rows, Study
 from jointfit.errors import InputError
 from jointfit.likelihood.batch import Batch
-from jointfit.likelihood.trajectory import with_centres
 from jointfit.quadrature.time import Rule
 from jointfit.simulate.event_times import event_times
 
@@ -64,33 +63,21 @@ class _Lives:
     def __init__(
         self, batch: Batch, multipliers: np.ndarray | float, rng: np.random.Generator
     ) -> None:
-        self.frozen, self.spec, form = batch.frozen, batch.frozen.spec, batch.frozen.form
-        self.rng, self.values = rng, batch.values[:, : form.scalars].T
-        self.draw, subject = np.indices((len(batch.values), len(batch.study))).reshape(2, -1)
-        self.study = replace(batch.study.without_visits(), outcomes={}).of(subject)
-        assert self.study.past is not None
-        self.past, self.records = self.study.past, self.study.records
-        features = batch.layout.features.of(np.arange(len(batch.study)))
-        rows = (
-            with_centres(form, *own, features) for own in zip(batch.values, batch.b, strict=True)
-        )
-        self.b = np.hstack([np.reshape(own, (form.varying, len(batch.study))) for own in rows])
-        self.multipliers = np.broadcast_to(multipliers, (len(form.hazards), len(batch.study)))[
-            :, subject
-        ]
+        self.frozen, self.spec, self.rng = batch.frozen, batch.frozen.spec, rng
+        draw, subject = np.indices((len(batch.values), len(batch.study))).reshape(2, -1)
+        self.all = batch.pairs(draw, subject)
+        assert self.all.study.past is not None
+        self.past, self.records = self.all.study.past, self.all.study.records
+        shape = len(self.frozen.hazards), len(batch.study)
+        self.multipliers = np.broadcast_to(multipliers, shape)[:, subject]
 
     def _now(self, lives: np.ndarray) -> Study:
-        own = replace(self.study, records=self.records, past=None).of(lives)
+        own = replace(self.all.study, records=self.records, past=None).of(lives)
         return with_past(self.spec, own, self.past.of(lives))
 
     def _batch(self, lives: np.ndarray) -> Batch:
-        return Batch(
-            self.frozen,
-            self._now(lives),
-            self.values[None, :, self.draw[lives]],
-            self.b[None, :, lives],
-            dense=True,
-        )
+        values, b = self.all.values[..., lives], self.all.b[..., lives]
+        return Batch(self.frozen, self._now(lives), values, b, dense=True)
 
     def follow(
         self, end: np.ndarray, left_out: list[int], pauses: Mapping[int, np.ndarray]
