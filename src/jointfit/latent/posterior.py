@@ -5,7 +5,7 @@ once, at the parameters' mean, and serve every draw.
 """
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -226,21 +226,28 @@ class SubjectPosteriors:
         self, draws: Draws, level: Points | int, positions: np.ndarray, members: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The log integral [draw, 1, member], and the quantity's mean [draw, quantity, member]."""
+
+        def at(
+            own: np.ndarray, rule: tuple[np.ndarray, ...], some: np.ndarray
+        ) -> tuple[Array, Array]:
+            terms, quantity = self.evaluate(draws.given(some), rule[0][None], own)
+            terms = np.maximum(terms + rule[1], -1e300)
+            largest = terms.max(1, keepdims=True)
+            weights = np.exp(terms - largest)
+            total = weights.sum(1, keepdims=True)
+            if not np.isfinite(quantity.sum()):
+                quantity = np.where(weights[:, :, None] > 0, quantity, 0)
+            return largest + np.log(total), np.einsum("dpn,dpkn->dkn", weights / total, quantity)
+
         columns = []
         for own in np.split(members, range(self.lanes, len(members), self.lanes)):
-            (z, log_weights), rows = self._rule(level, own), []
-            at_once = 32 * max(1, _NUMBERS_AT_ONCE // (256 * len(z) * len(own)))
-            for some in np.split(positions, range(at_once, len(positions), at_once)):
-                terms, quantity = self.evaluate(draws.given(some), z[None], own)
-                terms = np.maximum(terms + log_weights, -1e300)
-                largest = terms.max(1, keepdims=True)
-                weights = np.exp(terms - largest)
-                total = weights.sum(1, keepdims=True)
-                if not np.isfinite(quantity.sum()):
-                    quantity = np.where(weights[:, :, None] > 0, quantity, 0)
-                rows.append(
-                    (largest + np.log(total), np.einsum("dpn,dpkn->dkn", weights / total, quantity))
-                )
+            rule = self._rule(level, own)
+            at_once = 32 * max(1, _NUMBERS_AT_ONCE // (256 * len(rule[0]) * len(own)))
+            each: Callable[..., Any] = map
+            if self.lanes == 1:  # many subjects have the threads already, by groups
+                each, at_once = in_threads, min(at_once, 512)
+            parts = np.split(positions, range(at_once, len(positions), at_once))
+            rows = each(partial(at, own, rule), parts)
             columns.append([np.concatenate(x) for x in zip(*rows, strict=True)])
         log_integral, mean = (np.concatenate(x, -1) for x in zip(*columns, strict=True))
         return log_integral, mean
