@@ -236,7 +236,7 @@ def test_dropout_refuses_a_marker_that_ignores_the_arm():
         pytest.warns(jf.ConvergenceWarning),
         pytest.raises(jf.InputError, match="holds the arms equal"),
     ):
-        fit.dropout("treated", 1)
+        fit.dropout("sex", 1)
 
 
 def test_visit_wise_means():
@@ -294,7 +294,6 @@ def test_a_stack_prefers_the_model_with_the_marker(fit, study):
     )
 
 
-@pytest.mark.slow
 def test_power_stops_at_its_events_and_compiles_once(monkeypatch, fit):
     plan = {"of": "treated", "visits": [0, 1, 2], "follow_up": 6, "accrual": 6, "progress": False}
     built, keep = [], compiling.kept

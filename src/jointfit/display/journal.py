@@ -168,15 +168,16 @@ class Table:
         """A `tabular` for the package booktabs."""
         from pylatexenc.latexencode import unicode_to_latex
 
+        def escaped(text: str) -> str:  # LaTeX's default fonts print a bare bar as a dash
+            return "\\textbar{}".join(map(unicode_to_latex, text.split("|")))
+
         header, *rows = (
-            ["\\textbf" * is_bold + f"{{{unicode_to_latex(text)}}}" for text in row]
+            ["\\textbf" * is_bold + f"{{{escaped(text)}}}" for text in row]
             for is_bold, row in self._rows()
         )
         style = pd.DataFrame(rows, columns=header).style.hide(axis="index")
         body = style.to_latex(hrules=True, column_format="l" * len(header))
-        return "".join(
-            [body, *(f"\n{{\\footnotesize {unicode_to_latex(note)}}}\n" for note in self.notes)]
-        )
+        return "".join([body, *(f"\n{{\\footnotesize {escaped(note)}}}\n" for note in self.notes)])
 
     def _write_word(self, path: Path) -> None:
         from docx import Document

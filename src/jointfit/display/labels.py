@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from jointfit.catalog.associations import RANDOM
 from jointfit.spec.expression import columns_in
 from jointfit.spec.model import SHARED, ModelSpec
 from jointfit.spec.submodel import same_term
@@ -82,6 +83,8 @@ class Labels:
                 return ", ".join(
                     [_READINGS[name].format(self.submodel(arguments[0])), *arguments[1:]]
                 )
+            if name == RANDOM and arguments[0] in self.spec.events:
+                return f"Frailty of {self(arguments[0])}"
             if name in ("sd", "cor"):
                 what = "SD" if name == "sd" else "Correlation"
                 return f"{what} of {' and '.join(map(self.term, arguments))}"

@@ -31,6 +31,7 @@ from jointfit.spec.tables import DAYS_IN
 
 _LANDMARK = "(landmark)"
 _CURVE, _FORECAST = np.arange(1, 13)[:, None] / 12, np.linspace(1e-3, 1, 24)[:, None]
+_FEWER = 400  # draws, for the parts that need a risk at many times
 _CHANGES = 8  # the last visits, at which the risk is given again
 
 
@@ -40,6 +41,7 @@ class Calculator:
         # The cells have been read already, so the tables hold plain times and no codes.
         self.plain = replace(with_plain_visits(found.frozen.spec, {}), dates={}, missing={})
         self.draws = Draws(found.frozen, found.pooled)
+        self.fewer = self.draws.matched(_FEWER)
 
     def _history(self, patients: list[Patient], confirmed: bool) -> History:
         """Each patient's id is their position, from 1."""
@@ -123,22 +125,23 @@ class Calculator:
         study, level, end = history.study, question["level"], self.frozen.end
         frozen, start = frozen_for(self.frozen, study), study.records.exit
         draws = self.draws if frozen is self.frozen else Draws(frozen, self.found.pooled)
+        fewer = self.fewer if frozen is self.frozen else draws.matched(_FEWER)
         horizons = self._horizons(question, start)
         first = min(
             [start.min(), *(m.visits.time.min(initial=end) for m in study.markers.values())]
         )
 
-        def ahead(wanted: str, times: np.ndarray = horizons) -> pd.DataFrame:
-            return risk_table(draws, history, times, level, False, wanted)
+        def ahead(wanted: str, own: Draws = draws, times: np.ndarray = horizons) -> pd.DataFrame:
+            return risk_table(own, history, times, level, False, wanted)
 
         makers: dict[str, Callable[[], pd.DataFrame]] = {
             "risks": lambda: ahead(RISKS),
             "states": lambda: ahead(STATES),
             "counts": lambda: ahead(COUNTS),
-            "curve": lambda: ahead(RISKS, start + (horizons.max(0) - start) * _CURVE),
-            "changes": lambda: self._changes(draws, history, (horizons - start).min(), level),
+            "curve": lambda: ahead(RISKS, fewer, start + (horizons.max(0) - start) * _CURVE),
+            "changes": lambda: self._changes(fewer, history, (horizons - start).min(), level),
             "times": lambda: waiting_table(
-                draws, history, np.array([question["risk"]]), end + 0 * start, level
+                fewer, history, np.array([question["risk"]]), end + 0 * start, level
             ),
             "forecast": lambda: forecast_table(
                 draws, history, first + (horizons.max(0) - first) * _FORECAST, level

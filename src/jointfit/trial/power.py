@@ -18,6 +18,7 @@ from jointfit.errors import InputError
 from jointfit.latent.draws import Draws
 from jointfit.learning.learn import pilot_for
 from jointfit.posterior.intervals import interval
+from jointfit.predict.scenarios import with_values
 from jointfit.predict.survival import survival_draws
 from jointfit.sampling.progress import Progress
 from jointfit.sampling.resources import require_no_fork
@@ -106,7 +107,8 @@ class Design:
         frozen, planned = draws.frozen, self.planned.at_entry(self.planned.records.entry)
         if not self.contrast.moved_markers(frozen):
             return None
-        arms = dict(zip("ab", self.contrast.studies(frozen, planned, ()), strict=True))
+        column, *values = self.contrast
+        arms = {str(k): with_values(frozen, planned, {column: own}) for k, own in enumerate(values)}
         found = survival_draws(draws, arms, np.array([self.horizon]))[..., 0]
         own = np.isin(np.flatnonzero(self.spec.states.is_real), one_outcome(frozen, self.event)[1])
         return np.asarray((found[:, 1, :-1] - found[:, 0, :-1]) @ own)

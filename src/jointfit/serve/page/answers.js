@@ -5,16 +5,17 @@ import { chart, html, short } from "./draw.js";
 const percent = (p) => (p < 0.001 ? "under 0.1%" : p > 0.999 ? "over 99.9%" : `${(100 * p).toFixed(1)}%`);
 const groups = (rows, key) => [...Map.groupBy(rows, (row) => row[key])];
 const capital = (text) => text[0].toUpperCase() + text.slice(1);
-const amount = (model, x) => (model.unit ? `${short(x)} ${model.unit}${short(x) === "1" ? "" : "s"}` : `${short(x)} (${model.clock})`);
-const when = (model, row, key) => row[`${key}_date`] ?? amount(model, row[key]);
+const amount = (model, x) => (model.unit ? `${short(x)} ${model.unit}${short(x) === "1" ? "" : "s"}` : `${short(x)} more`);
+const when = (model, row, key) => row[`${key}_date`] ?? (model.unit ? amount(model, row[key]) : `${model.clock} ${short(row[key])}`);
 const among = (p) => (p < 0.005 ? "fewer than 1" : p > 0.995 ? "over 99" : `about ${Math.round(100 * p)}`);
 const list = (title, lines) => (lines.length ? [html("h2", {}, title), html("ul", {}, lines.map((line) => html("li", {}, line)))] : []);
 
 export function risks(model, answer) {
   const rows = answer.risks ?? [];
   const lines = rows.map((row) => [
-    `${capital(model.labels[row.event])}${model.recurrent.includes(row.event) ? " (the next)" : ""} within ${amount(model, row.horizon - row.landmark)}`,
-    row.horizon_date ? `, by ${row.horizon_date}: ` : ": ",
+    `${capital(model.labels[row.event])}${model.recurrent.includes(row.event) ? " (the next)" : ""}`,
+    model.unit ? ` within ${amount(model, row.horizon - row.landmark)}` : "",
+    row.horizon_date || !model.unit ? ` by ${when(model, row, "horizon")}: ` : ": ",
     html("strong", { "data-risk": row.risk }, percent(row.risk)),
     ` (${percent(row.lower)} to ${percent(row.upper)}), or ${among(row.risk)} in 100 such patients.`,
   ]);
@@ -28,7 +29,7 @@ export function risks(model, answer) {
 function table(model, title, rows, key, format) {
   if (!rows?.length) return [];
   const named = groups(rows, key);
-  const head = html("tr", {}, html("td", {}), named[0][1].map((row) => html("th", { scope: "col" }, when(model, row, "horizon"))));
+  const head = html("tr", {}, html("td", {}), named[0][1].map((row) => html("th", { scope: "col" }, `At ${when(model, row, "horizon")}`)));
   const body = named.map(([name, own]) =>
     html("tr", {}, html("td", {}, model.labels[name]), own.map((row) => html("td", {}, `${format(row.estimate)} (${format(row.lower)} to ${format(row.upper)})`))),
   );
@@ -67,7 +68,7 @@ export function details(model, answer, threshold) {
     html("div", { class: "charts" }, charts),
     ...list(`When the risk reaches ${short(100 * threshold)}%`, times),
     ...table(model, "The chance of being in each state", answer.states, "state", percent),
-    ...table(model, "The expected number", answer.counts?.filter((row) => model.recurrent.includes(row.event)), "event", (count) => count.toFixed(2)),
+    ...table(model, "The expected number from now", answer.counts?.filter((row) => model.recurrent.includes(row.event)), "event", (count) => count.toFixed(2)),
     html("p", { class: "hint" }, "Brackets and bands are 95% credible intervals."),
   ];
 }

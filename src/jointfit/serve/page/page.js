@@ -79,7 +79,7 @@ const kinds = { name: "event", label: "Event", levels: model.past_events };
 const events = grid(one("#events"), model.past_events.length ? [kinds, { ...model.time, name: "time" }] : [], false);
 const [landmark, ...rest] = fields(one("#question"), [
   { ...model.time, name: "landmark", label: `Now (${model.time.label})`, if_empty: "the last visit or event" },
-  ...model.ahead.map((value, k) => number("ahead", `${k ? "And" : "Risk"} within (${model.unit ? `${model.unit}s` : model.clock})`, value)),
+  ...model.ahead.map((value, k) => number("ahead", `${model.unit ? `${model.unit[0].toUpperCase()}${model.unit.slice(1)}s` : "Time"} ahead (${k + 1})`, value)),
   ...(model.has_risks ? [number("risk", "Threshold (%)", 50)] : []),
 ]);
 const [aheads, threshold] = [rest.slice(0, model.ahead.length), rest[model.ahead.length]];
@@ -134,27 +134,33 @@ async function calculate() {
   forget();
   form.querySelectorAll("[aria-invalid=true]").forEach((input) => slipAt(input, ""));
   const [{ inputs, body }, { signal }] = [question(), running];
-  const more = [
-    ...(model.has_risks ? ["curve", "changes", "times"] : []),
-    ...(model.visits.length ? ["forecast"] : []),
-    ...(model.has_states ? ["states"] : []),
-    ...(model.recurrent.length ? ["counts"] : []),
-  ];
-  const steps = [
-    [model.has_risks ? ["risks"] : [], (found) => [entered(body), ...risks(model, found)]],
-    [more, (found) => details(model, found, body.risk)],
-  ];
+  // One part at a time, so that each shows as soon as it is known.
+  const wanted = {
+    risks: model.has_risks,
+    forecast: model.visits.length,
+    curve: model.has_risks,
+    states: model.has_states,
+    counts: model.recurrent.length,
+    changes: model.has_risks,
+    times: model.has_risks,
+  };
+  const [parts, known] = [Object.keys(wanted).filter((part) => wanted[part]), { warnings: [] }];
+  const working = html("p", { class: "hint" }, "Calculating…");
+  answer.append(working);
   try {
-    for (const [parts, shown] of steps) {
+    for (const part of parts) {
       const headers = { "content-type": "application/json", prefer: "slips=200" };
-      const found = await (await fetch("predict", { method: "POST", headers, signal, body: JSON.stringify({ ...body, parts }) })).json();
+      const found = await (await fetch("predict", { method: "POST", headers, signal, body: JSON.stringify({ ...body, parts: [part] }) })).json();
       if (signal.aborted) return;
       if (found.detail) return showSlips(found.detail, inputs);
-      answer.append(...shown(found));
+      Object.assign(known, found, { warnings: [...known.warnings, ...found.warnings] });
+      answer.replaceChildren(entered(body), ...risks(model, known), ...details(model, known, body.risk), working);
     }
     answer.setAttribute("data-done", "");
   } catch (error) {
     if (!signal.aborted) message.textContent = `The calculator did not answer (${error.message}). What you typed is still here.`;
+  } finally {
+    working.remove();
   }
 }
 
