@@ -36,6 +36,7 @@ class Draws:
             raise InputError(f"'draws' must be a whole number of at least {FEW}.")
         self.frozen, self.values, self.typical = frozen, values, values.mean(0)
         self.few = np.append(-1, evenly(few - 1, len(values)))
+        self.others = (evenly(FEW + 1, len(values))[1:] - len(values) // (3 * FEW) - 1).clip(0)
         self._given = population(frozen.form, np.vstack([values, self.typical]))
 
     def __len__(self) -> int:
@@ -109,8 +110,12 @@ def _mapped(cheap: np.ndarray, few: np.ndarray, fine: np.ndarray) -> np.ndarray:
     return np.asarray(cheap * (1 + slope) + (gap.mean(0) - slope * few.mean(0)))
 
 
+def _share(gap: np.ndarray, fine: np.ndarray) -> np.ndarray:
+    return np.asarray((gap.std(0) / (fine.std(0) + 1e-3)).max(0))
+
+
 def _unexplained(few: np.ndarray, fine: np.ndarray) -> np.ndarray:
-    return np.asarray(((_mapped(few, few, fine) - fine).std(0) / (fine.std(0) + 1e-3)).max(0))
+    return _share(_mapped(few, few, fine) - fine, fine)
 
 
 def at_every_draw(
@@ -122,17 +127,12 @@ def at_every_draw(
     natural: Callable[[np.ndarray], np.ndarray] = np.positive,
     finest: Sequence[Level] = (),
     is_costly: bool = False,
+    stand_in: Callable[[Level], Level | None] = lambda level: None,
 ) -> Found:
     """`evaluate(level, positions, members)` is [draw, quantity, member], on a scale without bounds.
-    `natural` takes that to the scale of the tolerance. `finest` may replace the levels for it."""
-    few = draws.few
-    cheap = refine(
-        lambda level, members: evaluate(level, few, members),
-        levels[: _MOST_LEVELS + 1 + is_costly],
-        _unexplained,
-        _UNEXPLAINED,
-        count,
-    )
+    `natural` takes that to the scale of the tolerance. `finest` may replace the levels for it.
+    A level's `stand_in` is cheaper, and serves where it agrees with the next level."""
+    few, every = draws.few, np.arange(len(draws))
     exact = refine(
         lambda level, members: evaluate(level, few[:1], members),
         finest or levels[len(levels) > 2 :],
@@ -140,26 +140,56 @@ def at_every_draw(
         tolerance,
         count,
     )
-    with np.errstate(invalid="ignore"):
-        fine = cheap.fine + exact.fine - cheap.fine[:1]
-        error = (natural(exact.fine) - natural(exact.coarse))[0]
+    found, usable = np.empty((len(draws), *exact.fine.shape[1:])), _MOST_LEVELS + 1 + is_costly
+
+    def fill(ladder: Sequence[Level], among: np.ndarray, then: Sequence[Level] = ()) -> None:
+        """Whoever the `ladder` leaves rough, and no stand-in serves, goes on to `then`."""
+        cheap = refine(
+            lambda level, members: evaluate(level, few, among[members]),
+            ladder,
+            _unexplained,
+            _UNEXPLAINED,
+            len(among),
+        )
+        coarse, fine = np.empty((2, len(few), *found.shape[1:]))
+        error = np.empty(count)
+        coarse[..., among], error[among] = cheap.coarse, cheap.error
+        fine[..., among] = cheap.fine + exact.fine[..., among] - cheap.fine[:1]
         if len(few) > len(draws):
-            return Found(fine[1:], error)
-        found = np.empty((len(draws), *fine.shape[1:]))
+            found[..., among] = fine[1:, ..., among]
+            return
         for position in np.unique(cheap.position):
-            members, level = np.flatnonzero(cheap.position == position), levels[position]
+            members, level = among[cheap.position == position], ladder[position]
+            rough = members[~(error[members] < _UNEXPLAINED)]
             # Cheaper still: a regression on the parameters, alone or of a cheaper rule's error.
-            if draws.regression:
-                known = evaluate(level, draws.regression[0], members)
+            if draws.regression and len(own := np.setdiff1d(members, rough)):
+                known = evaluate(level, draws.regression[0], own)
                 for base in [None, *levels[: position if is_costly else min(position, 1)]]:
-                    left = _by_regression(draws, evaluate, known, base, members, fine, found)
-                    members, known = members[left], known[..., left]
+                    left = _by_regression(draws, evaluate, known, base, own, fine, found)
+                    own, known = own[left], known[..., left]
+                members = np.union1d(own, rough)
+            if len(members) and ladder[0] is levels[0] and (other := stand_in(level)) is not None:
+                # Its error changes more slowly than the fine rule's, so it is only shifted.
+                gap = fine[..., members] - evaluate(other, few, members)
+                allowed = np.clip(2.5 * error[members], 1.5 * _UNEXPLAINED, 4 * _UNEXPLAINED)
+                good = _share(gap, fine[..., members]) < allowed
+                if len(own := members[good]):
+                    found[..., own] = evaluate(other, every, own) + gap[:1, ..., good]
+                members = members[~good]
+            if then and len(own := np.intersect1d(members, rough)):
+                fill(then, own)
+                members = np.setdiff1d(members, own)
             if len(members):
-                at_all = evaluate(level, np.arange(len(draws)), members)
-                found[..., members] = _mapped(
-                    at_all, cheap.coarse[..., members], fine[..., members]
-                )
-    return Found(found, error)
+                at_all = evaluate(level, every, members)
+                found[..., members] = _mapped(at_all, coarse[..., members], fine[..., members])
+
+    with np.errstate(invalid="ignore"):
+        ladder = levels[:usable]
+        if len(few) <= len(draws) and len(ladder) > 3 and stand_in(ladder[-3]) is not None:
+            fill(ladder[:-1], np.arange(count), ladder[-2:])
+        else:
+            fill(ladder, np.arange(count))
+        return Found(found, (natural(exact.fine) - natural(exact.coarse))[0])
 
 
 def _by_regression(

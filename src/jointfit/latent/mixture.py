@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jointfit.catalog.backend import Array, namespace, special
+from jointfit.catalog.backend import Array, namespace
 from jointfit.latent.normal import Expansion, Normal, approximate, sandwich, times, transposed
 from jointfit.likelihood.triangles import inverse_cholesky
 from jointfit.quadrature.effects import Points, sobol
@@ -58,7 +58,9 @@ class Mixture(NamedTuple):
         return xp.log(self.weights + 1e-300) - self.log_volumes - 0.5 * xp.stack(terms, -2)
 
     def log_density(self, z: Array) -> Array:
-        return special(z).logsumexp(self.log_terms(z), -2)
+        xp, terms = namespace(z), self.log_terms(z)  # SciPy's logsumexp takes five times as long
+        largest = terms.max(-2)
+        return largest + xp.log(xp.exp(terms - largest[..., None, :]).sum(-2))
 
     def drawn(self, normal: Array, uniform: Array) -> Array:
         xp = namespace(normal)
@@ -150,16 +152,22 @@ def unfitted(exact: Normal, site: Normal) -> Mixture:
     return Mixture.of(weights, means, np.concatenate(factors))
 
 
-def modes(exact: Normal, site: Normal, expand: Callable[[Normal], Expansion]) -> Mixture:
+def modes(
+    exact: Normal, site: Normal, expand: Callable[[Normal], Expansion], together: bool = False
+) -> Mixture:
     """The approximation, and one from each of several starts, where a repeat has no weight. Last is
-    all that the markers allow, for the ground between modes."""
-    total, (mean, factor), (q, n) = exact.plus(site), exact.moments(), site.linear.shape
+    all that the markers allow, for the ground between modes. `together`, the starts go to `expand`
+    side by side."""
+    (q, n), copies = site.linear.shape, _STARTS if together else 1
     found = [(np.zeros((q, n)), np.eye(q)[..., None].repeat(n, -1))]
-    for start in 1.3 * sobol(q, max(8, 2 ** q.bit_length() * 2)).points[:_STARTS]:
-        linear = times(total.precision, mean + times(factor, start[:, None] + 0 * mean))
-        own = approximate(exact, site._replace(linear=linear - exact.linear), expand, 12)
-        found.append(in_z(total, exact.plus(own)))
-    means, factors = map(np.stack, zip(*found, in_z(total, exact), strict=True))
+    each, total = exact.tiled(copies), exact.plus(site).tiled(copies)
+    mean, factor = each.moments()
+    starts = 1.3 * sobol(q, max(8, 2 ** q.bit_length() * 2)).points[:_STARTS]
+    for start in np.split(starts, _STARTS // copies):
+        linear = times(total.precision, mean + times(factor, start.T.repeat(n, 1))) - each.linear
+        own = approximate(each, site.tiled(copies)._replace(linear=linear), expand, 12)
+        found += zip(*(np.split(x, copies, -1) for x in in_z(total, each.plus(own))), strict=True)
+    means, factors = map(np.stack, zip(*found, in_z(exact.plus(site), exact), strict=True))
     gaps = (np.linalg.norm(means[:k] - means[k], axis=1) for k in range(len(found)))
     apart = np.array([gap.min(0, initial=np.inf) > 1.5 for gap in gaps])
     return Mixture.of(np.vstack([apart, apart[1:].any(0)]), means, factors)
@@ -170,12 +178,14 @@ def explored(
     site: Normal,
     expand: Callable[[Normal], Expansion],
     log_density: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    together: bool = False,
 ) -> tuple[Mixture, np.ndarray]:
     """Seek other modes, and fit the mixture where one normal will not do. Also says for whom.
 
     `log_density(z, members)` is at points [point, effect, member].
     """
-    plain, (q, n), found = defensive(exact, site), site.linear.shape, modes(exact, site, expand)
+    plain, (q, n) = defensive(exact, site), site.linear.shape
+    found = modes(exact, site, expand, together)
     means = np.insert(found.means, -1, plain.means[1], 0)
     factors = np.insert(found.factors, -1, 1.3 * plain.factors[1], 0)
     factors[0] = plain.factors[0]

@@ -60,6 +60,9 @@ class Normal(NamedTuple):
     def plus(self, other: "Normal", sign: float = 1.0) -> "Normal":
         return Normal(self.precision + sign * other.precision, self.linear + sign * other.linear)
 
+    def tiled(self, copies: int) -> "Normal":
+        return Normal(np.tile(self.precision, copies), np.tile(self.linear, copies))
+
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean, and the factor with which b = mean + factor @ z."""
         inverse = inverse_cholesky(self.precision)

@@ -6,57 +6,43 @@ once, at the parameters' mean, and serve every draw.
 
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 
-from jointfit.arrays.compiling import compiled
 from jointfit.arrays.devices import available_threads, in_threads
 from jointfit.arrays.layout import Layout
 from jointfit.catalog.backend import Array
 from jointfit.data.study import Study
+from jointfit.latent.densities import Densities, Quantity
 from jointfit.latent.draws import Draws, Found, at_every_draw
 from jointfit.latent.mixture import Mixture, defensive, explored, modes, normalised
 from jointfit.latent.normal import Expansion, Normal, approximate, cross_terms, from_values, stencil
-from jointfit.latent.transport import Site, transported
+from jointfit.latent.thinning import KEPT, Thinned, thinned
+from jointfit.latent.transport import Site
 from jointfit.likelihood.population import Population
-from jointfit.likelihood.target import Block, block_arrays, normal_part
+from jointfit.likelihood.target import block_arrays, normal_part
+from jointfit.likelihood.trajectory import fixed_parts
 from jointfit.quadrature.effects import Points, gauss_hermite, sigma_points
 from jointfit.quadrature.time import Rule
-from jointfit.structure.form import Form
 
 T = TypeVar("T")
+Level: TypeAlias = Points | int | Thinned
 _NUMBERS_AT_ONCE = 2_000_000
 _RESULTS_AT_ONCE = 10_000_000
-_FEW_LANES = 16  # subjects in one call. Fewer of them share it with more draws.
+_SHARE = 16_000  # evaluations that are worth a thread
 _ORDERS = {1: (14, 21, 32, 48, 72, 108), 2: (5, 8, 12, 18, 27, 40, 60), 3: (3, 5, 8, 12, 18, 27)}
-
-
-class Quantity(NamedTuple):
-    """`function(form, subjects, arrays)` is [quantity, subject], given the random effects."""
-
-    function: Callable[..., Array]
-    arrays: Any  # for one block, with the subject axis last
-    is_costly: bool = False  # beside the density, so that no call should compute it for nothing
-
-
-@compiled
-def _at_points(
-    static: tuple[Form, Any], given: Population, z: Array, block: Block, site: Site, arrays: Any
-) -> tuple[Array, Array]:
-    """The log density and the quantity, as [draw, point, ..., subject]."""
-    form, function = static
-
-    def at(population: Population, z: Array) -> tuple[Array, Array]:
-        own, constant, subjects = transported(form, population, block, site, z)
-        return own + constant, function(form, subjects, arrays) if function else own[None][:0]
-
-    return jax.vmap(jax.vmap(at, (None, 0)))(given, z)
 
 
 def first_block(arrays: T) -> T:
     return jax.tree.map(lambda x: x[0], arrays)  # type: ignore[no-any-return]
+
+
+def _stand_in(level: Level) -> Thinned | None:
+    if isinstance(level, int):  # more points cost little here, since they are taken at few draws
+        return Thinned(max(level, 2048)) if level > 4 * KEPT else None
+    return Thinned(level) if isinstance(level, Points) and len(level.points) > 4 * KEPT else None
 
 
 class SubjectPosteriors:
@@ -73,19 +59,12 @@ class SubjectPosteriors:
     ) -> None:
         """`batch` is the size of the whole job, which chooses the shape that is compiled."""
         frozen, n = draws.frozen, len(layout.study)
-        self.draws, self.form, self.quantity, self.everyone = (
-            draws,
-            frozen.form,
-            quantity,
-            np.arange(n),
-        )
+        self.draws, self.form, self.everyone = draws, frozen.form, np.arange(n)
         self.variants = np.zeros(n, int) if variants is None else variants
         self.block = first_block(block_arrays(layout, rule, draws.typical, each=True))
-        self.lanes = 1 if batch <= 8 else _FEW_LANES if batch < 2000 else 256
-        self.width = max(9, 2 * self.form.effects) if self.form.effects else 1
-        self.is_costly = bool(quantity and quantity.is_costly)
+        self.densities = Densities(self.form, self.block, quantity, batch)
         self.regular = frozen.is_log_concave
-        self._placed: dict[bytes, Any] = {}
+        self._thinned: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self.exact = Normal(*normal_part(self.form, draws.given(-1), self.block)[:2])
         self.approximation = approximate(
             self.exact, Normal.flat(self.form.effects, n), self._expand
@@ -100,85 +79,37 @@ class SubjectPosteriors:
             *site, np.zeros((len(anchor), *site.linear.shape)), anchor, np.arange(len(anchor))
         )
 
-    def _arrays(self, members: np.ndarray) -> tuple[Block, Any]:
-        if members.tobytes() not in self._placed:
-            whole = self.block, self.quantity and self.quantity.arrays
-            n = len(self.everyone)
-            block, arrays = jax.tree.map(
-                lambda x: x[..., members] if x.shape[-1] == n else x, whole
-            )
-            block = block._replace(  # these have no subject axis, whatever their length
-                features=block.features._replace(smooths=self.block.features.smooths),
-                sums={
-                    k: own._replace(anchor=self.block.sums[k].anchor)
-                    for k, own in block.sums.items()
-                },
-            )
-            if len(self._placed) > 4 * -(-n // self.lanes) + 8:
-                self._placed.clear()
-            self._placed[members.tobytes()] = _on_device((block, arrays))
-        return self._placed[members.tobytes()]  # type: ignore[no-any-return]
-
-    def evaluate(
-        self,
-        given: Population,
-        z: np.ndarray,
-        members: np.ndarray,
-        site: Site | None = None,
-        density_alone: bool = False,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """At z [draw or 1, point, effect, member or 1], in calls that all have one shape."""
-        site, (count, points), results = site or self.site, (len(given.values), z.shape[1]), []
-        function, width = self.quantity and self.quantity.function, self.width
-        if self.is_costly:
-            function, width = (None, width) if density_alone else (function, 1)
-        runs, size = -(-points // width), self.lanes
-        if len(members) < size / 2 and count * runs > 32:
-            size = min(size, _FEW_LANES)
-        slots = min(2048 // size, 256) if self.is_costly and function else min(512 // size, 128)
-        slot = np.arange(-(-count * runs // slots) * slots).reshape(-1, slots) % (count * runs)
-        draw, point = (
-            slot // runs,
-            ((slot % runs)[..., None] * width + np.arange(width)) % points,
-        )
-        static = self.form, function
-        for first in range(0, len(members), size):
-            lanes = np.minimum(first + np.arange(size), len(members) - 1)
-            (block, arrays), own = self._arrays(members[lanes]), z[..., lanes * (z.shape[-1] > 1)]
-            part = _on_device(Site._make([*(x[..., members[lanes]] for x in site[:3]), *site[3:]]))
-            calls = [
-                _at_points(
-                    static,
-                    Population(*(x[d] for x in given)),
-                    own[d[:, None] * (len(z) > 1), p],
-                    block,
-                    part,
-                    arrays,
-                )
-                for d, p in zip(draw, point, strict=True)
-            ]
-            results.append([np.concatenate(x)[: count * runs] for x in zip(*calls, strict=True)])
-        log_density, quantity = (
-            np.concatenate(x, -1).reshape(count, runs * width, *x[0].shape[2:-1], len(x) * size)[
-                :, :points, ..., : len(members)
-            ]
-            for x in zip(*results, strict=True)
-        )
-        return np.where(np.isnan(log_density), -np.inf, log_density), quantity
-
     def _typical(self, z: np.ndarray, members: np.ndarray, site: Site | None = None) -> np.ndarray:
-        return self.evaluate(self.draws.given(np.array([-1])), z[None], members, site, True)[0][0]  # type: ignore[no-any-return]
+        given = self.draws.given(np.array([-1]))
+        return self.densities.at(given, z[None], members, site or self.site, True)[0][0]  # type: ignore[no-any-return]
 
     def _expand(self, site: Normal) -> Expansion:
         z = stencil(self.form.effects).points[..., None]
         return from_values(self._typical(z, self.everyone, self._site(site)), self.form.effects)
+
+    @cached_property
+    def _fixed_parts(self) -> np.ndarray:
+        features, n = self.block.features, len(self.everyone)
+        return np.asarray(fixed_parts(self.form, self.draws.given(-1).values, features, n))
+
+    def _expand_several(self, sites: Normal) -> Expansion:
+        """Several sites for each subject, side by side, in one call."""
+        q, n = self._fixed_parts.shape
+        copies = sites.linear.shape[-1] // n
+        mean, factor = self.exact.tiled(copies).plus(sites).moments()
+        b = mean + np.einsum("ijn,pj->pin", factor, stencil(q).points)
+        sums = b.reshape(-1, q, copies, n).swapaxes(1, 2).reshape(1, -1, q, n) + self._fixed_parts
+        values = self.densities.at(
+            self.draws.given(np.array([-1])), sums, self.everyone, None, True
+        )
+        return from_values(values[0].reshape(len(b), -1), q)
 
     def _cross_terms(self) -> np.ndarray:
         scalars, (z, log_weights) = self.form.scalars, sigma_points(self.form.effects)
         steps = 1e-5 * np.array([p.scale for p in self.draws.frozen.parameters[:scalars]])
         given = self.draws.given(np.full(scalars + 1, -1))
         given.values[1:, :scalars] += np.diag(steps)
-        values = self.evaluate(given, z[None, ..., None], self.everyone, density_alone=True)[0]
+        values = self.densities.at(given, z[None, ..., None], self.everyone, self.site, True)[0]
         with np.errstate(invalid="ignore"):
             # A point that the posterior all but excludes must not steer the others.
             heights = values[0] + 0.5 * (z**2).sum(1)[:, None]
@@ -191,7 +122,9 @@ class SubjectPosteriors:
     def mixture(self) -> Mixture:
         if self.regular and not self.draws.frozen.has_curved_hazard:
             return defensive(self.exact, self.approximation)
-        return explored(self.exact, self.approximation, self._expand, self._typical)[0]
+        return explored(self.exact, self.approximation, self._expand_several, self._typical, True)[
+            0
+        ]
 
     @cached_property
     def _modes(self) -> Mixture | None:
@@ -222,30 +155,54 @@ class SubjectPosteriors:
             :, None
         ]
 
+    def _weighted(
+        self, given: Population, rule: tuple[Array, Array], members: np.ndarray, site: Site | None
+    ) -> tuple[Array, Array, Array]:
+        """The log integral, and each point's share of it and quantity."""
+        terms, quantity = self.densities.at(given, rule[0][None], members, site)
+        terms = np.maximum(terms + rule[1], -1e300)
+        largest = terms.max(1, keepdims=True)
+        weights = np.exp(terms - largest)
+        total = weights.sum(1, keepdims=True)
+        if not np.isfinite(quantity.sum()):
+            quantity = np.where(weights[:, :, None] > 0, quantity, 0)
+        return largest + np.log(total), weights / total, quantity
+
+    def _thin_rule(self, level: Points | int, members: np.ndarray) -> tuple[Array, Array]:
+        """Its points are centred effects. Each subject is thinned from one level only."""
+        if len(new := np.setdiff1d(members, list(self._thinned))):
+            (z, log_weights), given = self._rule(level, new), self.draws.given(self.draws.others)
+            mean, factor = self.exact.plus(self.approximation).moments()
+            sums = (mean + self._fixed_parts)[:, new] + (factor[..., new] * z[:, None]).sum(2)
+            log_weights = np.broadcast_to(log_weights, sums[:, 0].shape)
+            _, weights, quantity = self._weighted(given, (sums, log_weights), new, None)
+            for k, member in enumerate(new):
+                kept, factors = thinned(weights[..., k], quantity[..., k])
+                self._thinned[member] = sums[kept, :, k], log_weights[kept, k] + factors
+        points, own = zip(*(self._thinned[member] for member in members), strict=True)
+        return np.stack(points, -1), np.stack(own, -1)
+
     def _integrate(
-        self, draws: Draws, level: Points | int, positions: np.ndarray, members: np.ndarray
+        self, draws: Draws, level: Level, positions: np.ndarray, members: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The log integral [draw, 1, member], and the quantity's mean [draw, quantity, member]."""
+        lanes, site = self.densities.lanes, None if isinstance(level, Thinned) else self.site
 
-        def at(
-            own: np.ndarray, rule: tuple[np.ndarray, ...], some: np.ndarray
-        ) -> tuple[Array, Array]:
-            terms, quantity = self.evaluate(draws.given(some), rule[0][None], own)
-            terms = np.maximum(terms + rule[1], -1e300)
-            largest = terms.max(1, keepdims=True)
-            weights = np.exp(terms - largest)
-            total = weights.sum(1, keepdims=True)
-            if not np.isfinite(quantity.sum()):
-                quantity = np.where(weights[:, :, None] > 0, quantity, 0)
-            return largest + np.log(total), np.einsum("dpn,dpkn->dkn", weights / total, quantity)
+        def at(own: np.ndarray, rule: tuple[Array, Array], some: np.ndarray) -> tuple[Array, Array]:
+            log_integral, weights, quantity = self._weighted(draws.given(some), rule, own, site)
+            return log_integral, np.einsum("dpn,dpkn->dkn", weights, quantity)
 
         columns = []
-        for own in np.split(members, range(self.lanes, len(members), self.lanes)):
-            rule = self._rule(level, own)
+        for own in np.split(members, range(lanes, len(members), lanes)):
+            rule = (
+                self._thin_rule(level.level, own)
+                if isinstance(level, Thinned)
+                else self._rule(level, own)
+            )
             at_once = 32 * max(1, _NUMBERS_AT_ONCE // (256 * len(rule[0]) * len(own)))
             each: Callable[..., Any] = map
-            if self.lanes == 1:  # many subjects have the threads already, by groups
-                each, at_once = in_threads, min(at_once, 512)
+            if lanes == 1:  # many subjects have the threads already, by groups
+                each, at_once = in_threads, min(at_once, 512, 1 + _SHARE // len(rule[0]))
             parts = np.split(positions, range(at_once, len(positions), at_once))
             rows = each(partial(at, own, rule), parts)
             columns.append([np.concatenate(x) for x in zip(*rows, strict=True)])
@@ -271,7 +228,9 @@ class SubjectPosteriors:
             return unbounded(self._integrate(self.draws, *arguments)[1])
 
         levels, finest = self.levels, self.levels[len(self.levels) > 2 :]
-        if self.is_costly and self.form.effects:  # its value at the mean is cheap at every draw
+        if (
+            self.densities.is_costly and self.form.effects
+        ):  # its value at the mean is cheap at every draw
             levels = [Points(np.zeros((1, self.form.effects)), np.zeros(1)), *levels]
         found = at_every_draw(
             self.draws,
@@ -281,7 +240,8 @@ class SubjectPosteriors:
             tolerance,
             natural,
             finest,
-            self.is_costly,
+            self.densities.is_costly,
+            _stand_in,
         )
         return Found(natural(found.draws), found.error)
 
@@ -296,16 +256,13 @@ class SubjectPosteriors:
         # Every draw gets points from all over the rule.
         order = np.random.default_rng(0).permutation(len(z))[: len(z) // len(own) * len(own)]
         order = order.reshape(len(own), -1)
-        terms, quantity = self.evaluate(own.given(np.arange(len(own))), z[order], self.everyone)
+        terms, quantity = self.densities.at(
+            own.given(np.arange(len(own))), z[order], self.everyone, self.site
+        )
         terms = terms + log_weights[order] - self.log_integral(np.inf, own).draws
         weights = normalised(terms.reshape(order.size, -1))
         quantity = quantity.reshape(order.size, *quantity.shape[2:])
         return weights, np.where(weights[:, None] > 0, quantity, 0)
-
-
-def _on_device(arrays: T) -> T:
-    with jax.enable_x64(True):
-        return jax.device_put(arrays)  # type: ignore[no-any-return]
 
 
 def in_groups(

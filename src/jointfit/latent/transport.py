@@ -15,7 +15,7 @@ from jointfit.catalog.backend import Array, stored, total, weighted_rows
 from jointfit.likelihood import centres
 from jointfit.likelihood.population import Population
 from jointfit.likelihood.target import Block, normal_part, other_part
-from jointfit.likelihood.trajectory import Subjects, subjects_given
+from jointfit.likelihood.trajectory import Subjects, fixed_parts, subjects_given
 from jointfit.likelihood.triangles import inverse_cholesky, times, transposed_times
 from jointfit.structure.form import Form
 
@@ -50,6 +50,16 @@ def transported(form: Form, population: Population, block: Block, site: Site, z:
             moved += total(site.by_centre * u[:, None])
         b, log_integral = transport(precision + site.precision, linear + moved, z)
         own += log_integral - total(0.5 * z * z + b * moved) + _half_square(site.precision, b)
+    subjects = subjects_given(form, population.values, b, block.features)
+    return Density(own + other_part(form, subjects, block), constant, subjects)
+
+
+def centred(form: Form, population: Population, block: Block, sums: Array) -> Density:
+    """With no transport, at the sums of the effects and their fixed parts. What the markers say of
+    these sums hardly depends on the parameters."""
+    precision, linear, constant = normal_part(form, population, block)
+    b = sums - fixed_parts(form, population.values, block.features, sums.shape[-1])
+    own = total(b * linear) - _half_square(precision, b) - population.log_determinant
     subjects = subjects_given(form, population.values, b, block.features)
     return Density(own + other_part(form, subjects, block), constant, subjects)
 

@@ -76,6 +76,18 @@ def subjects_given(form: Form, values: Array, b: Array, features: SubjectFeature
     return Subjects(values, b, stored(coefficients), features)
 
 
+def fixed_parts(form: Form, values: Array, features: SubjectFeatures, count: int) -> Array:
+    """What each of the subjects' effects is added to, as [effect, subject]."""
+    xp = namespace(values)
+    zeros = xp.zeros((form.effects, count), values.dtype)
+    coefficients, found = subjects_given(form, values, zeros, features).coefficients, list(zeros)
+    for p in form.predictors:
+        for column, k in enumerate(p.effects, len(p.fixed)):
+            if k < form.effects and not p.has_own[column]:
+                found[k] = zeros[k] + coefficients[p.key][p.part_of[column]]
+    return xp.stack(found)
+
+
 def linear(subjects: Subjects, submodel: str, parts: Parts) -> dict[str, Array]:
     """The values of some of a submodel's predictors. Leaves are passed on."""
 

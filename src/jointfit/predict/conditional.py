@@ -13,8 +13,9 @@ from jointfit.arrays.layout import Layout
 from jointfit.arrays.spans import at_risk
 from jointfit.catalog.backend import float64
 from jointfit.data.study import Study
+from jointfit.latent.densities import Quantity
 from jointfit.latent.draws import Draws
-from jointfit.latent.posterior import Quantity, SubjectPosteriors, first_block, in_groups
+from jointfit.latent.posterior import SubjectPosteriors, first_block, in_groups
 from jointfit.likelihood.events import event_log_likelihood
 from jointfit.likelihood.trajectory import subjects_given
 from jointfit.predict.setup import time_rules

@@ -10,8 +10,9 @@ from jointfit.arrays.layout import Layout
 from jointfit.catalog.backend import Array, namespace
 from jointfit.data.history import History
 from jointfit.data.study import just_after
+from jointfit.latent.densities import Quantity
 from jointfit.latent.draws import Draws
-from jointfit.latent.posterior import Quantity, SubjectPosteriors, first_block
+from jointfit.latent.posterior import SubjectPosteriors, first_block
 from jointfit.likelihood.trajectory import Subjects, trajectory
 from jointfit.posterior.intervals import each_draw, mcse, require_room, weighted_interval
 from jointfit.predict.conditional import TOLERANCE, each_subject

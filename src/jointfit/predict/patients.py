@@ -15,8 +15,9 @@ from jointfit.catalog.backend import Array
 from jointfit.data.history import History
 from jointfit.data.study import Study
 from jointfit.errors import ConvergenceWarning, InputError, listing
+from jointfit.latent.densities import Quantity
 from jointfit.latent.draws import Draws
-from jointfit.latent.posterior import Quantity, SubjectPosteriors, first_block
+from jointfit.latent.posterior import SubjectPosteriors, first_block
 from jointfit.likelihood.forward import COUNTS, RISKS, STATES, Forward
 from jointfit.likelihood.incidence import Future, future_of, incidences
 from jointfit.likelihood.trajectory import Subjects, subjects_given
