@@ -206,3 +206,8 @@ def at_parameters(model, tables, parameters, constants=None):
 def value_and_gradient(program, target, theta, z):
     own, rest, _ = log_density(program, target, theta, z)
     return own.sum() + rest, *gradient(program, target, theta, z)
+
+
+def at_truth(model, truth):
+    tables = model.simulate(60, truth, visits=[0, 0.3, 0.6, 1, 1.5], follow_up=2.5, seed=1)[:2]
+    return at_parameters(model, tables, truth)

@@ -7,7 +7,15 @@ import pandas as pd
 import pytest
 from scipy import integrate, stats
 from scipy.special import expit
-from support import LINE, MARKER_TRUTH, Likelihood, at_parameters, fitted, model_of, small_study
+from support import (
+    LINE,
+    MARKER_TRUTH,
+    Likelihood,
+    at_truth,
+    fitted,
+    model_of,
+    small_study,
+)
 
 import jointfit as jf
 from jointfit.catalog.backend import float64
@@ -176,11 +184,6 @@ def growth(response="log(y) ~ log(stein_fojo(t, b, s, g))", hazard="value(m)"):
     return model, {"m": marker, "death": {"Intercept": -4, "shape": 1.5, hazard: 0.8}}
 
 
-def at_truth(model, truth):
-    tables = model.simulate(60, truth, visits=[0, 0.3, 0.6, 1, 1.5], follow_up=2.5, seed=1)[:2]
-    return at_parameters(model, tables, truth)
-
-
 def by_a_grid(log_density, log_hazard, landmark, horizons, points):
     """Over standard normals, as [effect, point]. The hazard is a Weibull's of shape 1.5."""
     z = np.stack(np.meshgrid(*points, indexing="ij")).reshape(3, -1)
@@ -196,12 +199,14 @@ def by_a_grid(log_density, log_hazard, landmark, horizons, points):
 
 
 VISITS = {1: [0], 2: [0, 0.4], 8: np.linspace(0, 1, 8)}
+TUMOURS = {n: (t, np.polyval([1.2, -1.1, 3.9], t)) for n, t in VISITS.items()}
+# One late rise leaves a thin tail, in which the tumour does not regrow at all.
+TUMOURS["tail"] = [0, 0.11, 0.22, 0.37, 0.47], np.log([77, 52, 41, 32, 48])
 
 
-@pytest.mark.parametrize("count", VISITS)
-def test_a_growing_tumours_risk_against_a_dense_grid(count):
-    t = np.array(VISITS[count], float)
-    y = 3.9 - 1.1 * t + 1.2 * t**2
+@pytest.mark.parametrize("case", TUMOURS)
+def test_a_growing_tumours_risk_against_a_dense_grid(case):
+    t, y = np.array(TUMOURS[case], float)
 
     def m(t, z):
         shrinkage, rate = E(-0.5 + 1.27 * z[1]), E(-0.9 + 0.94 * z[2])

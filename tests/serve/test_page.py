@@ -71,6 +71,7 @@ def test_a_patient_is_typed_pasted_and_mended(case, tmp_path, capsys):
         assert f"{100 * shown[-1]:.1f}%" in page.inner_text("#answer")
         assert page.locator("#answer svg").count() == 3
         assert ("each state" in page.inner_text("#answer")) == (case == "oak_states")
+        assert ("Progression: no risk" in page.inner_text("#answer")) == (case == "oak_states")
         assert (LEVEL in page.inner_text("form")) == (case == "pbc_value")
         aheads = [own.input_value() for own in page.locator("[name=ahead]").all()]
         page.screenshot(path=f"{screens}/{case}.png", full_page=True)
@@ -107,6 +108,5 @@ def test_a_patient_is_typed_pasted_and_mended(case, tmp_path, capsys):
     assert (
         run(list(map(str, ["predict", path, *tables, "--ahead", *aheads, "--format", "csv"]))) == 0
     )
-    assert shown == pytest.approx(
-        pd.read_csv(io.StringIO(capsys.readouterr().out))["risk"].tolist(), abs=1e-6
-    )
+    risks = pd.read_csv(io.StringIO(capsys.readouterr().out))["risk"]
+    assert shown == pytest.approx(risks[risks > 0].tolist(), abs=1e-6)

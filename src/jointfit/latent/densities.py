@@ -98,6 +98,8 @@ class Densities:
         runs, size = -(-points // width), self.lanes
         if len(members) < size / 2 and count * runs > 32:
             size = min(size, _FEW_LANES)
+        if len(members) < size / 2 and count * runs > 3000:
+            size = 1
         slots = min(2048 // size, 256) if self.is_costly and function else min(512 // size, 128)
         slot = np.arange(-(-count * runs // slots) * slots).reshape(-1, slots) % (count * runs)
         draw, point = (

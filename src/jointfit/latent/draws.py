@@ -28,6 +28,13 @@ def evenly(count: int, of: int) -> np.ndarray:
     return np.linspace(0, of - 1, min(count, of)).astype(int)
 
 
+class Regression(NamedTuple):
+    degree: int
+    some: np.ndarray  # positions of draws
+    basis: np.ndarray  # at every draw: a constant, the whitened parameters, and their products
+    fit: np.ndarray  # from values at some draws to coefficients
+
+
 class Draws:
     """Draws of the parameters. Position -1 is their mean."""
 
@@ -66,21 +73,24 @@ class Draws:
         return unconstrain(frozen.form, frozen.coordinates, np.vstack([self.values, self.typical]))
 
     @cached_property
-    def regression(self) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
-        """Some draws; a basis at every draw; and the map from values at the first to coefficients.
-        In a large study, any quantity is nearly linear in the parameters."""
+    def regressions(self) -> list[Regression]:
+        """In a large study, any quantity is nearly linear in the parameters, and in a modest one
+        nearly quadratic. Each is offered if it needs few of the draws."""
         theta = np.vstack([self.values, self.typical])  # in which log hazards are linear
         positive = [p.positive for p in self.frozen.parameters]
         theta[:, positive] = np.log(theta[:, positive])
         theta -= theta.mean(0)
-        count = 2 * theta.shape[1] + 24
-        if 6 * count > len(self) or count < len(self.few) or not theta.std(0).all():
-            return None
-        x = np.linalg.qr(theta)[0] * len(theta) ** 0.5
-        # The last column is the total log-likelihood's own curvature.
-        basis = np.column_stack([np.ones(len(x)), x, (x**2).sum(1)])
-        some = np.setdiff1d(evenly(count, len(self) - 1) + 1, self.few)
-        return some, basis, np.linalg.pinv(basis[some])
+        size, found = theta.shape[1], []
+        for degree, count, share in ((1, 2 * size + 24, 1 / 6), (2, size * (size + 3) + 24, 0.4)):
+            if not (len(self.few) <= count <= share * len(self) and theta.std(0).all()):
+                break
+            x, (i, j) = np.linalg.qr(theta)[0] * len(theta) ** 0.5, np.triu_indices(size)
+            # Even a line takes the total log-likelihood's own curvature.
+            curved = x[:, i] * x[:, j] if degree > 1 else (x**2).sum(1)
+            basis = np.column_stack([np.ones(len(x)), x, curved])
+            some = np.setdiff1d(evenly(count, len(self) - 1) + 1, self.few)
+            found.append(Regression(degree, some, basis, np.linalg.pinv(basis[some])))
+        return found
 
     def matched(self, count: int) -> "Draws":
         """Evenly spaced draws, moved slightly to have the mean and covariance of all."""
@@ -162,12 +172,18 @@ def at_every_draw(
             members, level = among[cheap.position == position], ladder[position]
             rough = members[~(error[members] < _UNEXPLAINED)]
             # Cheaper still: a regression on the parameters, alone or of a cheaper rule's error.
-            if draws.regression and len(own := np.setdiff1d(members, rough)):
-                known = evaluate(level, draws.regression[0], own)
-                for base in [None, *levels[: position if is_costly else min(position, 1)]]:
-                    left = _by_regression(draws, evaluate, known, base, own, fine, found)
-                    own, known = own[left], known[..., left]
-                members = np.union1d(own, rough)
+            own = np.setdiff1d(members, rough)
+            for regression in draws.regressions:
+                if len(own):
+                    known = evaluate(level, regression.some, own)
+                    bases = levels[: position if is_costly else min(position, 1)]
+                    is_last = regression is draws.regressions[-1]
+                    for base in [None, *(bases if is_costly or is_last else ())]:
+                        left = _by_regression(
+                            draws, regression, evaluate, known, base, own, fine, found
+                        )
+                        own, known = own[left], known[..., left]
+            members = np.union1d(own, rough)
             if len(members) and ladder[0] is levels[0] and (other := stand_in(level)) is not None:
                 # Its error changes more slowly than the fine rule's, so it is only shifted.
                 gap = fine[..., members] - evaluate(other, few, members)
@@ -194,6 +210,7 @@ def at_every_draw(
 
 def _by_regression(
     draws: Draws,
+    regression: Regression,
     evaluate: Callable[[Level, np.ndarray, np.ndarray], np.ndarray],
     known: np.ndarray,
     base: Level | None,
@@ -202,15 +219,15 @@ def _by_regression(
     found: np.ndarray,
 ) -> np.ndarray:
     """Fills in `found` where it is accurate, and says for which members it is not."""
-    if draws.regression is None or not len(members):
+    if not len(members):
         return np.ones(len(members), bool)
-    (some, basis, fit), few = draws.regression, draws.few
+    (degree, some, basis, fit), few, x = regression, draws.few, np.s_[1 : 1 + len(draws.typical)]
 
     def fitted(positions: np.ndarray, own: np.ndarray | slice) -> np.ndarray:
         line = np.tensordot(basis[positions], coefficients[..., own], 1)
         if (bent := bend[..., own].any(0)).any():
-            along = np.tensordot(basis[positions, 1:-1], slopes[..., own][..., bent], 1)
-            line[..., bent] += bend[..., own][..., bent] * along**2
+            along = np.tensordot(basis[positions, x], slopes[..., own][..., bent], 1)
+            line[..., bent] += bend[..., own][..., bent] * along ** (degree + 1)
         return line
 
     def misses() -> np.ndarray:
@@ -225,14 +242,19 @@ def _by_regression(
         weight = (beyond * known).sum(0) / ((beyond**2).sum(0) + 1e-20)
         known, base_at_few = known - weight * own, weight * evaluate(base, few, members)
     coefficients = np.tensordot(fit, known, 1)
-    slopes, bend = coefficients[1:-1], 0 * known[0]
+    slopes, bend = coefficients[x], 0 * known[0]
     # Where a line misses, it is mostly by a bend along the line itself, as from a link function.
-    square = np.tensordot(basis[some, 1:-1], slopes, 1) ** 2
-    of_square = np.tensordot(fit, square, 1)
-    square -= np.tensordot(basis[some], of_square, 1)
-    bend = misses() * (square * known).sum(0) / ((square**2).sum(0) + 1e-30)
-    coefficients = coefficients - bend * of_square
-    if (good := ~misses()).any():
+    power = np.tensordot(basis[some, x], slopes, 1) ** (degree + 1)
+    of_power = np.tensordot(fit, power, 1)
+    power -= np.tensordot(basis[some], of_power, 1)
+    bend = misses() * (power * known).sum(0) / ((power**2).sum(0) + 1e-30)
+    coefficients = coefficients - bend * of_power
+    good = ~misses()
+    if degree > 1:  # what it misses lies in the tails, so it has a sharper check
+        leverage = (basis[some] * fit.T).sum(1)[:, None, None]
+        left_out = (known - fitted(some, np.s_[:])) / (1 - leverage)
+        good &= _share(left_out, fine[..., members]) < _UNEXPLAINED / 2
+    if good.any():
         own, every, at_few = (
             members[good],
             np.arange(len(draws)),

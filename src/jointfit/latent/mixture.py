@@ -1,7 +1,7 @@
 """A mixture of normals in z, for subjects whose posterior has heavy tails or several modes."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,6 +17,9 @@ EXPLORED, COVERING, FITTED = 1 + _STARTS + DEFENSIVE, 2, 4 + DEFENSIVE
 _STRETCH = 2.0  # of a variance
 _FIT_POINTS = 512
 _GOOD_ENOUGH = 0.6  # effective points, as a share
+_VAGUE = 2.5  # times the SDs that the site alone would give
+LogDensity: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]
+"""At points [point, effect, member], for some members."""
 
 
 class Mixture(NamedTuple):
@@ -173,24 +176,35 @@ def modes(
     return Mixture.of(np.vstack([apart, apart[1:].any(0)]), means, factors)
 
 
-def explored(
-    exact: Normal,
-    site: Normal,
-    expand: Callable[[Normal], Expansion],
-    log_density: Callable[[np.ndarray, np.ndarray], np.ndarray],
-    together: bool = False,
-) -> tuple[Mixture, np.ndarray]:
-    """Seek other modes, and fit the mixture where one normal will not do. Also says for whom.
+def _around(found: Mixture, first: np.ndarray, wide: np.ndarray, shares: list[int]) -> Mixture:
+    """The modes, with the factor of the `first`, and `shares` for a `wide` one and for the last."""
+    weights = np.vstack([13 + 0 * found.weights[0], 6 * (found.weights[1:-1] > 0)])
+    weights = np.vstack([weights, np.outer(shares, np.ones(weights.shape[1]))])
+    factors = np.insert(found.factors, -1, wide, 0)
+    factors[0] = first
+    return Mixture.of(weights, np.insert(found.means, -1, 0, 0), factors)
 
-    `log_density(z, members)` is at points [point, effect, member].
-    """
+
+def with_tails(found: Mixture, exact: Normal, site: Normal, log_density: LogDensity) -> Mixture:
+    """Fitted from the modes that were `found`, where a nonlinear trajectory leaves long, thin
+    tails: a rate that may be 0 has no lower bound but its prior's."""
+    vague = exact.plus(site, _VAGUE**-2)
+    wide = 1.2 * in_z(exact.plus(site), vague)[1]
+    mixture = _around(found, defensive(exact, site).factors[0], wide, [8, 3])
+    everyone = np.arange(site.linear.shape[-1])
+    for attempt in (1, 2):
+        z, log_weights = mixture.rule(4 * _FIT_POINTS, 0 * everyone + attempt)
+        mixture = refitted(mixture, z, normalised(log_weights + log_density(z, everyone)))
+    return mixture
+
+
+def explored(
+    found: Mixture, exact: Normal, site: Normal, log_density: LogDensity
+) -> tuple[Mixture, np.ndarray]:
+    """The modes that were `found`, fitted where one normal will not do. Also says for whom."""
     plain, (q, n) = defensive(exact, site), site.linear.shape
-    found = modes(exact, site, expand, together)
-    means = np.insert(found.means, -1, plain.means[1], 0)
-    factors = np.insert(found.factors, -1, 1.3 * plain.factors[1], 0)
-    factors[0] = plain.factors[0]
-    weights = np.vstack([np.full(n, 13), 6 * (found.weights[1:-1] > 0), np.full(n, 2), np.ones(n)])
-    mixture, members = Mixture.of(weights, means, factors), np.arange(n)
+    mixture = _around(found, plain.factors[0], 1.3 * plain.factors[1], [2, 1])
+    members = np.arange(n)
     irregular = np.zeros(n, bool)
     for attempt in range(3):
         own = mixture.members(members)

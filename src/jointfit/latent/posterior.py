@@ -17,7 +17,7 @@ from jointfit.catalog.backend import Array
 from jointfit.data.study import Study
 from jointfit.latent.densities import Densities, Quantity
 from jointfit.latent.draws import Draws, Found, at_every_draw
-from jointfit.latent.mixture import Mixture, defensive, explored, modes, normalised
+from jointfit.latent.mixture import Mixture, defensive, explored, modes, normalised, with_tails
 from jointfit.latent.normal import Expansion, Normal, approximate, cross_terms, from_values, stencil
 from jointfit.latent.thinning import KEPT, Thinned, thinned
 from jointfit.latent.transport import Site
@@ -122,9 +122,10 @@ class SubjectPosteriors:
     def mixture(self) -> Mixture:
         if self.regular and not self.draws.frozen.has_curved_hazard:
             return defensive(self.exact, self.approximation)
-        return explored(self.exact, self.approximation, self._expand_several, self._typical, True)[
-            0
-        ]
+        found = modes(self.exact, self.approximation, self._expand_several, together=True)
+        if self.draws.frozen.is_nonlinear:
+            return with_tails(found, self.exact, self.approximation, self._typical)
+        return explored(found, self.exact, self.approximation, self._typical)[0]
 
     @cached_property
     def _modes(self) -> Mixture | None:
@@ -228,9 +229,12 @@ class SubjectPosteriors:
             return unbounded(self._integrate(self.draws, *arguments)[1])
 
         levels, finest = self.levels, self.levels[len(self.levels) > 2 :]
-        if (
-            self.densities.is_costly and self.form.effects
-        ):  # its value at the mean is cheap at every draw
+        if self.draws.frozen.is_nonlinear and self.form.effects:
+            # Two small rules can agree, and both miss a tail. Between large ones, the change is
+            # about three times the larger one's error.
+            finest, tolerance = levels[-3:], 3 * tolerance
+        if self.densities.is_costly and self.form.effects:
+            # Its value at the mean is cheap at every draw.
             levels = [Points(np.zeros((1, self.form.effects)), np.zeros(1)), *levels]
         found = at_every_draw(
             self.draws,

@@ -30,6 +30,7 @@ from jointfit.structure.form import Form
 from jointfit.structure.model import FrozenModel
 
 _ROUGH = 0.005
+_MANY = 8  # horizons, which cut the time into pieces short enough for half the nodes
 _TINY = 1e-7  # a risk below this is not worth telling from 0
 
 
@@ -111,6 +112,8 @@ def risk_draws(
     def quantity(layout: Layout, subjects: np.ndarray, rule: Rule) -> Quantity:
         if settings:
             layout = replace(layout, study=with_values(frozen, layout.study, settings))
+        if not forward and len(horizons) >= _MANY:
+            rule = replace(rule, order=rule.order // 2)
         ahead = layout, layout.study.records.exit, horizons[:, subjects], rule
         if forward:
             found = Quantity(forward, grids.grids_of(*ahead), is_costly=True)

@@ -5,6 +5,7 @@ import pandas as pd
 from scipy.interpolate import PchipInterpolator
 
 from jointfit.data.history import History
+from jointfit.data.study import Study
 from jointfit.errors import InputError
 from jointfit.latent.draws import Draws
 from jointfit.posterior.intervals import each_draw, interval, require_room
@@ -12,6 +13,7 @@ from jointfit.predict.patients import by_subject, head_of, risk_draws
 
 # Roots of shares of the time that is left. The mean hazard so far is smooth in them.
 _COARSE, _FINE = np.arange(1, 13) / 12, np.arange(1, 241) / 240
+_MARGIN = 2  # times the cumulative hazard that is asked for
 
 
 def _shares(curves: np.ndarray, levels: np.ndarray) -> np.ndarray:
@@ -29,6 +31,22 @@ def _shares(curves: np.ndarray, levels: np.ndarray) -> np.ndarray:
     return np.concatenate(found, -2).reshape(*curves.shape[:-3], -1, curves.shape[-1])
 
 
+def _reached(
+    draws: Draws, study: Study, risks: np.ndarray, span: np.ndarray, level: float | None
+) -> np.ndarray:
+    """Waits within the `span`, as [draw or summary, event and level, subject]."""
+    events, count = len(draws.frozen.events), len(draws) if level is None else 3
+    found = np.empty((count, events * len(risks), len(study)))
+    horizons = study.records.exit + span * _COARSE[:, None] ** 2
+    for own, risk, _ in risk_draws(draws, study, horizons):
+        if level is not None:  # a higher risk comes sooner
+            risk = np.array([risk.mean(0), *reversed(interval(risk, level).values())])
+        for k in range(0, count, 100):
+            curves = risk[k : k + 100].reshape(-1, events, len(_COARSE), len(own))
+            found[k : k + 100, :, own] = _shares(curves, risks)
+    return span * found
+
+
 def waiting_table(
     draws: Draws, history: History, risks: np.ndarray, end: np.ndarray, level: float | None
 ) -> pd.DataFrame:
@@ -36,18 +54,19 @@ def waiting_table(
     if not ((risks > 0) & (risks < 1)).all():
         raise InputError("'risk' holds probabilities between 0 and 1, such as [0.05, 0.5].")
     events, start, alive = draws.frozen.events, history.study.records.exit, ~history.ended
-    members, span = np.flatnonzero(alive), np.maximum(end - start, 1e-12)
+    study, span = history.study.of(np.flatnonzero(alive)), np.maximum(end - start, 1e-12)[alive]
     count = len(draws) if level is None else 3
     require_room(count * len(events) * len(risks) * len(start))
-    found = np.full((count, len(events) * len(risks), len(start)), np.nan)
-    horizons = (start + span * _COARSE[:, None] ** 2)[:, members]
-    for own, risk, _ in risk_draws(draws, history.study.of(members), horizons):
-        if level is not None:  # a higher risk comes sooner
-            risk = np.array([risk.mean(0), *reversed(interval(risk, level).values())])
-        for k in range(0, count, 100):
-            curves = risk[k : k + 100].reshape(-1, len(events), len(_COARSE), len(own))
-            found[k : k + 100, :, members[own]] = _shares(curves, risks)
-    found, levels = start + span * found, {"risk": risks[:, None].repeat(len(start), 1)}
+    # Long after the answer, a risk is nearly 1, which is costly to integrate and tells nothing.
+    beyond = 1 - (1 - risks.max(keepdims=True)) ** _MARGIN
+    typical = Draws(draws.frozen, draws.typical[None])
+    near = np.minimum(_reached(typical, study, beyond, span, None)[0].max(0), span)
+    waits = _reached(draws, study, risks, near, level)
+    if len(again := np.flatnonzero(np.isinf(waits).any((0, 1)) & (near < span))):
+        waits[..., again] = _reached(draws, study.of(again), risks, span[again], level)
+    found = np.full((*waits.shape[:2], len(start)), np.nan)
+    found[..., alive] = waits
+    found, levels = start + found, {"risk": risks[:, None].repeat(len(start), 1)}
     if level is None:
         flat = found.swapaxes(1, 2).reshape(count, -1)
         return each_draw(head_of(history, {"event": events}, levels), flat, "time")

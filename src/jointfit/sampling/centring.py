@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jointfit.catalog.backend import Array
-from jointfit.latent.mixture import covering, defensive, explored
+from jointfit.latent.mixture import covering, defensive, explored, modes
 from jointfit.latent.normal import Expansion, Normal, approximate, newtons_rule, times, transposed
 from jointfit.latent.transport import Site
 from jointfit.likelihood.triangles import inverse_cholesky
@@ -137,7 +137,8 @@ class Centring:
         if mixture is not None and not kernel.layout.frozen.may_have_modes:
             mixture = covering(self.exact, self.site)
         elif mixture is not None:
-            mixture, irregular = explored(self.exact, self.site, self.expand, self.log_density)
+            found = modes(self.exact, self.site, self.expand)
+            mixture, irregular = explored(found, self.exact, self.site, self.log_density)
             pace = None if pace is None else pace * ~irregular
         return jax.tree.map(
             kernel.in_blocks, SubjectMoves(pace if pace is None else pace[None], mixture)

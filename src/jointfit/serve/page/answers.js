@@ -8,17 +8,19 @@ const capital = (text) => text[0].toUpperCase() + text.slice(1);
 const amount = (model, x) => (model.unit ? `${short(x)} ${model.unit}${short(x) === "1" ? "" : "s"}` : `${short(x)} more`);
 const when = (model, row, key) => row[`${key}_date`] ?? (model.unit ? amount(model, row[key]) : `${model.clock} ${short(row[key])}`);
 const among = (p) => (p < 0.005 ? "fewer than 1" : p > 0.995 ? "over 99" : `about ${Math.round(100 * p)}`);
+const possible = (answer, event) => answer.risks.some((row) => row.event === event && row.upper !== 0);
 const list = (title, lines) => (lines.length ? [html("h2", {}, title), html("ul", {}, lines.map((line) => html("li", {}, line)))] : []);
 
 export function risks(model, answer) {
   const rows = answer.risks ?? [];
-  const lines = rows.map((row) => [
+  const lines = rows.filter((row) => possible(answer, row.event)).map((row) => [
     `${capital(model.labels[row.event])}${model.recurrent.includes(row.event) ? " (the next)" : ""}`,
     model.unit ? ` within ${amount(model, row.horizon - row.landmark)}` : "",
     row.horizon_date || !model.unit ? ` by ${when(model, row, "horizon")}: ` : ": ",
     html("strong", { "data-risk": row.risk }, percent(row.risk)),
     ` (${percent(row.lower)} to ${percent(row.upper)}), or ${among(row.risk)} in 100 such patients.`,
   ]);
+  for (const [event] of groups(rows.filter((row) => !possible(answer, row.event)), "event")) lines.push(`${capital(model.labels[event])}: no risk from the patient's present state.`);
   const notes = [...new Set([...answer.warnings, ...rows.map((row) => row.note)])].filter(Boolean);
   return [
     ...list(rows.length ? `Risk from now (${when(model, rows[0], "landmark")})` : "", lines),
@@ -31,7 +33,7 @@ function table(model, title, rows, key, format) {
   const named = groups(rows, key);
   const head = html("tr", {}, html("td", {}), named[0][1].map((row) => html("th", { scope: "col" }, `At ${when(model, row, "horizon")}`)));
   const body = named.map(([name, own]) =>
-    html("tr", {}, html("td", {}, model.labels[name]), own.map((row) => html("td", {}, `${format(row.estimate)} (${format(row.lower)} to ${format(row.upper)})`))),
+    html("tr", {}, html("td", {}, model.labels[name]), own.map((row) => html("td", {}, row.upper === 0 ? "0" : `${format(row.estimate)} (${format(row.lower)} to ${format(row.upper)})`))),
   );
   return [html("h2", {}, title), html("table", {}, head, body)];
 }
@@ -60,7 +62,7 @@ export function details(model, answer, threshold) {
     const ahead = amount(model, answer.changes[0].horizon - answer.changes[0].landmark);
     charts.push(riskChart(model, `Risk within ${ahead}, from visit to visit`, answer.changes, "landmark", { dots: true }));
   }
-  const times = (answer.times ?? []).map((row) => {
+  const times = (answer.times ?? []).filter((row) => possible(answer, row.event)).map((row) => {
     const interval = row.lower === null ? "" : ` (95% interval ${short(row.lower)} to ${row.upper === null ? "past the study's end" : short(row.upper)})`;
     return `${capital(model.labels[row.event])}: ${row.time === null ? "not within the study's follow-up" : `at ${when(model, row, "time")}`}${row.time === null ? "" : interval}.`;
   });
