@@ -6,7 +6,8 @@ from scipy import special
 from support import at_truth
 
 import jointfit as jf
-from jointfit.latent.draws import Draws, at_every_draw
+from jointfit.latent.draws import Draws
+from jointfit.latent.every_draw import at_every_draw
 from jointfit.latent.thinning import KEPT, thinned
 from jointfit.quadrature.effects import sobol
 

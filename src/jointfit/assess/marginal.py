@@ -8,7 +8,8 @@ import pandas as pd
 
 from jointfit.arrays.layout import Layout
 from jointfit.data.study import Study
-from jointfit.latent.draws import Draws, Found
+from jointfit.latent.draws import Draws
+from jointfit.latent.every_draw import Found
 from jointfit.latent.posterior import SubjectPosteriors, in_groups
 from jointfit.quadrature.refine import refine
 from jointfit.quadrature.time import Rule

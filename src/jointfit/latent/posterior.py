@@ -5,7 +5,7 @@ once, at the parameters' mean, and serve every draw.
 """
 
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -16,7 +16,8 @@ from jointfit.arrays.layout import Layout
 from jointfit.catalog.backend import Array
 from jointfit.data.study import Study
 from jointfit.latent.densities import Densities, Quantity
-from jointfit.latent.draws import Draws, Found, at_every_draw
+from jointfit.latent.draws import Draws
+from jointfit.latent.every_draw import Found, at_every_draw
 from jointfit.latent.mixture import Mixture, defensive, explored, modes, normalised, with_tails
 from jointfit.latent.normal import Expansion, Normal, approximate, cross_terms, from_values, stencil
 from jointfit.latent.thinning import KEPT, Thinned, thinned
@@ -31,18 +32,11 @@ T = TypeVar("T")
 Level: TypeAlias = Points | int | Thinned
 _NUMBERS_AT_ONCE = 2_000_000
 _RESULTS_AT_ONCE = 10_000_000
-_SHARE = 16_000  # evaluations that are worth a thread
 _ORDERS = {1: (14, 21, 32, 48, 72, 108), 2: (5, 8, 12, 18, 27, 40, 60), 3: (3, 5, 8, 12, 18, 27)}
 
 
 def first_block(arrays: T) -> T:
     return jax.tree.map(lambda x: x[0], arrays)  # type: ignore[no-any-return]
-
-
-def _stand_in(level: Level) -> Thinned | None:
-    if isinstance(level, int):  # more points cost little here, since they are taken at few draws
-        return Thinned(max(level, 2048)) if level > 4 * KEPT else None
-    return Thinned(level) if isinstance(level, Points) and len(level.points) > 4 * KEPT else None
 
 
 class SubjectPosteriors:
@@ -147,6 +141,13 @@ class SubjectPosteriors:
         first = max(32 if self.regular else 128, 2 ** (q.bit_length() + 2))
         return [sigma_points(q), *(first * 4**k for k in range(6) if first * 4**k <= 2**15)]
 
+    def _stand_in(self, level: Level) -> Thinned | None:
+        if isinstance(level, int):  # more points cost little here, as they are taken at few draws
+            return Thinned(max(level, 2048)) if level > 4 * KEPT or not self.regular else None
+        return (
+            Thinned(level) if isinstance(level, Points) and len(level.points) > 4 * KEPT else None
+        )
+
     def _rule(self, level: Points | int, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if isinstance(level, int):
             return self.mixture.members(members).rule(level, self.variants[members])
@@ -201,11 +202,8 @@ class SubjectPosteriors:
                 else self._rule(level, own)
             )
             at_once = 32 * max(1, _NUMBERS_AT_ONCE // (256 * len(rule[0]) * len(own)))
-            each: Callable[..., Any] = map
-            if lanes == 1:  # many subjects have the threads already, by groups
-                each, at_once = in_threads, min(at_once, 512, 1 + _SHARE // len(rule[0]))
             parts = np.split(positions, range(at_once, len(positions), at_once))
-            rows = each(partial(at, own, rule), parts)
+            rows = [at(own, rule, some) for some in parts]
             columns.append([np.concatenate(x) for x in zip(*rows, strict=True)])
         log_integral, mean = (np.concatenate(x, -1) for x in zip(*columns, strict=True))
         return log_integral, mean
@@ -228,7 +226,8 @@ class SubjectPosteriors:
         def evaluate(*arguments: Any) -> Array:
             return unbounded(self._integrate(self.draws, *arguments)[1])
 
-        levels, finest = self.levels, self.levels[len(self.levels) > 2 :]
+        levels: list[Level] = [*self.levels]
+        finest = levels[len(levels) > 2 :]
         if self.draws.frozen.is_nonlinear and self.form.effects:
             # Two small rules can agree, and both miss a tail. Between large ones, the change is
             # about three times the larger one's error.
@@ -245,7 +244,7 @@ class SubjectPosteriors:
             natural,
             finest,
             self.densities.is_costly,
-            _stand_in,
+            self._stand_in,
         )
         return Found(natural(found.draws), found.error)
 

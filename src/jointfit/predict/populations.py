@@ -19,7 +19,8 @@ from jointfit.arrays.layout import Layout
 from jointfit.catalog.backend import Array, float64, mapped
 from jointfit.data.study import Study
 from jointfit.errors import InputError
-from jointfit.latent.draws import Draws, at_every_draw
+from jointfit.latent.draws import Draws
+from jointfit.latent.every_draw import at_every_draw
 from jointfit.latent.posterior import first_block
 from jointfit.likelihood.population import Population
 from jointfit.posterior.intervals import tabulated
