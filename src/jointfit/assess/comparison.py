@@ -11,7 +11,8 @@ from jointfit.assess.marginal import gathered, marginal
 from jointfit.assess.psis import left_out
 from jointfit.data.episodes import observed_episodes
 from jointfit.errors import InputError
-from jointfit.latent.draws import Draws, Found, evenly
+from jointfit.latent.draws import Draws, evenly
+from jointfit.latent.every_draw import Found
 from jointfit.posterior.posterior import Posterior
 
 
