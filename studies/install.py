@@ -45,7 +45,7 @@ def main():
                 command = [Path(folder, "bin", program), *arguments]
                 subprocess.run(command, cwd=folder, env=clean, check=True)
 
-            source = f"git+{ROOT.as_uri()}"
+            source = f"git+file://localhost{ROOT.as_posix()}"  # older pips need the host
             if kind == "wheel":
                 run("pip", "wheel", "--quiet", "--no-deps", ROOT)
                 (source,) = Path(folder).glob("*.whl")

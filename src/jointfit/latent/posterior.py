@@ -20,7 +20,7 @@ from jointfit.latent.draws import Draws
 from jointfit.latent.every_draw import Found, at_every_draw
 from jointfit.latent.mixture import Mixture, defensive, explored, modes, normalised, with_tails
 from jointfit.latent.normal import Expansion, Normal, approximate, cross_terms, from_values, stencil
-from jointfit.latent.thinning import KEPT, Thinned, thinned
+from jointfit.latent.thinning import KEPT, MOST_EFFECTS, Thinned, thinned
 from jointfit.latent.transport import Site
 from jointfit.likelihood.population import Population
 from jointfit.likelihood.target import block_arrays, normal_part
@@ -142,6 +142,8 @@ class SubjectPosteriors:
         return [sigma_points(q), *(first * 4**k for k in range(6) if first * 4**k <= 2**15)]
 
     def _stand_in(self, level: Level) -> Thinned | None:
+        if self.form.effects > MOST_EFFECTS:
+            return None
         if isinstance(level, int):  # more points cost little here, as they are taken at few draws
             return Thinned(max(level, 2048)) if level > 4 * KEPT or not self.regular else None
         return (

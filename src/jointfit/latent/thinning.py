@@ -12,6 +12,8 @@ import numpy as np
 from jointfit.quadrature.effects import Points
 
 KEPT = 36
+MOST_EFFECTS = 5  # with more, so few points do not do
+_DIRECTIONS = 8  # among the quantities, which are mostly one curve at many times
 _OF_THE_DENSITY = 0.5  # how much its integral counts, beside a quantity in its posterior SDs
 
 
@@ -26,10 +28,12 @@ def thinned(weights: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.nda
 
     means = np.einsum("dp,dpk->dk", weights, values)
     scale = means.std(0) + 1e-6 * abs(means).mean(0) + 1e-12
-    gaps = ((values - means[:, None]) / scale).transpose(2, 0, 1)
+    gaps = (values - means[:, None]) / scale
     usual, factors = weights.mean(0) + 1e-12, np.zeros(weights.shape[1])
-    rows = np.concatenate([*(weights * gaps), _OF_THE_DENSITY * weights]) / usual
     with suppress(RuntimeError, ValueError):  # the rule is then useless, as its check will show
+        directions = np.linalg.eigh((gaps[0].T * usual) @ gaps[0])[1][:, -_DIRECTIONS:]
+        shares = weights * (gaps @ directions).transpose(2, 0, 1)
+        rows = np.concatenate([*shares, _OF_THE_DENSITY * weights]) / usual
         sizes, axes = np.linalg.eigh((rows * usual) @ rows.T)
         main = (axes / np.sqrt(np.maximum(sizes, 1e-10 * sizes[-1])))[:, -KEPT:].T @ rows
         some = np.flatnonzero(usual >= np.quantile(usual, 0.2))[:: 1 + len(usual) // 1500]
