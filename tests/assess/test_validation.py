@@ -59,6 +59,14 @@ def test_weighted_scores_match_the_uncensored_truth(dependence, competing):
     assert (errors(False)[names].max() > 3) == (dependence > 0)
 
 
+def test_weights_are_right_when_half_are_censored_on_one_day():
+    at, _, _ = world(4000, 0)
+    lost = (at.members % 2 == 0) & (at.time > HORIZON / 2)
+    at = at._replace(time=np.where(lost, HORIZON / 2, at.time), cause=at.cause * ~lost)
+    # With no dependence they are Kaplan-Meier's, which sum to the number of subjects.
+    assert censoring_weights(at, HORIZON, True).mean() == pytest.approx(1, abs=0.005)
+
+
 def test_scores_are_scikit_survivals():
     at, risk, _ = world(600, 0)
     outcomes = Surv.from_arrays(at.cause == 1, np.where(at.time == HORIZON, HORIZON + 1, at.time))

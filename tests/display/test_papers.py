@@ -4,6 +4,7 @@ import shutil
 import subprocess
 
 import numpy as np
+import pandas as pd
 import pytest
 from bs4 import BeautifulSoup
 from docx import Document
@@ -54,6 +55,27 @@ def test_models_stand_side_by_side(table, fit, tables):
     assert rows[f"arm: {LEVEL}"].startswith("0.61")
     with pytest.raises(jf.InputError, match="Did you mean 'age'"):
         jf.table(fit, per={"ages": 10})
+
+
+def test_per_sd_an_interaction_fits_its_main_effects(tables):
+    visits, subjects = tables
+    terms = {"age": 0.05, "coded": 0.3, "age:coded": 0.01}
+    fit = known((visits, subjects.assign(coded=1 + subjects["treated"])), terms)
+    rows, sd = (
+        jf.table(fit, per="sd").frame.set_index("Term")["Estimate"],
+        subjects["age"].std(ddof=0),
+    )
+    assert rows["coded"].startswith("1.35")
+    assert rows[f"Age × coded, per SD ({sd:.3g})"].startswith(f"{np.exp(0.01 * sd):.2f}")
+
+
+def test_a_patients_later_visits_stay_in_the_picture(fit):
+    visits = pd.DataFrame(
+        {"id": 1, "t": [0, 0.2, 0.4, 2], "y": [1, 1, 1, 9], "age": 50, "arm": "A"}
+    )
+    axes = fit.plot.patient(visits, landmark=[0.5, 2], horizon=2.2).axes
+    assert axes[0].get_ylim() == axes[2].get_ylim()
+    assert axes[2].get_ylim()[1] > 9
 
 
 def test_a_level_stays_text(table, tmp_path):

@@ -97,6 +97,43 @@ def test_each_slip_has_its_cell(client):
     assert ask(client, ahead=[1, 99]).json()["detail"][0]["loc"] == ["ahead", 1]
 
 
+@pytest.mark.parametrize(
+    ("age", "first", "second", "meant"),
+    [
+        ("60", "1,2", "2,500", 2.5),
+        ("60", "1.2", "2.500", 2.5),
+        ("60", "1", "2.500", 2.5),
+        ("60,5", "1", "2,500", 2.5),
+        ("60,5", "1,2", 2.125, 2.125),
+        ("60", "1,2", "2.500", None),
+        ("60,5", "1.2", "2,500", None),
+        ("60,5", "1", "2.500", None),
+    ],
+)
+def test_a_mark_that_could_be_for_thousands(client, age, first, second, meant):
+    def asked(age, *values):
+        visits = [{"t": t, "y": y} for t, y in enumerate(values)]
+        return ask(client, {"covariates": {"age": age, "arm": "new"}, "visits": visits})
+
+    found = asked(age, first, second)
+    if meant is None:
+        assert [slip["loc"][2:] for slip in found.json()["detail"]] == [["visits", 1, "y"]]
+    else:
+        plain = (float(text.replace(",", ".")) for text in (age, first))
+        assert risks(found) == risks(asked(*plain, meant))
+
+
+def test_rows_that_add_no_measurement(client):
+    def with_rows(*rows):
+        return ask(client, PATIENT | {"visits": [*VISITS, *rows]})
+
+    assert risks(with_rows({"t": 4, "y": ""}, {"t": "", "y": None})) == risks(ask(client))
+    for rows, said in ((VISITS, "exact copies"), ([{"t": -18, "y": 2}], "long before")):
+        (slip,) = with_rows(*rows).json()["detail"]
+        assert slip["type"] == "doubt"
+        assert said in slip["msg"]
+
+
 def test_dates_and_a_long_table(tmp_path):
     visits, subjects = study()
     start = pd.Timestamp("2010-03-01")
@@ -123,6 +160,8 @@ def test_dates_and_a_long_table(tmp_path):
     assert response.json()["risks"][0]["horizon_date"] == "2022-07-25"
     (slip,) = ask(own, patient | {"visits": rows[:1]}).json()["detail"]  # which could be January
     assert slip["loc"] == ["patients", 0, "visits", 0, "t"]
+    (slip,) = ask(own, patient | {"visits": [*rows, {"t": "31.09.2021", "y": 1}]}).json()["detail"]
+    assert slip["loc"] == ["patients", 0, "visits", 2, "t"]
 
 
 def test_requests_from_its_own_schema_never_fail(client):

@@ -151,6 +151,14 @@ def test_the_time_to_a_risk(exact):
     assert table["note"].iloc[-1].startswith("not reached by")
 
 
+def test_the_time_to_a_risk_just_after_a_step_in_the_baseline(study):
+    event = jf.Event("Surv(end, died) ~ 1", "piecewise", knots=[1])
+    given = {"death": {"Intercept": np.log(0.01), "baseline[2]": np.log(10)}}
+    model = at_parameters(jf.JointModel(events={"death": event}), (None, study.subjects), given)
+    found = model.time_to_risk(pd.DataFrame({"id": [1]}), landmark=0, risk=0.02)["time"].item()
+    assert found == pytest.approx(1 + (-np.log(0.98) - 0.01) / 0.1, rel=0.002)
+
+
 def test_kept_draws_give_each_summary_back(fit, study):
     one = [
         table[table["id"] == study.subjects.query("end > 2")["id"].iloc[0]] for table in study[:2]
@@ -188,6 +196,16 @@ def test_a_forecast_of_events_is_the_sum_of_the_risks(fit, study):
         expected, abs=6 * table.loc["all", "mcse"]
     )
     assert table["estimate"].iloc[1:].sum() == pytest.approx(table.loc["all", "estimate"])
+
+
+def test_a_forecast_asks_about_those_who_were_censored_long_ago(fit, study):
+    subjects = study.subjects.assign(start=np.arange(200) / 70)
+    options = {"entered": "start", "subjects": subjects}
+    with pytest.raises(jf.InputError, match="mark them with 'lost'"):
+        fit.forecast_events(9, **options)
+    days = np.sort((subjects["start"] + subjects["end"])[subjects["died"] == 1])
+    table = fit.forecast_events(np.nextafter(days, 0), lost="1", **options)
+    assert table["estimate"].tolist() == list(range(1, len(days) + 1))
 
 
 @pytest.mark.slow
@@ -228,6 +246,48 @@ def test_dropout_moves_an_arm_by_its_share_who_left(fit, study):
         difference + left * np.array([-4, 0, 4]), abs=0.016
     )
     assert found.tipping_point()["interval_after"].iloc[-1] == "above 0"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_deaths", [True, False])
+def test_the_arms_leavers_count_from_the_missed_visit(has_deaths):
+    """Visits are a little early or late, and survival is followed after a withdrawal."""
+    rng, k = np.random.default_rng(0), np.arange(200)
+    subjects = pd.DataFrame({"id": k, "arm": np.where(k % 2, "drug", "placebo"), "end": 30.0})
+    subjects = subjects.assign(withdrew=(k < np.where(k % 2, 80, 20)) * 1, died=(k > 180) * 1)
+    visits = subjects.merge(pd.DataFrame({"t": [0, 2, 4, 12, 24]}), how="cross")
+    visits = visits.query("t < 24 or withdrew == 0")
+    y = rng.normal(size=200)[visits["id"]] + rng.normal(size=len(visits)) - 2 * (visits["id"] % 2)
+    visits = visits[["id"]].assign(t=abs(visits["t"] + rng.uniform(-0.5, 0.5, len(y))), y=y)
+    model = jf.JointModel(
+        markers={"m": jf.Marker("y ~ I(arm == 'drug') + (1 | id)")},
+        events={"death": jf.Event("Surv(end, died) ~ 1", "exponential")} if has_deaths else {},
+        time="t",
+    )
+    fit = fitted(model, (visits, subjects))
+    options = {"left": "withdrew == 1", "subjects": subjects} if has_deaths else {}
+    for time, shares in ((24, [0.1, 0.4]), (12, [0, 0])):
+        (row,) = fit.dropout("arm", time, 0, **options).table.itertuples()
+        assert [row.left_reference, row.left_compared] == pytest.approx(shares, abs=0.005)
+    assert row.contrast == "arm: drug against placebo"
+    assert row.upper < 0
+
+
+@pytest.mark.slow
+def test_the_log_rank_test_is_of_its_two_arms_alone():
+    model = jf.JointModel(events={"death": jf.Event("Surv(end, died) ~ arm", "exponential")})
+    trials = model.power(
+        900,
+        {"death": {"Intercept": -1, "arm[b]": 0, "arm[c]": -2}},
+        of="arm",
+        values=["a", "b"],
+        subjects=pd.DataFrame({"arm": list("abc")}),
+        follow_up=3,
+        replicates=2,
+        keep_draws=True,
+        progress=False,
+    ).query("test == 'log-rank'")
+    assert (abs(trials["lower"] + trials["upper"]) / 2 < 4).all()  # it is 9 with c in the reference
 
 
 def test_dropout_refuses_a_marker_that_ignores_the_arm():

@@ -24,7 +24,7 @@ from jointfit.posterior.posterior import Posterior
 from jointfit.predict.curve import association_curve, readings_of
 from jointfit.simulate.results import stream
 from jointfit.spec.expression import columns_in, compared_texts, is_text, label
-from jointfit.trial.effect import RISK
+from jointfit.trial.effect import RISK, reference_first
 
 _MOST_TOTALS = 6
 
@@ -37,7 +37,7 @@ def _contrasts(posterior: Posterior) -> Iterator[tuple[str, list[object]]]:
         for column in (c for factor in spec.trajectory_factors(name) for c in columns_in(factor)):
             if (values := covariates.fixed.get(column)) is None:
                 continue
-            levels = sorted(set(values))
+            levels = reference_first(posterior.frozen, column, values)
             if not (is_text(values) or column in categories or len(levels) == 2):
                 levels = sorted(
                     set(rounded(np.quantile(values, [0.25, 0.75]), 10 * np.ptp(values)))

@@ -72,7 +72,8 @@ class Trials(Predictor):
             subjects: The subjects table, for their dates or for a column that the model lacks.
             entered: A column with the time of each entry, on the calendar. Without it or dates,
                 the calendar is the study's clock.
-            lost: An expression that marks the subjects who are followed no more.
+            lost: An expression that marks the subjects who are followed no more. It is needed
+                if some were censored long before the latest date; "0" says that none is lost.
             dropout: The rate of further loss. The default is that of the `lost` so far.
             follow_up: The longest that anyone is followed.
             accrue: How many more subjects will enter.
@@ -105,6 +106,8 @@ class Trials(Predictor):
             posterior.study.records.cause == NO_EVENT
         )
         trial = Trial(posterior, calendar.offsets, gone, dropout, follow_up or np.inf, accrue, rate)
+        if lost is None and calendar.is_staggered:
+            trial.require_up_to_date()
         table = forecast_table(
             trial,
             outcomes_of(posterior.frozen, event),
@@ -143,8 +146,9 @@ class Trials(Predictor):
             of: The treatment's column, with `values` as in `effect`.
             time: The time of the visit.
             delta: On the scale of the formula's response. The default is up to 2 SDs each way.
-            left: An expression that marks those who left. The default is those whose follow-up an
-                event ended, or with no events, everyone from their last visit.
+            left: An expression that marks those who left, from the first visit that they missed.
+                The default is those whose follow-up an event ended, or with no events, everyone
+                who missed this visit and all later ones.
             arms: Whose leavers delta is added to: `compared`, `reference` or `both`.
         """
         from jointfit.predict.setup import as_times, require_followed
@@ -161,7 +165,6 @@ class Trials(Predictor):
             raise InputError("'time' is one number on the study's clock.")
         require_followed(frozen, np.array([time]))
         usual = frozen.marker(name).response_size * np.linspace(-2, 2, 21)
-        gone = (study.records.cause != NO_EVENT) | (not spec.events)
         people = self._population(None, {}, ())
         contrast = Contrast.of(frozen, people, of, values)
         table = dropout_table(
@@ -171,7 +174,7 @@ class Trials(Predictor):
             contrast.studies(frozen, people, ()),
             name,
             float(time),
-            gone if left is None else marked(spec, study, left, subjects),
+            None if left is None else marked(spec, study, left, subjects),
             usual if delta is None else np.unique(as_times(delta, "delta")),
             (arms != "compared", arms != "reference"),
             None if keep_draws else level,

@@ -130,7 +130,10 @@ def profile_of(spec: ModelSpec, study: Study) -> dict[str, Any]:
         if len(gap):
             first = gap[np.diff(subject, prepend=-1) > 0]
             long_gaps[name] = _two_digits(max(5 * np.median(gap), 1.25 * first.max()), np.ceil)
+    times = [study.records.entry, *(marker.visits.time for marker in study.markers.values())]
+    first = min(own.min(initial=np.inf) for own in times)
     return {
+        "earliest": _two_digits(first - (study.records.exit.max() - first) / 4, np.floor),
         "ranges": ranges,
         "levels": levels,
         "long_gaps": long_gaps,

@@ -133,7 +133,7 @@ def association(curve: Curve, event: str, reading: str) -> Figure:
     left, right = table["value"].min(), table["value"].max()
     outside = [(a, b) for a, b in ((left, low), (high, right)) if a < b]
     for k, span in enumerate(outside):
-        axes.axvspan(*span, color=MUTED, alpha=0.15, linewidth=0, label=None if k else "few events")
+        axes.axvspan(*span, color=MUTED, alpha=0.15, linewidth=0, label="" if k else "few events")
     for turn in curve.turning_point.itertuples():
         if left < turn.value < right:
             axes.axvline(

@@ -147,6 +147,11 @@ def patient(
     figure, grid = panels(len(landmarks) * columns, columns)
     for row, landmark in enumerate(landmarks):
         own_axes, right = grid[row * columns : (row + 1) * columns], grid[(row + 1) * columns - 1]
+        for axes, top in zip(
+            own_axes, grid, strict=False
+        ):  # before drawing, so that all rows count
+            axes.sharex(grid[0])
+            axes.sharey(top)
         for axes, marker in zip(own_axes, markers, strict=False):
             seen = measured[(measured["marker"] == marker) & (measured["time"] <= landmark)]
             own = forecasts[(forecasts["marker"] == marker) & (forecasts["landmark"] == landmark)]
@@ -173,9 +178,7 @@ def patient(
             legend(right)
             right.set_ylim(0, 1)
             name(right, f"risk, from {landmark:.3g} on", clock)
-        for axes, top in zip(own_axes, grid, strict=False):
+        for axes in own_axes:
             axes.axvline(landmark, color=MUTED, linestyle=":")
-            axes.sharex(grid[0])
-            axes.sharey(top)
     figure.supxlabel(note, fontsize="small", color=MUTED)
     return figure

@@ -1,5 +1,6 @@
 """What all the pictures share."""
 
+import re
 from math import ceil
 from textwrap import fill
 from typing import Any
@@ -68,7 +69,7 @@ def smooth(table: pd.DataFrame, x: str, *columns: str) -> pd.DataFrame:
 def legend(axes: Axes, columns: int = 3) -> None:
     """Under the axes, where no curve can cross it."""
     handles = [*axes.lines, *axes.patches]
-    named = [handle for handle in handles if not str(handle.get_label()).startswith("_child")]
+    named = [handle for handle in handles if not re.match("$|_child", str(handle.get_label()))]
     if named:
         below = offset_copy(axes.transAxes, axes.get_figure(root=True), y=-34, units="points")
         texts = [str(handle.get_label()) for handle in named]

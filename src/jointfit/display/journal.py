@@ -1,5 +1,6 @@
 """A journal's table of estimates, with models side by side."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jointfit.display.labels import Labels
+from jointfit.display.labels import Labels, factors_of
 from jointfit.display.text import decimals
 from jointfit.errors import InputError, require_choice, unknown
 from jointfit.files import replacing
@@ -20,9 +21,21 @@ from jointfit.posterior.posterior import Posterior
 from jointfit.posterior.tables import in_reading_order, ratio_positions
 from jointfit.spec.keywords import is_number
 from jointfit.spec.submodel import same_term
+from jointfit.structure.predictors import FrozenHazard, FrozenMarker
 
 Per = Mapping[str, float | str] | str | None
 _SD = "sd"
+
+
+def _sd(part: FrozenMarker | FrozenHazard, term: str) -> tuple[float, bool]:
+    """A term's SD, and whether it is continuous: not an indicator or a column of a spline.
+    In an interaction it is that of the continuous factors alone, so that its row fits theirs."""
+    centre, sd, *_ = part.constants.scaling.get(term, (np.nan, np.nan))
+    if len(factors := factors_of(term)) == 1 or any(same_term(t, term) for t in part.spec.scaling):
+        return sd, not np.isclose(sd**2, centre % 1 * (1 - centre % 1)) and not term.endswith("]")
+    sds = [own for own, is_plain in (_sd(part, factor) for factor in factors) if is_plain]
+    sd = math.prod(sds) if sds else np.nan
+    return sd, not np.isnan(sd)
 
 
 def _unit(found: Estimates, k: int, per: Per) -> tuple[float, str]:
@@ -30,10 +43,8 @@ def _unit(found: Estimates, k: int, per: Per) -> tuple[float, str]:
     p, frozen = found.frozen.parameters[k], found.frozen
     if p.kind not in ("coefficient", "association") or not per:
         return 1.0, ""
-    part = frozen.submodel(p.submodel)
-    centre, sd, *_ = part.constants.scaling.get(p.term, (np.nan, np.nan))
-    if isinstance(per, str):  # an indicator, or a column of a spline, stays as it is
-        is_plain = not np.isclose(sd**2, centre * (1 - centre)) and not p.term.endswith("]")
+    sd, is_plain = _sd(part := frozen.submodel(p.submodel), p.term)
+    if isinstance(per, str):
         unit: float | str | None = _SD if is_plain and p.submodel in frozen.spec.events else None
     else:
         unit = next((own for term, own in per.items() if same_term(term, p.term)), None)
@@ -65,6 +76,8 @@ def estimates_of(found: Estimates, per: Per, level: float, digits: int = 2) -> p
         with np.errstate(over="ignore"):
             numbers = np.exp(numbers) if k in ratios else numbers
         places = max(decimals(*numbers[1:]), digits * (abs(numbers).max() < 10))
+        if k in ratios and numbers[1] > 0:  # "1 to 360" would hide which side of 1 it starts
+            places = max(places, min(decimals(0, numbers[1]), 4))
         shown = (f"{x:z.{places}f}" if abs(x) < 1e6 else f"{x:.1e}" for x in numbers)
         is_direct = k in ratios and p.submodel in joint and p.aliases[0] in moving
         kind = "HR" if k in ratios else "estimate"

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from jointfit.catalog.associations import RANDOM
+from jointfit.catalog.associations import PARAMETER, RANDOM
+from jointfit.catalog.families import FAMILIES
 from jointfit.spec.expression import columns_in
 from jointfit.spec.model import SHARED, ModelSpec
 from jointfit.spec.submodel import same_term
@@ -19,6 +20,7 @@ _READINGS = {
     "area": "{}, cumulative",
     "average": "{}, average so far",
 }
+_QUOTES = "'\""
 _UNIT = re.compile(r"\b(year|month|week|day|hour)s?\b")
 _NAME = re.compile(r"'[^']*'|\"[^\"]*\"|`([^`]+)`|([^\W\d][\w.]*)(?![\w.(])")
 
@@ -30,6 +32,10 @@ def _split(text: str, mark: str) -> list[str]:
         depth += (letter in "([") - (letter in ")]")
         parts = [*parts, ""] if letter == mark and not depth else [*parts[:-1], parts[-1] + letter]
     return [part.strip() for part in parts]
+
+
+def factors_of(term: str) -> list[str]:
+    return _split(term, ":")
 
 
 @dataclass(frozen=True)
@@ -74,15 +80,18 @@ class Labels:
     def term(self, text: str) -> str:
         if given := self._given(text):
             return given
-        if len(factors := _split(text, ":")) > 1:
+        if len(factors := factors_of(text)) > 1:
             is_owned = factors[0] in self.spec.markers and len(factors) == 2
             return (": " if is_owned else " × ").join(map(self.term, factors))
         if call := re.fullmatch(r"(\w+)\((.*)\)", text):
             name, arguments = call[1], _split(call[2], ",")
             if name in _READINGS and arguments[0] in self.spec.markers:
-                return ", ".join(
-                    [_READINGS[name].format(self.submodel(arguments[0])), *arguments[1:]]
-                )
+                link = FAMILIES[self.spec.markers[arguments[0]].family].link.name
+                scale = f" ({link} scale)" if link and name != "expected" else ""
+                reading = _READINGS[name].format(self.submodel(arguments[0])) + scale
+                return ", ".join([reading, *arguments[1:]])
+            if name == PARAMETER and arguments[0] in self.spec.markers:
+                return f"{self.submodel(arguments[0])}, {arguments[-1].strip(_QUOTES)}"
             if name == RANDOM and arguments[0] in self.spec.events:
                 return f"Frailty of {self(arguments[0])}"
             if name in ("sd", "cor"):

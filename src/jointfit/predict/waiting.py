@@ -12,14 +12,14 @@ from jointfit.posterior.intervals import each_draw, interval, require_room
 from jointfit.predict.patients import by_subject, head_of, risk_draws
 
 # Roots of shares of the time that is left. The mean hazard so far is smooth in them.
-_COARSE, _FINE = np.arange(1, 13) / 12, np.arange(1, 241) / 240
+_COARSE, _CLOSE, _FINE = (np.arange(1, count + 1) / count for count in (12, 60, 240))
 _MARGIN = 2  # times the cumulative hazard that is asked for
 
 
-def _shares(curves: np.ndarray, levels: np.ndarray) -> np.ndarray:
+def _shares(roots: np.ndarray, curves: np.ndarray, levels: np.ndarray) -> np.ndarray:
     """From risks [..., event, time, subject] to [..., event and level, subject]."""
     totals = -np.log1p(-np.clip(curves, 1e-12, 1 - 1e-12))
-    rates = PchipInterpolator(_COARSE, np.log(totals / _COARSE[:, None] ** 2), -2)(_FINE)
+    rates = PchipInterpolator(roots, np.log(totals / roots[:, None] ** 2), -2)(_FINE)
     logs = np.maximum.accumulate(rates + 2 * np.log(_FINE[:, None]), -2)
     found = []
     for aim in np.log(-np.log1p(-levels)):
@@ -37,13 +37,15 @@ def _reached(
     """Waits within the `span`, as [draw or summary, event and level, subject]."""
     events, count = len(draws.frozen.events), len(draws) if level is None else 3
     found = np.empty((count, events * len(risks), len(study)))
-    horizons = study.records.exit + span * _COARSE[:, None] ** 2
+    has_kinks = any(hazard.spec.baseline == "piecewise" for hazard in draws.frozen.hazards)
+    roots = _CLOSE if has_kinks else _COARSE
+    horizons = study.records.exit + span * roots[:, None] ** 2
     for own, risk, _ in risk_draws(draws, study, horizons):
         if level is not None:  # a higher risk comes sooner
             risk = np.array([risk.mean(0), *reversed(interval(risk, level).values())])
         for k in range(0, count, 100):
-            curves = risk[k : k + 100].reshape(-1, events, len(_COARSE), len(own))
-            found[k : k + 100, :, own] = _shares(curves, risks)
+            curves = risk[k : k + 100].reshape(-1, events, len(roots), len(own))
+            found[k : k + 100, :, own] = _shares(roots, curves, risks)
     return span * found
 
 

@@ -2,18 +2,19 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from jointfit.data.cleaning.dates import elapsed, read_dates
-from jointfit.data.readers.decimals import typed_numbers
+from jointfit.data.readers.decimals import decimal_marks, is_doubtful, typed_numbers
 from jointfit.errors import InputError, listing
 from jointfit.serve.form import Field, Form
 from jointfit.spec.expression import columns_in, label, on_columns
 from jointfit.spec.states import STAYS
-from jointfit.spec.tables import DAYS_IN
+from jointfit.spec.tables import DAYS_IN, ORDERS
 
 Place = tuple[str | int, ...]
 NUMBER = Field("", "", "", "number", [], None)
@@ -71,15 +72,37 @@ class Cells:
         else:
             self.refuse(place, "This is needed.")
 
+    def _doubtful(self, typed: list[Place]) -> set[Place]:
+        """A cell's own column says first what its mark means, and then the others."""
+        frozen, found = self.form.frozen, set()
+        anywhere = decimal_marks(self.texts[p] for p in typed) or {"."}
+        for name in {self.given[p][0].name for p in typed}:
+            own = [p for p in typed if self.given[p][0].name == name]
+            marks, marker = decimal_marks(self.texts[p] for p in own), self.given[own[0]][0].marker
+            if not (marker and frozen.marker(marker).family.discrete):
+                marks = marks or anywhere
+            found |= {p for p in own if is_doubtful(self.texts[p], marks)}
+        return found
+
     def _numbers(self) -> None:
         places = self._of_kind("number")
+        doubtful = self._doubtful([p for p in places if isinstance(self.given[p][1], str)])
         for place, number in zip(
             places, typed_numbers([self.texts[p] for p in places]), strict=True
         ):
             self.values[place], field = number, self.given[place][0]
             low, high = field.plausible or (-np.inf, np.inf)
-            if number is None:
+            marker = self.form.frozen.spec.markers.get(field.marker)
+            if marker and {"<": "lower", ">": "upper"}.get(self.texts[place][0]) in marker.known:
+                self.refuse(place, "For a result beyond the limit, write the limit itself.")
+            elif number is None:
                 self.refuse(place, "Write one number, such as 1250 or 1.25, with no unit.")
+            elif place in doubtful:
+                self.refuse(
+                    place,
+                    "This mark could be for decimals or thousands. Leave it out, as in 1250, or "
+                    "add a 0, as in 1.2500.",
+                )
             elif label(number) in map(label, self.form.frozen.spec.missing.get(field.column, ())):
                 self._empty(place, field)
             elif not (low <= number <= high or self.confirmed):
@@ -100,25 +123,32 @@ class Cells:
             if len(same) == 1:
                 self.values[place] = same[0]
             else:
-                self.refuse(place, f"Choose one of {listing(levels, 12)}.")
+                empty = self.given[place][0].if_empty
+                other = f", or leave it empty for {empty}" * bool(empty)
+                self.refuse(place, f"Choose one of {listing(levels, 12)}{other}.")
 
     def _dates(self) -> None:
         """They are read together, since any one may settle the order of day and month."""
         dates, places = self.form.frozen.spec.dates, self._of_kind("date")
 
-        def read(*own: Place) -> pd.Series:
-            return read_dates(
-                pd.Series([self.texts[p] for p in own], dtype=object), dates.get("order"), ""
-            )
+        def read(*own: Place, order: str | None = None) -> pd.Series:
+            texts = pd.Series([self.texts[p] for p in own], dtype=object)
+            return read_dates(texts, dates.get("order", order), "")
+
+        def could_be(place: Place) -> bool:
+            for order in ORDERS:
+                with suppress(InputError):
+                    return bool(read(place, order=order).notna().all())
+            return False
 
         try:
             found = read(*places) if places else None
         except InputError:
             found, before = None, len(self.slips)
-            for place in places:
-                if not re.fullmatch(r"\d{4}-\d\d-\d\d", self.texts[place]) or pd.isna(
-                    pd.to_datetime(self.texts[place], errors="coerce")
-                ):
+            for place in (impossible := [p for p in places if not could_be(p)]):
+                self.refuse(place, "There is no such date. Write one such as 2020-01-31.")
+            for place in () if impossible else places:
+                if not re.fullmatch(r"\d{4}-\d\d-\d\d", self.texts[place]):
                     self.refuse(place, "Write the date as year-month-day, such as 2020-01-31.")
             if len(self.slips) == before:
                 self.refuse(places[0], "One of these dates is too far from today.")
@@ -141,8 +171,13 @@ def read_patient(form: Form, given: dict[str, Any], at: Place, confirmed: bool) 
     places = {
         (*at, "covariates", f.name): (f, given["covariates"][f.name]) for f in form.covariates
     }
-    for k, visit in enumerate(given["visits"]):
-        places |= {(*at, "visits", k, f.name): (f, visit[f.name]) for f in form.visits}
+    filled = [
+        k
+        for k, visit in enumerate(given["visits"])
+        if any(v not in (None, "") for v in visit.values())
+    ]
+    for k in filled:
+        places |= {(*at, "visits", k, f.name): (f, given["visits"][k][f.name]) for f in form.visits}
     places |= {
         (*at, "events", k, "time"): (form.time, e["time"]) for k, e in enumerate(given["events"])
     }
@@ -152,13 +187,17 @@ def read_patient(form: Form, given: dict[str, Any], at: Place, confirmed: bool) 
     cells.require_none()
     values = cells.values
     covariates = {f.column: values[*at, "covariates", f.name] for f in form.covariates}
-    visits = [
-        {f.name: values[*at, "visits", k, f.name] for f in form.visits}
-        for k in range(len(given["visits"]))
-    ]
+    visits = [{f.name: values[*at, "visits", k, f.name] for f in form.visits} for k in filled]
+    # A visit that is only booked says nothing of how long the patient has been well.
+    measured = [v for v in visits if any(v[f.name] is not None for f in form.visits if f.marker)]
     events = sorted((values[*at, "events", k, "time"], k) for k in range(len(given["events"])))
     entry = covariates.get(spec.surv.entry.value, origin) if spec.surv.entry else origin
-    known = [origin, entry, *(visit[spec.time] for visit in visits), *(time for time, _ in events)]
+    known = [
+        origin,
+        entry,
+        *(visit[spec.time] for visit in measured),
+        *(time for time, _ in events),
+    ]
     landmark = max(known) if values[*at, "landmark"] is None else values[*at, "landmark"]
     if landmark < max(origin, entry):
         cells.refuse((*at, "landmark"), "This is before follow-up begins.")

@@ -14,11 +14,28 @@ from jointfit.latent.draws import Draws
 from jointfit.posterior.intervals import each_draw, interval, mcse
 from jointfit.predict.scenarios import scenario_studies
 from jointfit.predict.survival import survival_draws
-from jointfit.spec.expression import columns_in, is_text, label
+from jointfit.spec.expression import columns_in, compared_texts, is_text, label, reads_marker
 from jointfit.structure.model import FrozenModel
 
 RISK, RESTRICTED_MEAN, HAZARD_RATIO = "risk", "restricted mean", "hazard ratio"
 MEDIATED = "proportion mediated"
+
+
+def reference_first(frozen: FrozenModel, column: str, values: np.ndarray) -> list[Any]:
+    """A column's values in order, but first the one that the model's formulas compare others to."""
+    found = pd.unique(values[~pd.isna(values)]).tolist()
+    found.sort(key=str.casefold if is_text(values) else None)
+    for part in frozen.submodels:
+        for factor in (f for own in part.predictors.values() for f in own.spec.factors):
+            if columns_in(factor) != [column] or reads_marker(factor):
+                continue
+            if levels := part.coding.states.get(factor.key, {}).get("levels"):
+                if levels[0] in map(label, found):
+                    return sorted(found, key=lambda value: label(value) != levels[0])
+            elif is_text(values) and any(compared_texts(factor)):  # as in I(arm == 'drug')
+                marked = part.coding.evaluate(factor, lambda _: np.array(found, object))
+                return [found[k] for k in np.argsort(marked != 0, kind="stable")]
+    return found
 
 
 class Contrast(NamedTuple):
@@ -38,18 +55,7 @@ class Contrast(NamedTuple):
             raise unknown("covariate", name, columns)
         if values is None:
             own = columns[same[0]]
-            found = sorted(
-                pd.unique(own[~pd.isna(own)]).tolist(), key=str.casefold if is_text(own) else None
-            )
-            states = (
-                part.coding.states.get(factor.key, {})
-                for part in frozen.submodels
-                for predictor in part.predictors.values()
-                for factor in predictor.spec.factors
-                if columns_in(factor) == same[:1]
-            )
-            order = next((state["levels"] for state in states if "levels" in state), [""])
-            values = sorted(found, key=lambda value: label(value) != order[0])
+            values = reference_first(frozen, same[0], own)
             if len(values) != 2:
                 raise InputError(
                     f"'{name}' has the value(s) {listing(map(label, values))}. Say which two to "

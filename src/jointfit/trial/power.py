@@ -150,9 +150,10 @@ def run_replicate(job: Replicate) -> list[dict[str, Any]]:
         )
     hazards = one_outcome(frozen, design.event)[1]
     entry, exit_time, _, cause = next_of(design.spec, study, frozen.origin, hazards)
-    column, _, compared = design.contrast
-    arm = next(scope.fixed[column] for scope in study.scopes if column in scope.fixed) == compared
-    score = log_rank(entry, np.maximum(exit_time, entry), cause == 1, arm)
+    column, reference, compared = design.contrast
+    arm = next(scope.fixed[column] for scope in study.scopes if column in scope.fixed)
+    records = entry, np.maximum(exit_time, entry), cause == 1, arm == compared
+    score = log_rank(*(own[(arm == reference) | (arm == compared)] for own in records))
     tests[LOG_RANK] = np.nan, np.nan, score - z, score + z
     failed = bool(found.record["faults"]) or not found.diagnostics.r_hat.max() <= _R_HAT
     shared = {"subjects": design.size, "duration": duration, "not_converged": failed}
@@ -207,4 +208,4 @@ def power_table(
         duration=("duration", "mean"),
         not_converged=("not_converged", "sum"),
     )
-    return summary.reset_index().drop(columns="design")
+    return summary.reset_index().drop(columns="design").assign(contrast=str(designs[0].contrast))

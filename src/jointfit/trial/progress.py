@@ -9,6 +9,7 @@ import pandas as pd
 
 from jointfit.arrays.devices import in_threads
 from jointfit.data.study import NO_EVENT, Study
+from jointfit.errors import InputError, listing
 from jointfit.likelihood.batch import Batch
 from jointfit.posterior.intervals import each_draw, mcse, tails
 from jointfit.posterior.posterior import Posterior
@@ -17,6 +18,7 @@ from jointfit.simulate.histories import continued
 
 _FUTURES = (200, 2000)  # the fewest and the most that are simulated
 _LIVES = 300_000  # in all of them
+_BEHIND = 0.15  # of the time so far: more than a usual delay in reporting
 _SCOUTS = 24  # futures that find how far to look
 _REACHES = 2.0 ** np.arange(-2, 5)  # of the time so far
 
@@ -50,6 +52,19 @@ class Trial:
     def followed(self) -> np.ndarray:
         return np.flatnonzero((self.posterior.study.records.cause == NO_EVENT) & ~self.lost)
 
+    def require_up_to_date(self) -> None:
+        """One who withdrew, but is taken to be followed, would add events that nobody will see."""
+        study, who = self.posterior.study, self.followed
+        entry, exit_time = study.records.entry[who], study.records.exit[who]
+        until = np.minimum(self.cut - self.offsets[who], entry + self.follow_up)
+        behind = who[until - exit_time > _BEHIND * (self.cut - self.entered.min())]
+        if len(behind) > 0.01 * len(who):
+            raise InputError(
+                f"Subjects {listing(study.ids[behind])} were censored long before the latest "
+                "follow-up. If they are followed no more, mark them with 'lost', an expression, or "
+                "give the longest 'follow_up'. If news of them is only late, give lost=\"0\"."
+            )
+
     def _continued(
         self,
         batch: Batch,
@@ -69,20 +84,24 @@ class Trial:
             own = own.where(own.time > start[own.subject])
             yield k, own.subject, own.columns["hazard"], own.time + offsets[k, own.subject]
 
-    def _some(self, chosen: np.ndarray, end: float, rng: np.random.Generator) -> list[Events]:
+    def _some(
+        self, chosen: np.ndarray, of: int, end: float, rng: np.random.Generator
+    ) -> list[Events]:
         """Each future continues the subjects from one draw of their own random effects."""
         frozen, study, count = self.posterior.frozen, self.posterior.study, len(chosen)
         values, b = self.posterior.paired(_FUTURES[1])
-        values, exposure = (
-            values[chosen % len(values)],
+        # Futures that share a draw are neighbours, so that batch means see it.
+        draw, exposure = (
+            chosen * len(values) // of,
             (study.records.upper - study.records.entry).sum(),
         )
+        values = values[draw]
         rates = np.full(count, self.dropout or 0.0)
         if self.dropout is None and self.lost.any():
             rates = rng.gamma(self.lost.sum(), 1 / exposure, count)
         waits, jobs = 1 / np.maximum(rates, 1e-300), []
         if len(who := self.followed):
-            batch = Batch(frozen, study.of(who), values, b[..., who][chosen % len(b)])
+            batch = Batch(frozen, study.of(who), values, b[..., who][draw])
             jobs.append((who, batch, self.offsets[who]))
         if self.accrue:
             # They are like those so far, and arrive at random.
@@ -110,7 +129,7 @@ class Trial:
         jobs = list(zip(chunks, rng.spawn(len(chunks)), strict=True))
         found = [
             own
-            for some in in_threads(lambda job: self._some(job[0], end, job[1]), jobs)
+            for some in in_threads(lambda job: self._some(job[0], count, end, job[1]), jobs)
             for own in some
         ]
         none = Events(np.arange(0), np.arange(0), np.arange(0), np.empty(0))
@@ -165,7 +184,7 @@ def forecast_table(
         seen, futures = trial.times(events, count, hazards, members)
         head = {"event": name} | ({"group": group} if len(groups) > 1 else {})
         if len(horizons):
-            observed = (seen[:, None] <= horizons).sum(0)
+            observed = (seen[:, None] <= horizons + 1e-9 * span).sum(0)
             counts = observed + np.array([(own[:, None] <= horizons).sum(0) for own in futures])
             own_head = head | {"horizon": horizons, "observed": observed}
             tables.append(_summary(own_head, counts, counts.mean(0), level, {"mcse": mcse(counts)}))

@@ -24,10 +24,14 @@ def censoring_weights(at: Landmark, horizon: float, by_marker: bool) -> np.ndarr
     until = np.where(lost, at.time, np.nextafter(at.time, -np.inf))
     if by_marker and lost.sum() >= 10 * at.last.shape[1] > 0:
         model = Cox.fit(until, lost, at.last_values(at))
-        passed = np.append(0, np.cumsum(model.jumps))[
-            np.searchsorted(model.times, until, side="right")
-        ]
-        staying = np.exp(-passed * model.relative(at.last_values(at)))
+        relative, jumps = model.relative(at.last_values(at)), model.jumps
+        # Kalbfleisch and Prentice's baseline. Breslow's is too low where many leave on one day.
+        tie, own = np.searchsorted(model.times, until[lost]), relative[lost]
+        at_risk = np.bincount(tie) / jumps
+        for _ in range(50):
+            jumps = jumps * np.bincount(tie, own / -np.expm1(-jumps[tie] * own)) / at_risk
+        passed = np.append(0, np.cumsum(jumps))[np.searchsorted(model.times, until, side="right")]
+        staying = np.exp(-passed * relative)
     else:
         staying = kaplan_meier(np.full(len(until), -np.inf), until, lost, until)[0]
     return np.asarray(np.where(lost, 0.0, 1 / np.maximum(staying, 1e-12)))

@@ -66,6 +66,13 @@ def unlike_schedule(reading: Reading) -> Iterator[Doubt]:
     for name, (table, owner) in (reading.sources.visits if reading.sources else {}).items():
         time, odd = table.values(spec.time), np.zeros(len(study), bool)
         visits = Rows(owner, time, {}).where(np.lexsort((time, owner)))
+        if (early := time < fitted.profile.get("earliest", -np.inf)).any():
+            yield Doubt(
+                spec.time,
+                f"A visit of {reading.subjects(np.unique(owner[early]))} is long before any in the "
+                f"study: '{spec.time}' comes to {time.min():.4g}.",
+                "Check its date, and that of the origin.",
+            )
         odd[visits.subject[visits.time > latest]] = True
         gap, subject = visit_gaps(visits)
         long = np.bincount(subject, gap > fitted.profile["long_gaps"].get(name, np.inf), len(study))

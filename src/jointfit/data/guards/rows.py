@@ -66,8 +66,10 @@ def repeated_rows(reading: Reading) -> Iterator[Doubt]:
         tied = np.add.reduceat(lengths, first) > 1
         copied = np.gcd.reduceat(lengths, first) > 1
         # Two readings of a count or a category often agree, so those need more to be sure.
-        few_values = FAMILIES[reading.spec.markers[name].family].discrete or y.max() < 10
-        least, share = (30, 0.995) if few_values else (4, 0.9)
+        is_discrete = FAMILIES[reading.spec.markers[name].family].discrete
+        least, share = (30, 0.995) if is_discrete or y.max() < 10 else (4, 0.9)
+        if reading.fitted and not is_discrete and len(reading.study) < 10:  # visits pasted twice
+            least, share = 2, 0.9
         if copied.sum() >= max(least, share * tied.sum(), 0.1 * len(first)):
             whose = reading.subjects(visits.subject[runs[first[copied]]])
             yield Doubt(

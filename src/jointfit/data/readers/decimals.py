@@ -1,7 +1,7 @@
 """Decimal commas in a text file."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import pandas as pd
 
@@ -39,12 +39,21 @@ def with_decimal_points(
     return frame
 
 
+def decimal_marks(cells: Iterable[str]) -> set[str]:
+    """Those that some cell uses beyond doubt."""
+    clear = [cell for cell in cells if not _COULD_BE_THOUSANDS.fullmatch(cell)]
+    kinds = {",": _WITH_COMMA, ".": _WITH_POINT}
+    return {mark for mark, kind in kinds.items() if any(map(kind.fullmatch, clear))}
+
+
+def is_doubtful(cell: str, marks: set[str]) -> bool:
+    """Whether its mark could be for thousands, given the decimal `marks` that are in use."""
+    return bool(_COULD_BE_THOUSANDS.fullmatch(cell)) and marks != set(cell) & {",", "."}
+
+
 def typed_numbers(cells: Sequence[str]) -> list[float | None]:
-    """Each cell's finite number, or None. A comma that could mark thousands is a decimal one only
-    if another cell leaves no doubt."""
-    commas = list(filter(_WITH_COMMA.fullmatch, cells))
-    decimal = set() if all(map(_COULD_BE_THOUSANDS.fullmatch, commas)) else set(commas)
-    texts = [cell.replace(",", ".") if cell in decimal else cell for cell in cells]
+    """Each cell's finite number, or None. Either mark is taken for a decimal one."""
+    texts = [cell.replace(",", ".") if _WITH_COMMA.fullmatch(cell) else cell for cell in cells]
     found = pd.to_numeric(
         pd.Series([text.replace("−", "-") for text in texts], dtype=object), errors="coerce"
     )
