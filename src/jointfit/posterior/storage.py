@@ -28,7 +28,7 @@ from jointfit.spec.model import ModelSpec
 from jointfit.structure.constants import Constants
 from jointfit.structure.model import FrozenModel
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _DRAW = ("chain", "draw")
 
 
