@@ -113,7 +113,7 @@ def _described(spec: ModelSpec, study: Study, style: type[_Exact]) -> dict[str, 
         subjects["entry"] = style.range(records.entry)
     if (records.upper == records.entry).any():
         subjects["censored with no time at risk"] = int((records.upper == records.entry).sum())
-    if changing := [name for name in study.covariates.paths if name not in spec.counted]:
+    if changing := [name for name in study.covariates.paths if name not in spec.from_history]:
         subjects["covariates that change"] = (
             f"{listing(changing)} (the first value also holds before entry)"
         )

@@ -10,6 +10,7 @@ from jointfit.spec.model import ModelSpec
 from jointfit.spec.states import STAYS
 
 STATE, ZERO = "state", "zero"
+_JUST_AFTER_ZERO = 1e-30  # before any time at which a hazard is evaluated, yet with a finite log
 
 
 def _path(study: Study, name: str, first: np.ndarray, changes: Rows, values: np.ndarray) -> Rows:
@@ -65,13 +66,35 @@ def clock_path(spec: ModelSpec, study: Study, name: str, origin: float) -> Rows:
 
 
 def with_past(spec: ModelSpec, study: Study, past: Past) -> Study:
-    """And with the covariates that previous() stands for."""
+    """And with the covariates that previous() and time_of() stand for."""
     paths = {}
     for column, hazard in spec.counted.items():
         own = past.events.where(past.events.columns["hazard"] == hazard)
         rank = np.arange(len(own.time)) - np.searchsorted(own.subject, own.subject)
         paths[column] = _path(study, column, np.zeros(len(study)), own, rank + 1.0)
+    for column, hazard in spec.timed.items():
+        events = past.events.where(past.events.columns["hazard"] == hazard)
+        before_any = _time_before_any(spec, column, past.initial)
+        paths[column] = _path(study, column, before_any, events, events.time)
     return replace(study.with_paths(paths), past=past)
+
+
+def read_before_event(spec: ModelSpec, column: str, initial: np.ndarray) -> np.ndarray:
+    """By subject: whether a hazard can read this time_of() before they have had its event."""
+    readers = [k for k, event in enumerate(spec.events.values()) if column in event.columns]
+    states = [state for k in readers for state in spec.states.leading_to(k, [spec.timed[column]])]
+    return np.isin(initial, states)
+
+
+def _time_before_any(spec: ModelSpec, column: str, initial: np.ndarray) -> np.ndarray:
+    """Before any such event, time_of() is the origin.
+
+    Hazards are also evaluated, with no weight, for subjects who are not at risk of them. Where the
+    origin could matter only there, a time just after it keeps log(time_of(event)) finite.
+    """
+    origin = spec.origin or 0.0
+    just_after = max(float(np.nextafter(origin, np.inf)), _JUST_AFTER_ZERO)
+    return np.where(read_before_event(spec, column, initial), origin, just_after)
 
 
 def highest_counts(spec: ModelSpec, study: Study) -> dict[str, int]:

@@ -46,7 +46,7 @@ def held_columns(spec: ModelSpec, study: Study) -> list[Held]:
         for name, values in covariates.fixed.items():
             add(name, "", everyone, values)
     for name, path in study.covariates.paths.items():
-        if name not in spec.counted:
+        if name not in spec.from_history:
             add(name, "", path.subject, path.columns[name])
     for marker, (visits, covariates) in study.markers.items():
         responses = columns_in(spec.markers[marker].response)

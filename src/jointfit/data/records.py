@@ -96,7 +96,7 @@ class Spells(NamedTuple):
     def covariates(self, centres: dict[str, np.ndarray]) -> Covariates:
         factors = [factor for event in self.spec.events.values() for factor in event.factors]
         covariates = Covariates(dict(centres), {})
-        derived = (self.spec.time, *self.spec.counted, *centres)
+        derived = (self.spec.time, *self.spec.from_history, *centres)
         for name in dict.fromkeys(n for f in factors for n in columns_in(f) if n not in derived):
             values = self.column(name, may_be_missing=True)
             require_time_of_change(self.spec, name, values, self.subject, self.sources)

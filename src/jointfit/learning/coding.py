@@ -71,7 +71,7 @@ def hazard_constants(spec: ModelSpec, name: str, study: Study, origin: float) ->
             np.ones(len(study), bool),
         )
     cases = at_risk.where(has_event)
-    coding = _hazard_coding(spec, name, study, origin, cases)
+    coding = _hazard_coding(spec, name, study, origin, at_risk, cases)
     own, end, longest = on_own_clock(spec, study, name, at_risk, origin), records.upper.max(), None
     if event.resets:  # rounded, since it is one subject's own
         origin, end = 0.0, own.stop.max()
@@ -104,8 +104,17 @@ def hazard_constants(spec: ModelSpec, name: str, study: Study, origin: float) ->
     )
 
 
+def _points_at_risk(study: Study, column: str, at_risk: Intervals) -> tuple[np.ndarray, np.ndarray]:
+    """The subjects and times from which a term in time_of() learns its knots and levels: the ends
+    of the stretches at risk, and the one start that comes soonest after the event."""
+    starts = at_risk.start + 1e-9 * (at_risk.stop - at_risk.start)
+    soonest = np.argsort(starts - study.covariates.at(column, at_risk.subject, starts))[:1]
+    subject = np.append(at_risk.subject, at_risk.subject[soonest])
+    return subject, np.append(at_risk.stop, starts[soonest])
+
+
 def _hazard_coding(
-    spec: ModelSpec, name: str, study: Study, origin: float, cases: Intervals
+    spec: ModelSpec, name: str, study: Study, origin: float, at_risk: Intervals, cases: Intervals
 ) -> Coding:
     event, records, paths = spec.events[name], study.records, study.covariates.paths
     coding = Coding({}, spec.functions)
@@ -121,6 +130,8 @@ def _hazard_coding(
                 np.append(subject, path.subject),
                 np.append(t, np.nextafter(path.time, np.inf)),
             )
+        for column in (column for column in columns_in(factor) if column in spec.timed):
+            subject, t = _points_at_risk(study, column, at_risk)
 
         def lookup(column: str, subject: np.ndarray = subject, t: np.ndarray = t) -> np.ndarray:
             return t if column == spec.time else study.covariates.at(column, subject, t)

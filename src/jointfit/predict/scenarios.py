@@ -87,7 +87,9 @@ def require_what_ifs(
 def scenario_studies(
     frozen: FrozenModel, study: Study, scenarios: Scenarios, confirmed: Sequence[str]
 ) -> dict[str, Study]:
-    for name in (name for own in scenarios.values() for name in own if name in frozen.spec.counted):
+    for name in (
+        name for own in scenarios.values() for name in own if name in frozen.spec.from_history
+    ):
         raise InputError(f"A scenario cannot set {name}, which follows from the events.")
     studies = {name: with_values(frozen, study, own) for name, own in scenarios.items()}
     for own in studies.values():

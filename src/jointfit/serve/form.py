@@ -76,7 +76,7 @@ class Form:
             steady += columns_in(spec.surv.entry)
         steady += [spec.centre] if spec.centre else []
         steady += [spec.dates["origin"]] if spec.dated else []
-        skipped = {spec.time, *spec.counted}
+        skipped = {spec.time, *spec.from_history}
         self.covariates = [self._field(c) for c in dict.fromkeys(steady) if c not in skipped]
         changing = {c for name in spec.markers for c in frozen.constants.changing[name]}
         skipped |= {*(set(steady) - changing), *(column for column, _ in responses)}

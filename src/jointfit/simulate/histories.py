@@ -46,7 +46,7 @@ def continued(
     poisson = [
         k
         for k, event in enumerate(spec.events.values())
-        if event.recurrent and not event.resets and k not in (*spec.counted.values(), *pauses)
+        if event.recurrent and not event.resets and k not in (*spec.from_history.values(), *pauses)
     ]
     lives.follow(end.ravel(), poisson, pauses)
     for hazard in poisson:

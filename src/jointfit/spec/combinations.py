@@ -11,14 +11,14 @@ from jointfit.spec.expression import (
     reads_marker,
     steps_in,
 )
-from jointfit.spec.formula import PREVIOUS
+from jointfit.spec.formula import OF_HISTORY
 
 if TYPE_CHECKING:
     from jointfit.spec.model import ModelSpec
 
 
 def check_combinations(spec: "ModelSpec") -> None:
-    for check in (_groups, _parameters, _records, _states, _counts, _steps):
+    for check in (_groups, _parameters, _records, _states, _history_terms, _steps):
         check(spec)
 
 
@@ -100,18 +100,32 @@ def _states(spec: "ModelSpec") -> None:
         )
 
 
-def _counts(spec: "ModelSpec") -> None:
+def _history_terms(spec: "ModelSpec") -> None:
     repeating = [
         name for name, ends in zip(spec.events, spec.states.is_terminal, strict=True) if not ends
     ]
     allowed = [f for event in spec.events.values() for f in event.factors if not f.calls("strata")]
+    openings = tuple(f"{function}(" for function in OF_HISTORY)
     for node in spec.expressions:
-        for column in (c for c in columns_in(node) if c.startswith(f"{PREVIOUS}(")):
-            if (event := column[len(PREVIOUS) + 1 : -1]) not in repeating:
+        for column in (c for c in columns_in(node) if c.startswith(openings)):
+            if (event := column.partition("(")[2][:-1]) not in repeating:
+                for name, other in spec.events.items():
+                    if name in repeating and other.transition and other.transition[1] == event:
+                        raise InputError(
+                            f"In {column}, '{event}' is a state. Name the event that leads to it, "
+                            f"as in {column.replace(f'({event})', f'({name})')}."
+                        )
                 raise unknown(f"event that follow-up goes on after, in {column}", event, repeating)
             in_marker = any(node in m.visit_factors for m in spec.markers.values())
             if in_marker or node not in allowed:
                 raise InputError(f"{column} is supported only among the terms of a hazard.")
+    for hazard, (name, reader) in enumerate(spec.events.items()):
+        for column, earlier in spec.timed.items():
+            if column in reader.columns and not spec.states.can_follow(hazard, earlier):
+                raise InputError(
+                    f"Nobody is at risk of '{name}' after '{list(spec.events)[earlier]}', so "
+                    f"{column} has no value there. Remove it from that formula."
+                )
 
 
 def _steps(spec: "ModelSpec") -> None:

@@ -242,6 +242,11 @@ class Event:
         in_terms = [factor for own in self.predictors.values() for factor in own.factors]
         return list(dict.fromkeys([*in_terms, *self._whole("strata"), *self.smooths]))
 
+    @property
+    def columns(self) -> list[str]:
+        """Those that the right of the formula reads."""
+        return list(dict.fromkeys(name for factor in self.factors for name in columns_in(factor)))
+
     def check_expressions(self, functions: Collection[str], markers: Collection[str]) -> None:
         for node in (*self.surv.parts, *self.strata):
             check_expression(node, functions)

@@ -8,7 +8,8 @@ from jointfit.errors import InputError
 from jointfit.spec.syntax import Node, number, parse, substituted
 
 MAX_TERMS = 300
-PREVIOUS = "previous"
+PREVIOUS, TIME_OF = "previous", "time_of"
+OF_HISTORY = (PREVIOUS, TIME_OF)  # the functions that read a subject's past events
 
 Term: TypeAlias = tuple[Node, ...]
 """A product of factors. The empty product is the intercept."""
@@ -34,24 +35,25 @@ def term_text(term: Term) -> str:
     return ":".join(factor.text for factor in term) or "Intercept"
 
 
-def _with_counts(node: Node) -> Node:
-    """previous(event) is a covariate that changes with time, so it becomes a column's name."""
-    if not node.calls(PREVIOUS):
-        return replace(node, args=tuple(map(_with_counts, node.args)))
+def _with_history_columns(node: Node) -> Node:
+    """previous(event) and time_of(event) are covariates that change with time, so each becomes a
+    column's name."""
+    if not node.calls(*OF_HISTORY):
+        return replace(node, args=tuple(map(_with_history_columns, node.args)))
     if len(node.args) != 1 or node.keywords or node.args[0].kind not in ("name", "text"):
-        raise InputError(f"Write '{node.text}' as previous(event), with an event's name.")
-    return Node("name", count_column(node.args[0].value), text=node.text)
+        raise InputError(f"Write '{node.text}' as {node.value}(event), with an event's name.")
+    return Node("name", history_column(node.value, node.args[0].value), text=node.text)
 
 
-def count_column(event: str) -> str:
-    return f"{PREVIOUS}({event})"
+def history_column(function: str, event: str) -> str:
+    return f"{function}({event})"
 
 
 def parse_formula(
     source: str, names: Mapping[str, Node] | None = None, is_linear: bool = True
 ) -> Formula:
     """`names` stand for other expressions, on the right. Only a linear formula has terms."""
-    tree = _with_counts(parse(source))
+    tree = _with_history_columns(parse(source))
     if not tree.calls("~"):
         raise InputError(f'The formula "{source}" needs a \'~\', as in "y ~ time + (1 | id)".')
     right = substituted(tree.args[-1], names or {})

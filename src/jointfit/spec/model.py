@@ -22,7 +22,7 @@ from jointfit.spec.expression import (
     label,
     steps_in,
 )
-from jointfit.spec.formula import PREVIOUS, count_column
+from jointfit.spec.formula import OF_HISTORY, PREVIOUS, TIME_OF, history_column
 from jointfit.spec.groups import centre_column, subject_column
 from jointfit.spec.keywords import (
     checked_keywords,
@@ -113,7 +113,7 @@ class ModelSpec:
         freeze(self, "wide", str, '{"y": "y_week*"}')
         freeze(self, "rows", str, """{"visits": "PARAMCD == 'BILI'"}""")
         for table in self.filters:
-            require_choice("table in rows", table, ("visits", "subjects", *self.markers))
+            require_choice("table in rows", table, ("visits", "subjects", *self.submodels))
         read = (name for node in self.expressions for name in columns_in(node))
         columns = list(dict.fromkeys([self.time, *read]))
         object.__setattr__(self, "dates", checked_dates(self.dates, columns))
@@ -141,7 +141,7 @@ class ModelSpec:
                     f"'{SHARED}', and have only letters, digits, '_' and '.'."
                 )
         for name, function in self.functions.items():
-            if name in (*RESERVED, PREVIOUS) or not callable(function):
+            if name in (*RESERVED, *OF_HISTORY) or not callable(function):
                 raise InputError(
                     f"functions['{name}'] must be a function with a name that is not built in."
                 )
@@ -213,8 +213,21 @@ class ModelSpec:
     @cached_property
     def counted(self) -> dict[str, int]:
         """The columns that previous() stands for, each with its hazard's position."""
-        read = {c for e in self.events.values() for f in e.factors for c in columns_in(f)}
-        columns = map(count_column, self.events)
+        return self._history_columns(PREVIOUS)
+
+    @cached_property
+    def timed(self) -> dict[str, int]:
+        """The same for time_of()."""
+        return self._history_columns(TIME_OF)
+
+    @cached_property
+    def from_history(self) -> dict[str, int]:
+        """Both kinds. They follow from a subject's events, so no table holds them."""
+        return self.counted | self.timed
+
+    def _history_columns(self, function: str) -> dict[str, int]:
+        read = {column for event in self.events.values() for column in event.columns}
+        columns = (history_column(function, name) for name in self.events)
         return {column: k for k, column in enumerate(columns) if column in read}
 
     def require(self, part: str, purpose: str) -> None:

@@ -1,6 +1,6 @@
 """The states that subjects pass through, as the events imply them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -84,6 +84,22 @@ class States(NamedTuple):
         reach = np.linalg.matrix_power(reach, len(reach))
         return np.asarray((self.acts_in(np.arange(len(reach))) @ reach.T)[:, state])
 
-    def can_repeat(self, hazard: int) -> bool:
-        target = self.targets[hazard]
+    def can_follow(self, hazard: int, earlier: int) -> bool:
+        """Whether a subject can be at risk of `hazard` after the event of `earlier`."""
+        target = self.targets[earlier]
         return target == STAYS or bool(self.can_happen(np.array([target]))[hazard, 0])
+
+    def can_repeat(self, hazard: int) -> bool:
+        return self.can_follow(hazard, hazard)
+
+    def leading_to(self, hazard: int, without: Collection[int]) -> list[int]:
+        """The states from which a subject can come to be at risk of `hazard`, with no event of the
+        hazards `without` on the way."""
+        if self.sources[hazard] == ANY:
+            return list(self.transient)
+        states = {self.sources[hazard]}
+        for _ in self.transient:
+            for k, (source, target) in enumerate(zip(self.sources, self.targets, strict=True)):
+                if k not in without and source != ANY and target in states:
+                    states.add(source)
+        return sorted(states)

@@ -9,7 +9,7 @@ import pandas as pd
 
 from jointfit.catalog.backend import Array, float64
 from jointfit.catalog.functions import BUILT_IN, CUT
-from jointfit.data.study import Covariates, unrolled
+from jointfit.data.study import Covariates, just_after, unrolled
 from jointfit.spec.expression import columns_in, evaluate, reads_marker
 from jointfit.spec.syntax import Node
 from jointfit.terms.bases import basis
@@ -212,14 +212,19 @@ class Timeline:
     def breaks(self, factors: Sequence[Node], smoothness: int) -> Breaks:
         """Where the factors have a kink or a jump. A spline's knots count too, unless it keeps
         `smoothness` continuous derivatives there."""
+        parts = [self._changes(name for factor in factors for name in columns_in(factor))]
+        for factor in dict.fromkeys(factors):
+            parts += [self._roots(*switch) for switch in self._switches(factor, smoothness)]
+        return Breaks.union(parts)
+
+    def _changes(self, columns: Iterable[str]) -> Breaks:
+        """Where any of these covariates takes a new value."""
         parts = []
-        for name in dict.fromkeys(name for factor in factors for name in columns_in(factor)):
+        for name in dict.fromkeys(columns):
             if name in self.covariates.paths:
                 path = self.covariates.paths[name]
                 changes = np.flatnonzero(np.diff(path.subject) == 0) + 1
                 parts.append(Breaks(subject=path.subject[changes], time=path.time[changes]))
-        for factor in dict.fromkeys(factors):
-            parts += [self._roots(*switch) for switch in self._switches(factor, smoothness)]
         return Breaks.union(parts)
 
     def _switches(self, factor: Node, smoothness: int) -> Iterator[tuple[Node, Node]]:
@@ -250,9 +255,16 @@ class Timeline:
             return self.coding.evaluate(gap, self.lookup(subject, t)) > 0
 
         grid = self.origin + (self.end - self.origin) * np.linspace(0, 2, _SCAN_POINTS + 1) ** 2
-        side = above(np.arange(self.subjects if personal else 1), grid[:, None])
-        cell, subject = np.nonzero(side[1:] != side[:-1])
-        low, high = grid[cell], grid[cell + 1]
+        scanned, times = np.arange(self.subjects if personal else 1), grid[:, None]
+        if len((changes := self._changes(columns_in(gap))).time):
+            # A covariate that jumps can undo a crossing, so both sides of each jump are scanned.
+            jumps = self._padded(changes, scanned)
+            times = np.vstack([times.repeat(len(scanned), 1), jumps, just_after(jumps)])
+            times = np.sort(times, axis=0)
+        side = above(scanned, times)
+        times = np.broadcast_to(times, side.shape)
+        cell, subject = np.nonzero((side[1:] != side[:-1]) & (times[1:] > just_after(times[:-1])))
+        low, high = times[cell, subject], times[cell + 1, subject]
         for _ in range(55):
             middle = (low + high) / 2
             before = above(subject, middle[None])[0] == side[cell, subject]

@@ -37,7 +37,7 @@ def still_clock(reading: Reading) -> Iterator[Doubt]:
 
 def computed_from_time(reading: Reading) -> Iterator[Doubt]:
     spec, study = reading.spec, reading.study
-    changing = {c: path for c, path in study.covariates.paths.items() if c not in spec.counted}
+    changing = {c: path for c, path in study.covariates.paths.items() if c not in spec.from_history}
     for marker, (visits, covariates) in study.markers.items():
         read = {c for factor in spec.trajectory_factors(marker) for c in columns_in(factor)}
         changing |= {name: visits for name in covariates.paths if name in read}
