@@ -101,6 +101,11 @@ def hazard_constants(spec: ModelSpec, name: str, study: Study, origin: float) ->
         follow_up=follow_up,
         events=events,
         longest=longest,
+        in_baseline=[
+            factor.key
+            for factor in event.factors
+            if columns_in(factor) == [spec.time] and not reads_marker(factor)
+        ],
     )
 
 

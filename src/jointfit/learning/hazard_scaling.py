@@ -17,6 +17,7 @@ from jointfit.learning.pilot import Pilot
 from jointfit.learning.shears import learn_shears
 from jointfit.likelihood.hazard import hazard_parts, reader
 from jointfit.likelihood.trajectory import subjects_given
+from jointfit.spec.expression import reads_marker
 from jointfit.spec.predictor import MAIN
 from jointfit.spec.syntax import Node, literal
 from jointfit.structure.constants import HazardConstants
@@ -24,6 +25,7 @@ from jointfit.structure.model import FrozenModel
 from jointfit.structure.predictors import FrozenHazard, LinearPredictor
 from jointfit.terms.bases import MAX_BASIS
 from jointfit.terms.coding import Column, Piece
+from jointfit.terms.indicators import OF_A_MEAN, narrow_indicators, of_a_log_ratio
 from jointfit.terms.scaling import learn_scaling, override
 
 _SHARES = np.array([0.1, 0.3, 0.5, 0.7, 0.9, 1.0])[:, None]  # of each episode
@@ -103,9 +105,17 @@ def _scale_hazard(
         found = columns_at(values)[: len(hazard.columns), :, -1][..., has_event[followed]]
         return found.reshape(len(found), -1)
 
+    def values_of(piece: Piece) -> np.ndarray:
+        if reads_marker(piece.factor):
+            return read(values, piece.factor).ravel()
+        (data,) = features.lines[name].values([(piece,)], subject, t)
+        return np.broadcast_to(data, shape).ravel()
+
+    owner = np.broadcast_to(subject, shape).ravel()
     every = columns_at(values).reshape(len(predictor.own), np.prod(shape))
     matrix, z = np.split(every, [len(hazard.columns)])
     scaling = learn_scaling(hazard.columns, matrix, True, where)
+    narrow_indicators(scaling, hazard.columns, values_of, owner, of_a_log_ratio(1.0))
     if len(hazard.strata) > 1:  # each stratum has an intercept of its own
         pieces = (Piece(hazard.spec.strata[0], 0),)
         strata = [Column(f"the stratum {suffix}", "", pieces) for suffix in hazard.strata[1:]]
@@ -116,6 +126,7 @@ def _scale_hazard(
         terms = features.lines[name].values([column.pieces for column in columns], subject, t)
         flat = np.array([np.broadcast_to(term, t.shape).ravel() for term in terms])
         scaling |= learn_scaling(columns, flat, True, where)
+        narrow_indicators(scaling, columns, values_of, owner, OF_A_MEAN)
     override(scaling, hazard.spec.scaling, name)
     smooths = {}
     for node in hazard.spec.smooths:

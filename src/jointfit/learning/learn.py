@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jointfit.catalog.functions import BASES, FACTOR
+from jointfit.catalog.zeros import ZERO
 from jointfit.data.paths import capped, highest_counts
 from jointfit.data.profile import profile_of
 from jointfit.data.study import Study
@@ -19,9 +20,12 @@ from jointfit.learning.hazard_scaling import scale_effects, scale_hazards
 from jointfit.learning.pilot import Pilot, fit_pilot
 from jointfit.spec.expression import columns_in, is_learned
 from jointfit.spec.model import ModelSpec
+from jointfit.spec.predictor import MAIN
 from jointfit.structure.constants import Constants, MarkerConstants
 from jointfit.structure.model import FrozenModel
 from jointfit.structure.predictors import FrozenMarker
+from jointfit.terms.coding import Piece
+from jointfit.terms.indicators import OF_A_MEAN, StepWidth, narrow_indicators, of_a_log_ratio
 from jointfit.terms.scaling import learn_scaling, override
 
 _ENOUGH_SUBJECTS = 4000  # to learn scales and starting values from
@@ -176,6 +180,15 @@ def _scale_marker(marker: FrozenMarker, study: Study) -> MarkerConstants:
         )
         random_scaling |= scale_effects(p, p.matrix(p.varying, visits, study.ids), where)
     size = max(marker.family.link.least_scale, float(rough.std()))
+
+    def values_of(piece: Piece) -> np.ndarray:
+        lookup = visits.columns.__getitem__
+        return np.asarray(marker.coding.matrix([(piece,)], lookup, len(visits.time))[0])
+
+    for name, p in marker.predictors.items():
+        narrow_indicators(
+            scaling, p.fixed, values_of, visits.subject, _step_width(marker, name, size)
+        )
     scaling["(response)"] = [0.0 if marker.family.ordered else float(rough.mean()), size]
     override(scaling, marker.spec.scaling, marker.name)
     response = scaling.pop("(response)")[:2]
@@ -186,6 +199,13 @@ def _scale_marker(marker: FrozenMarker, study: Study) -> MarkerConstants:
         response=response,
         typical=from_roles(marker, visits, rough),
     )
+
+
+def _step_width(marker: FrozenMarker, predictor: str, size: float) -> StepWidth:
+    """`size` is the response's, on the scale of the link."""
+    if predictor == ZERO.predictor:
+        return of_a_log_ratio(marker.typical(predictor)[1])
+    return of_a_log_ratio(size) if predictor == MAIN and marker.family.discrete else OF_A_MEAN
 
 
 def _located(draft: FrozenModel, marker: FrozenMarker, study: Study) -> MarkerConstants:

@@ -32,9 +32,10 @@ def learn_shears(
         return {}
     nodes = ([n for p in c.pieces for n in associations_in(p.factor)] for c in hazard.columns)
     holds = np.array([any(Association.of(n).marker == hazard.name for n in own) for own in nodes])
-    centre, scale, inflation = np.array([scale_of(scaling, c.name) for c in hazard.columns]).T
+    scales = [scale_of(scaling, column.name) for column in hazard.columns]
+    centre, scale, inflation, narrowing = np.array(scales).T
     priors = [given_prior(hazard.spec.priors, column.name) for column in hazard.columns]
-    sds = np.where(list(map(bool, priors)), scale, WIDTH * inflation)
+    sds = np.where(list(map(bool, priors)), scale, WIDTH * inflation * narrowing)
     sds *= [prior.typical()[1] if prior else 1 for prior in priors]
 
     def regression(own: np.ndarray) -> np.ndarray:

@@ -31,6 +31,9 @@ class HazardConstants(SubmodelConstants):
     events: list[int] = field(default_factory=list)  # in each stratum
     longest: float | None = None  # time at risk on a reset clock
     shears: dict[str, Any] = field(default_factory=dict)  # which only shape the coordinates
+    # The keys of the factors that read time alone. The baseline is the reference level's course
+    # over time, so in arm:log(t) each other level has a column for its difference from that one.
+    in_baseline: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

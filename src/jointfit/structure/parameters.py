@@ -79,11 +79,11 @@ class ParameterList(list[Parameter]):
                     if given and DISTRIBUTIONS[given.name].positive and len(predictor.fixed) == 1:
                         self[k].positive, self[k].scale, self[k].shift = True, level, 0.0
                 continue
-            centre, scale, inflation = scale_of(scaling, column.name)
+            centre, scale, inflation, narrowing = scale_of(scaling, column.name)
             unit = (size if intercept else np.hypot(size, level)) / scale
             kind = "association" if is_association(column) else "coefficient"
             aliases = [column.term, *["associations"] * is_association(column)]
-            default = prior("normal", 0, WIDTH * unit * inflation)
+            default = prior("normal", 0, WIDTH * unit * inflation * narrowing)
             k = self.add(submodel, column.name, default, kind, scale=unit, aliases=aliases)
             centres[k] = centre
         if intercept:

@@ -49,9 +49,10 @@ class LinearPredictor:
         model: ModelSpec,
         intercept: bool = True,
         more: Sequence[Column] = (),
+        in_baseline: Collection[str] = (),
     ) -> None:
         self.key, (self.submodel, self.name), self.spec, self.coding = key, key, spec, coding
-        self.fixed = self._named([*coding.columns(spec.fixed)[not intercept :], *more])
+        self.fixed = self._named([*coding.columns(spec.fixed, in_baseline)[not intercept :], *more])
         # The sets of correlated random effects, of the subject and of the centre.
         self.blocks: list[list[Column]] = []
         self.centre_blocks: list[list[Column]] = []
@@ -187,7 +188,14 @@ class FrozenHazard:
         ]
         timed = {spec.time, *constants.changing[name]}
         main = LinearPredictor(
-            (name, MAIN), self.spec.predictors[MAIN], self.coding, timed, spec, False, lines
+            (name, MAIN),
+            self.spec.predictors[MAIN],
+            self.coding,
+            timed,
+            spec,
+            False,
+            lines,
+            self.constants.in_baseline,
         )
         self.predictors, self.columns = {MAIN: main}, main.fixed
         for key in self.spec.parameters:

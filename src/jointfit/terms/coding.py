@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -154,17 +154,21 @@ class Coding:
                 levels = list(dict.fromkeys(first + levels))
             self.states[factor.key] = {"levels": levels}
 
-    def columns(self, terms: Iterable[Term]) -> list[Column]:
-        """A factor loses its first level where the rest of its term is in the model already."""
+    def columns(self, terms: Iterable[Term], in_baseline: Collection[str] = ()) -> list[Column]:
+        """A factor loses its first level where the rest of its term is in the model already.
+
+        The factors whose keys are `in_baseline` count as being in the model.
+        """
         columns: list[Column] = []
         spanned: list[frozenset[Node]] = []
+
+        def is_in_model(rest: set[Node]) -> bool:
+            if rest and all(factor.key in in_baseline for factor in rest):
+                return True
+            return any(self._spans(earlier, rest) for earlier in spanned)
+
         for term in terms:
-            choices = [
-                self._pieces(
-                    factor, any(self._spans(earlier, set(term) - {factor}) for earlier in spanned)
-                )
-                for factor in term
-            ]
+            choices = [self._pieces(factor, is_in_model(set(term) - {factor})) for factor in term]
             if len(columns) + math.prod(map(len, choices)) > MAX_COLUMNS:
                 raise InputError(
                     f"With '{term_text(term)}', the formula has over {MAX_COLUMNS} columns. "

@@ -19,6 +19,8 @@ class Scale(NamedTuple):
     # A column that the others nearly reproduce needs a large coefficient to have any effect,
     # so its prior is widened by the root of its variance inflation factor.
     inflation: float = 1.0
+    # What keeps an indicator's prior from widening with its rarity. See `terms.indicators`.
+    narrowing: float = 1.0
 
 
 Scaling: TypeAlias = Mapping[str, Sequence[float]]
@@ -77,7 +79,7 @@ def to_users_units(columns: Sequence[Column], scaling: Scaling) -> np.ndarray:
     matrix = np.eye(len(columns))
     for k, column in enumerate(columns):
         if column.pieces:
-            centre, scale, _ = scale_of(scaling, column.name)
+            centre, scale, *_ = scale_of(scaling, column.name)
             matrix[k, k] = 1 / scale
             if not columns[0].pieces:
                 matrix[0, k] = -centre / scale
