@@ -95,7 +95,8 @@ def both():
 
 
 def assert_same_study(a, b):
-    np.testing.assert_equal(vars(a[0]), vars(b[0]))
+    calendar = {"origin_days": None}  # which only a study with dates has
+    np.testing.assert_equal(vars(a[0]) | calendar, vars(b[0]) | calendar)
 
 
 def test_dates_give_the_study_in_numbers(both):

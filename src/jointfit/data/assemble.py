@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import pandas as pd
 
 from jointfit.data.agreement import require_agreement
 from jointfit.data.audit import Audit, audit
+from jointfit.data.calendar import origin_days
 from jointfit.data.centres import read_centres, require_suitable_centres
 from jointfit.data.clock import on_the_clock
 from jointfit.data.events import read_events
@@ -64,6 +66,7 @@ def assemble(
         require_suitable_centres(spec, study)
     require_agreement(spec, study, timed)
     passed += guard_study(Reading(spec, study, timed, fitted), confirmed)
+    study = replace(study, origin_days=origin_days(spec, sources))
     return study, audit(spec, study, counts, passed)
 
 

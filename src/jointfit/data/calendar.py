@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 
 from jointfit.data.cleaning.dates import read_dates
+from jointfit.data.clock import read_origins
+from jointfit.data.sources import Sources
 from jointfit.data.study import Study
 from jointfit.data.subject_columns import subject_origins, subject_values
 from jointfit.data.table import TableLike
@@ -14,6 +16,19 @@ from jointfit.spec.expression import is_text
 from jointfit.spec.keywords import is_number
 from jointfit.spec.model import ModelSpec
 from jointfit.spec.tables import DAYS_IN
+
+_EPOCH = pd.Timestamp("1970-01-01")
+
+
+def origin_days(spec: ModelSpec, sources: Sources) -> np.ndarray | None:
+    """In a model with dates, each subject's origin as days since 1970, by the local clock."""
+    if not spec.dated:
+        return None
+    try:
+        origins = read_origins(spec, sources)
+    except InputError:  # the tables held times and no dates, so reading them needed no origin
+        return None
+    return np.asarray((origins.dt.tz_localize(None) - _EPOCH) / pd.Timedelta(days=1))
 
 
 def marked(spec: ModelSpec, study: Study, text: str, subjects: TableLike | None) -> np.ndarray:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from jointfit.data.changing import changing_shares
 from jointfit.data.study import RESPONSE, Rows, Study
 from jointfit.spec.expression import columns_in, compared_texts, is_text, labels
 from jointfit.spec.model import ModelSpec
@@ -137,6 +138,7 @@ def profile_of(spec: ModelSpec, study: Study) -> dict[str, Any]:
         "ranges": ranges,
         "levels": levels,
         "long_gaps": long_gaps,
+        "changing_shares": changing_shares(spec, study),
         "distinct": [
             a.name
             for a in columns

@@ -134,6 +134,7 @@ class Study:
     outcomes: dict[str, np.ndarray]  # the columns inside Surv(), from each subject's last row
     levels: dict[str, list[str]]  # the order of categories, where the user declared one
     past: Past | None = None  # with transitions or recurrent events
+    origin_days: np.ndarray | None = None  # in a model with dates: each origin, as days since 1970
 
     @classmethod
     def of_outcomes(cls, ids: np.ndarray, records: Records, past: Past | None) -> "Study":
@@ -205,4 +206,5 @@ class Study:
             records=Records(*(values[subjects] for values in self.records)),
             outcomes={name: values[subjects] for name, values in self.outcomes.items()},
             past=self.past and self.past.of(subjects),
+            origin_days=None if self.origin_days is None else self.origin_days[subjects],
         )

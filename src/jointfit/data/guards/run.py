@@ -5,6 +5,7 @@ from typing import Any
 
 from jointfit.data.guards import clock, levels, new_subjects, outcomes, rows, times, values
 from jointfit.data.guards.doubt import Doubt, Reading
+from jointfit.data.guards.extrapolation import HazardCourse, sinking_hazard
 from jointfit.data.sources import Sources
 from jointfit.errors import InputError, require_choice
 from jointfit.spec.model import ModelSpec
@@ -33,7 +34,7 @@ OF_NEW_SUBJECTS: tuple[Guard, ...] = (new_subjects.unlike_study, new_subjects.un
 NAMES = [
     g.__name__
     for g in (*OF_TABLES, *OF_ANY_STUDY, *WITH_OUTCOMES, *OF_NEW_SUBJECTS, values.outlier)
-]
+] + [sinking_hazard.__name__]
 _MOST_SHOWN = 5
 
 
@@ -71,6 +72,13 @@ def guard_tables(spec: ModelSpec, sources: Sources, more: Sequence[str] | None =
     """`more` is what a fitted model's caller confirms, and is None in fitting."""
     confirmed = (*spec.confirmed, *checked_confirmed(more or ()))
     return _passed(OF_TABLES, confirmed, _where(more), spec, sources)
+
+
+def guard_extrapolation(
+    spec: ModelSpec, courses: Sequence[HazardCourse], more: Sequence[str]
+) -> list[str]:
+    confirmed = (*spec.confirmed, *checked_confirmed(more))
+    return _passed((sinking_hazard,), confirmed, _where(more), courses)
 
 
 def guard_study(reading: Reading, more: Sequence[str] | None = None) -> list[str]:
