@@ -261,6 +261,8 @@ class Fit(Trials):
         new = (
             None if visits is None else assemble(self.model, visits, subjects, fitted, confirmed)[0]
         )
+        if new is not None:
+            self._require_likely(new, confirmed)
         return validate(
             self._shown(),
             new,

@@ -51,6 +51,11 @@ class Patients(Summaries):
             self._prepared[few] = Draws(frozen, self._estimates.pooled, few)
         return self._prepared[few]
 
+    def _require_likely(self, study: Study, confirmed: Sequence[str]) -> None:
+        from jointfit.predict.unlikely import require_likely
+
+        require_likely(self._estimates, study, confirmed)
+
     def _history(
         self,
         visits: Visits | None,
@@ -80,6 +85,7 @@ class Patients(Summaries):
             require_followed(
                 frozen, np.maximum(grid.max(0), start)[alive], history.study.ids[alive]
             )
+        self._require_likely(history.study, confirmed)
         return history, grid
 
     def _ahead(

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from jointfit.catalog.families import FAMILIES
+from jointfit.catalog.family import LOG
 from jointfit.data.changing import changing_shares
 from jointfit.data.study import RESPONSE, Rows, Study
 from jointfit.spec.expression import columns_in, compared_texts, is_text, labels
@@ -17,6 +19,10 @@ from jointfit.spec.model import ModelSpec
 
 _FEWEST_IN_A_LEVEL = 3
 _MOST_LEVELS = 30
+_BLUR = 0.1  # of a range's width
+_NEAR_ZERO = 0.05  # of a column's median
+_LEAST_RATIO = 2.0  # half of the study's least value is plausible, even if most subjects have it
+_SKEWED_ROOM = 0.3  # above a skewed column, as a share of its width on the log scale
 
 
 class Held(NamedTuple):
@@ -89,17 +95,60 @@ def _two_digits(x: float, direction: Any) -> float:
     return float(f"{direction(x / unit) * unit:.2g}")
 
 
-def plausible_range(values: np.ndarray, room: float = 0.5) -> list[float]:
-    """Wide enough for any ordinary new subject. A code, such as 0 or 1, has no room to spare."""
+def plausible_range(values: np.ndarray, room: float = 0.5, logged: bool = False) -> list[float]:
+    """Wide enough for any ordinary new subject: the study's range, and `room` times its width on
+    each side. A code, such as 0 or 1, has no room to spare.
+
+    A positive quantity is judged by ratios too. It may be as many times under the study's least as
+    that is under the median, and it reaches 0 only if the study comes near 0 and the model does not
+    take its logarithm.
+    """
     low, high = float(values.min()), float(values.max())
     if len(np.unique(values)) <= 2 and high > low:
         return [_two_digits(low, np.floor), _two_digits(high, np.ceil)]
     width = high - low or abs(high) or 1.0
     least, most = low - room * width, high + room * width
-    if low >= 0 and high > 0:  # a skewed quantity reaches further up, and never below 0
-        smallest = max(values[values > 0].min(), float(np.median(values[values > 0])) ** 2 / high)
-        least, most = max(least, 0.0), max(most, high * (high / smallest) ** 0.3)
+    if low >= 0 and high > 0:
+        median = float(np.median(values[values > 0]))
+        smallest = max(values[values > 0].min(), median**2 / high)
+        reaches_zero = low == 0 or (low < _NEAR_ZERO * median and not logged)
+        least = max(least, 0.0 if reaches_zero else low / max(median / low, _LEAST_RATIO))
+        most = max(most, high * (high / smallest) ** _SKEWED_ROOM)
     return [_two_digits(least, np.floor), _two_digits(most, np.ceil)]
+
+
+def _seen_range(values: np.ndarray) -> list[float]:
+    """The study's own range, a little widened so that it gives away nobody's value."""
+    low, high = float(values.min()), float(values.max())
+    room = _BLUR * (high - low)
+    least = max(low - room, low / (1 + 2 * _BLUR)) if low >= 0 else low - room
+    return [_two_digits(least, np.floor), _two_digits(high + room, np.ceil)]
+
+
+def _usual_range(values: np.ndarray) -> list[float]:
+    """Of the middle 95%, for a hint."""
+    low, high = np.quantile(values, [0.025, 0.975])
+    return [_two_digits(low, np.floor), _two_digits(high, np.ceil)]
+
+
+def _logged_columns(spec: ModelSpec) -> set[str]:
+    """Those whose logarithm the model takes, in a formula or through a family."""
+    nodes = [node for root in spec.expressions for node in root.walk()]
+    arguments = [node.args[0] for node in nodes if node.calls("log", "log2", "log10")]
+    arguments += [m.response for m in spec.markers.values() if FAMILIES[m.family].link is LOG]
+    return {column for argument in arguments for column in columns_in(argument)}
+
+
+def _range_of(spec: ModelSpec, column: Held, finite: np.ndarray, logged: bool) -> list[float]:
+    """A new patient may be sicker than any in the study, but hardly older. The model itself judges
+    a marker more closely, and that alone can say how unlikely a small count is."""
+    least, most = plausible_range(finite, 1.0 if column.marker else 0.5, logged)
+    if column.marker:
+        marker = spec.markers[column.marker]
+        family = FAMILIES[marker.family]
+        if family.discrete or family.has_zeros or "lower" in marker.known:
+            least = min(least, 0.0)
+    return [least, most]
 
 
 def visit_gaps(visits: Rows) -> tuple[np.ndarray, np.ndarray]:
@@ -114,8 +163,9 @@ def _compared(spec: ModelSpec) -> Iterator[str]:
 
 
 def profile_of(spec: ModelSpec, study: Study) -> dict[str, Any]:
-    ranges, levels, columns = {}, {}, held_columns(spec, study)
-    compared = set(_compared(spec))
+    ranges, seen, usual, levels = {}, {}, {}, {}
+    columns = held_columns(spec, study)
+    compared, logged = set(_compared(spec)), _logged_columns(spec)
     for column in columns:
         if column.name in compared:
             counts = pd.Series(labels(column.values)).value_counts()
@@ -123,8 +173,9 @@ def profile_of(spec: ModelSpec, study: Study) -> dict[str, Any]:
                 levels[column.key] = sorted(map(fingerprint, counts.index))
         elif not (is_text(column.values) or column.name in spec.change_times):
             finite = column.values[np.isfinite(column.values)]
-            if len(finite):  # a new patient may be sicker than any in the study, but hardly older
-                ranges[column.key] = plausible_range(finite, 1.0 if column.marker else 0.5)
+            if len(finite):
+                ranges[column.key] = _range_of(spec, column, finite, column.name in logged)
+                seen[column.key], usual[column.key] = _seen_range(finite), _usual_range(finite)
     long_gaps = {}
     for name, marker in study.markers.items():
         gap, subject = visit_gaps(marker.visits)
@@ -136,6 +187,8 @@ def profile_of(spec: ModelSpec, study: Study) -> dict[str, Any]:
     return {
         "earliest": _two_digits(first - (study.records.exit.max() - first) / 4, np.floor),
         "ranges": ranges,
+        "seen": seen,
+        "usual": usual,
         "levels": levels,
         "long_gaps": long_gaps,
         "changing_shares": changing_shares(spec, study),

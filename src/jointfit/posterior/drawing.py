@@ -8,6 +8,7 @@ from jointfit.data.study import Study
 from jointfit.errors import InputError
 from jointfit.learning.pilot import Pilot
 from jointfit.posterior.posterior import Posterior
+from jointfit.posterior.surprise_limits import learned_limits
 from jointfit.sampling.run import sample
 from jointfit.sampling.sample import Interrupted, Sample
 from jointfit.sampling.settings import Settings
@@ -37,7 +38,9 @@ def draw_posterior(
     def described(result: Sample) -> Posterior:
         result.record["versions"] = {name: version(name) for name in ("jointfit", "jax", "numpy")}
         result.record["subjects"] = len(study)
-        return Posterior(frozen, study=study, audit=audit, **result._asdict())
+        posterior = Posterior(frozen, study=study, audit=audit, **result._asdict())
+        result.record.update(learned_limits(posterior, study))
+        return posterior
 
     try:
         return described(sample(frozen, study, pilot, settings, checkpoint))

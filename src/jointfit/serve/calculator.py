@@ -23,6 +23,7 @@ from jointfit.predict.forecasts import forecast_table
 from jointfit.predict.observed import measurements
 from jointfit.predict.patients import risk_table
 from jointfit.predict.setup import frozen_for
+from jointfit.predict.unlikely import require_likely
 from jointfit.predict.waiting import waiting_table
 from jointfit.serve.cells import NUMBER, Cells, Patient, Slip, SlipsError, read_patient
 from jointfit.serve.form import OTHER, Form
@@ -67,6 +68,7 @@ class Calculator:
             spec, *tables, _LANDMARK, self.frozen.constants, NAMES if confirmed else others, False
         )
         study = history.study
+        require_likely(self.found, study, NAMES if confirmed else ())
         if study.past:
             own = [
                 (j, *event)

@@ -1,6 +1,6 @@
 """Which guards run, and the one way past them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from jointfit.data.guards import clock, levels, new_subjects, outcomes, rows, times, values
@@ -41,19 +41,24 @@ _MOST_SHOWN = 5
 def _passed(
     guards: Sequence[Guard], confirmed: Sequence[str], where: str, *given: Any
 ) -> list[str]:
-    """The entries of `confirmed` that were needed. Any other doubt is an error."""
+    doubts = ((guard.__name__, doubt) for guard in guards for doubt in guard(*given))
+    return _settled(doubts, confirmed, where)
+
+
+def _settled(
+    doubts: Iterable[tuple[str, Doubt]], confirmed: Sequence[str], where: str
+) -> list[str]:
+    """The entries of `confirmed` that were needed. Any other guard's doubt is an error."""
     entries = {tuple(part.strip().casefold() for part in e.split(":", 1)) for e in confirmed}
     for entry in entries:
         require_choice("guard in 'confirmed'", entry[0], NAMES)
     needed = []
     open_doubts: dict[str, str] = {}
-    for guard in guards:
-        for about, evidence, remedy in guard(*given):
-            name = guard.__name__
-            if entries & {(name,), (name, about.casefold())}:
-                needed.append(f"{name}: {about}")
-            else:
-                open_doubts.setdefault(f"{name}: {about}", f"{evidence} {remedy}")
+    for name, (about, evidence, remedy) in doubts:
+        if entries & {(name,), (name, about.casefold())}:
+            needed.append(f"{name}: {about}")
+        else:
+            open_doubts.setdefault(f"{name}: {about}", f"{evidence} {remedy}")
     if open_doubts:
         shown = list(open_doubts)[:_MOST_SHOWN]
         line = ", ".join(f'"{entry}"' for entry in (*confirmed, *shown))
@@ -72,6 +77,14 @@ def guard_tables(spec: ModelSpec, sources: Sources, more: Sequence[str] | None =
     """`more` is what a fitted model's caller confirms, and is None in fitting."""
     confirmed = (*spec.confirmed, *checked_confirmed(more or ()))
     return _passed(OF_TABLES, confirmed, _where(more), spec, sources)
+
+
+def require_confirmed(
+    spec: ModelSpec, guard: str, doubts: Iterable[Doubt], more: Sequence[str]
+) -> None:
+    """For the doubts that it takes a fitted model to raise."""
+    confirmed = (*spec.confirmed, *checked_confirmed(more))
+    _settled(((guard, doubt) for doubt in doubts), confirmed, _where(more))
 
 
 def guard_extrapolation(

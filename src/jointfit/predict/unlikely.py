@@ -1,0 +1,111 @@
+"""New subjects' measurements that the fitted model finds all but impossible."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jointfit.data.guards.doubt import Doubt
+from jointfit.data.guards.run import require_confirmed
+from jointfit.data.study import RESPONSE, Rows, Study
+from jointfit.errors import listing
+from jointfit.latent.draws import Draws
+from jointfit.latent.surprise import IMPOSSIBLE, surprises
+from jointfit.posterior.estimates import Estimates
+from jointfit.posterior.posterior import Posterior
+from jointfit.posterior.surprise_limits import limits_of
+from jointfit.predict.setup import frozen_for
+from jointfit.spec.expression import columns_in
+from jointfit.spec.inverse import measured
+
+_MOST_DESCRIBED = 3
+
+
+class Unlikely(NamedTuple):
+    """One measurement, in its column's own units."""
+
+    marker: str
+    subject: int
+    time: float
+    value: float
+    expected: float  # from the subject's other visits; NaN if it is their whole course that is off
+    sds: float
+
+
+def _was_fitted(fitted: Study, study: Study, marker: str, rows: np.ndarray) -> np.ndarray:
+    """Whether these visits are the fitted study's own, which its audit has let pass."""
+
+    def keys(of: Study, rows: np.ndarray) -> list[tuple[str, float, float]]:
+        visits = of.markers[marker].visits.where(rows)
+        ids = of.ids[visits.subject].astype(str)
+        return list(zip(ids, visits.time, visits.columns[RESPONSE], strict=True))
+
+    doubted = study.ids[study.markers[marker].visits.subject[rows]].astype(str)
+    theirs = np.isin(fitted.ids.astype(str), doubted)[fitted.markers[marker].visits.subject]
+    known = set(keys(fitted, theirs))
+    return np.array([key in known for key in keys(study, rows)], bool)
+
+
+def _is_unseen(estimates: Estimates, marker: str, visits: Rows) -> np.ndarray:
+    column = columns_in(estimates.frozen.spec.markers[marker].response)[0]
+    seen = estimates.frozen.constants.profile.get("seen", {})
+    if (bounds := seen.get(f"{column} of {marker}")) is None:
+        return np.zeros(len(visits.time), bool)
+    return np.asarray((visits.columns[column] < bounds[0]) | (visits.columns[column] > bounds[1]))
+
+
+def unlikely_measurements(estimates: Estimates, study: Study) -> Iterator[Unlikely]:
+    spec, typical = estimates.frozen.spec, estimates.pooled.mean(0, keepdims=True)
+    draws = Draws(frozen_for(estimates.frozen, study), typical)
+    for name, surprise in surprises(draws, study).items():
+        visits, limits = study.markers[name].visits, limits_of(estimates, name)
+        alone = (surprise.of_visits < -limits.below) | (surprise.of_visits > limits.above)
+        # The study's heavy tails excuse only such values as it had.
+        alone |= (abs(surprise.of_visits) > IMPOSSIBLE) & _is_unseen(estimates, name, visits)
+        alone &= ~np.isnan(surprise.expected)
+        rows = np.flatnonzero(alone | (surprise.of_courses > limits.course)[visits.subject])
+        if len(rows) and isinstance(estimates, Posterior):
+            rows = rows[~_was_fitted(estimates.study, study, name, rows)]
+        if not len(rows):
+            continue
+        subject, response = visits.subject[rows], spec.markers[name].response
+        values = measured(spec, response, visits.columns[RESPONSE][rows])[1]
+        expected = np.where(
+            alone[rows], measured(spec, response, surprise.expected[rows])[1], np.nan
+        )
+        sds = np.where(alone[rows], abs(surprise.of_visits[rows]), surprise.of_courses[subject])
+        for row in zip(subject, visits.time[rows], values, expected, sds, strict=True):
+            yield Unlikely(name, *row)
+
+
+def _described(one: Unlikely, ids: np.ndarray, clock: str, same: Sequence[Unlikely]) -> str:
+    """`same` holds the subject's other doubts of this marker."""
+    if np.isnan(one.expected):
+        values = listing((f"{other.value:.4g}" for other in same), 5)
+        return (
+            f"Subject {ids[one.subject]} has {values}, a course that is {one.sds:.0f} SDs from "
+            "the study's."
+        )
+    return (
+        f"Subject {ids[one.subject]} has {one.value:.4g} at {clock} {one.time:.4g}, which is "
+        f"{one.sds:.0f} SDs from the {one.expected:.3g} that the rest of their data lead to."
+    )
+
+
+def require_likely(estimates: Estimates, study: Study, confirmed: Sequence[str]) -> None:
+    spec, doubts = estimates.frozen.spec, []
+    by_marker: dict[str, dict[int, list[Unlikely]]] = {}
+    for one in unlikely_measurements(estimates, study):
+        by_marker.setdefault(one.marker, {}).setdefault(one.subject, []).append(one)
+    for name, by_subject in by_marker.items():
+        column = columns_in(spec.markers[name].response)[0]
+        examples = (
+            _described(theirs[0], study.ids, spec.time, theirs)
+            for theirs in list(by_subject.values())[:_MOST_DESCRIBED]
+        )
+        evidence = (
+            f"For subjects {listing(study.ids[list(by_subject)])}, the model does not find "
+            f"'{column}' plausible. {' '.join(examples)}"
+        )
+        doubts.append(Doubt(column, evidence, "Check the values, their unit and their times."))
+    require_confirmed(spec, "unlike_study", doubts, confirmed)
