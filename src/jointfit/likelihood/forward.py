@@ -4,6 +4,9 @@ The forward equations are stepped over a grid. Probability is held by state, by 
 cell in which a clock was last reset. Whoever arrives within a cell is spread evenly over it, and
 may move again. That is exact for a constant rate of recurrence however high, keeps the total at 1,
 and is otherwise of second order in the step. These functions take NumPy or JAX arrays.
+
+A reset baseline depends only on the clock's age, so probability moves up one age at each step. With
+time_of(), a hazard depends on the event's own time, so probability stays in the slot of that time.
 """
 
 from dataclasses import dataclass
@@ -13,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jointfit.arrays.grids import Grid, Grids
+from jointfit.arrays.spans import Span
 from jointfit.catalog.backend import Array, along_subjects, mapped, namespace, scanned, stored
 from jointfit.likelihood.hazard import increments, log_baseline, node_weights
 from jointfit.likelihood.trajectory import Subjects
@@ -34,10 +38,39 @@ class Rate(NamedTuple):
     by_age: Array
 
 
-def _rate(form: Form, subjects: Subjects, grid: Grid, name: str, shape: tuple[int, ...]) -> Rate:
+class SlotRate(NamedTuple):
+    """A cell's cumulative hazard, by the slot in which the clock was last reset."""
+
+    whole: Array  # [cell, *counts, slot, subject]
+    new: Array  # [cell, *counts, 1, subject]: twice the mean exposure of those reset in that cell
+
+
+def _by_cell(form: Form, subjects: Subjects, name: str, spans: Span, cells: int) -> Array:
+    """A hazard's integrals over some stacked spans, as [span, cell, subject]."""
+    xp = namespace(subjects.values)
+    shares = mapped(xp, lambda span: increments(form, subjects, span)[name], spans)
+    return xp.minimum(abs(shares.reshape(len(shares), cells, -1, shares.shape[-1]).sum(2)), 1e100)
+
+
+def _slot_rate(
+    form: Form, subjects: Subjects, grid: Grid, name: str, shape: tuple[int, ...]
+) -> SlotRate:
+    assert grid.slots is not None
+    cells, slots, n = grid.slots.share.shape
+    first = _by_cell(form, subjects, name, grid.by_slot[name].first, 1).reshape(*shape, slots, n)
+    later = _by_cell(form, subjects, name, grid.by_slot[name].later, cells).swapaxes(0, 1)
+    share, starts_in = (x.reshape(cells, *[1] * len(shape), slots, n) for x in grid.slots)
+    whole = later.reshape(cells, *shape, slots, n) + starts_in * first
+    return SlotRate(stored(whole), 2 * (share * first).sum(-2, keepdims=True))
+
+
+def _rate(
+    form: Form, subjects: Subjects, grid: Grid, name: str, shape: tuple[int, ...]
+) -> Rate | SlotRate:
+    if name in grid.by_slot:
+        return _slot_rate(form, subjects, grid, name, shape)
     xp, (_, cells, n) = namespace(subjects.values), grid.reached.shape
-    totals = mapped(xp, lambda span: increments(form, subjects, span)[name], grid.hazards[name])
-    totals = xp.minimum(abs(totals.reshape(len(totals), cells, -1, n).sum(2)), 1e100)
+    totals = _by_cell(form, subjects, name, grid.hazards[name], cells)
     relative = stored(totals.swapaxes(0, 1).reshape(cells, *shape, 1, n))
     if name not in grid.ages:
         return Rate(relative, None, None)
@@ -68,12 +101,17 @@ def _counted(xp: Any, mass: Array, axis: int) -> Array:
 
 
 def _step(
-    xp: Any, process: Process, held: list[Array], rates: dict[str, Rate]
+    xp: Any, process: Process, held: list[Array], rates: dict[str, Rate | SlotRate], landing: Array
 ) -> tuple[list[Array], Array]:
-    """Gives the change in each state, the count of each flow, and the share of the cell alive."""
+    """Gives the change in each state, the count of each flow, and the share of the cell alive.
+    With slots, `landing` is the share of this cell's resets that each takes."""
 
     def rate(flow: Flow, is_new: bool) -> Array:
-        relative, baseline, by_age = rates[flow.hazard]
+        if isinstance(given := rates[flow.hazard], SlotRate):
+            if not flow.ages:
+                return xp.minimum(given.whole[..., -1:, :], _HIGHEST)
+            return xp.minimum(given.new if is_new else given.whole, _HIGHEST)
+        relative, baseline, by_age = given
         if flow.ages:
             baseline = by_age[:1] if is_new else xp.concatenate([by_age[1:], baseline])
         return xp.minimum(relative if baseline is None else relative * baseline, _HIGHEST)
@@ -101,9 +139,10 @@ def _step(
             alive = alive + summed(exposure)
             for flow in own:
                 moved = own[flow] * exposure
-                moved = moved.sum(-2, keepdims=True) if flow.resets else moved
-                counts[flow] = counts[flow] + summed(moved)
                 target = state if flow.target == STAYS else flow.target
+                if flow.resets or target not in process.aged:
+                    moved = moved.sum(-2, keepdims=True)
+                counts[flow] = counts[flow] + summed(moved)
                 if flow in moving and 0 <= target < process.states:
                     key = target, target in process.aged and (flow.resets or is_new)
                     moved = moved if flow.counter is None else _counted(xp, moved, flow.counter)
@@ -121,24 +160,34 @@ def _step(
     for state in process.aged:
         old = after[state]
         new = kept.get((state, True), 0 * old[..., :1, :])
-        after[state] = xp.concatenate([new, old[..., :-2, :], old[..., -1:, :]], -2)
+        if landing is None:
+            after[state] = xp.concatenate([new, old[..., :-2, :], old[..., -1:, :]], -2)
+        else:
+            after[state] = old + new * landing
     return after, xp.stack([*changes, *counts.values(), alive])
 
 
-def _evolved(process: Process, cells: int, rates: dict[str, Rate], initial: Array) -> Array:
+def _evolved(
+    process: Process, cells: int, rates: dict[str, Rate | SlotRate], initial: Array, landing: Array
+) -> Array:
     """[what `_step` gives, cell, subject]."""
-    xp, held = namespace(initial, *(rate.relative for rate in rates.values())), []
+    xp, held = namespace(initial, *(rate[0] for rate in rates.values())), []
+    remembered = cells if landing is None else landing.shape[1]
     for state in range(process.states):
-        start = np.zeros((*process.counts, cells if state in process.aged else 1, 1))
+        start = np.zeros((*process.counts, remembered if state in process.aged else 1, 1))
         start[(0,) * len(process.counts) + (-1,)] = 1
         held.append(start * (initial.sum(0) if process.is_apart else initial[state]))
+    # These are the same in every cell, so they are not scanned over.
+    by_age = {name: rate.by_age for name, rate in rates.items() if isinstance(rate, Rate)}
 
-    def step(held: list[Array], cell: tuple[dict[str, Any], Array]) -> tuple[list[Array], Array]:
-        own = {name: now._replace(by_age=rates[name].by_age) for name, now in cell[0].items()}
-        return _step(xp, process, held, own)
+    def with_ages(rates: dict[str, Any], ages: dict[str, Array]) -> dict[str, Any]:
+        return rates | {name: rates[name]._replace(by_age=ages[name]) for name in ages}
 
-    by_cell = {name: rate._replace(by_age=None) for name, rate in rates.items()}
-    return scanned(xp, step, held, (by_cell, np.zeros(cells))).swapaxes(0, 1)
+    def step(held: list[Array], cell: tuple[Any, ...]) -> tuple[list[Array], Array]:
+        return _step(xp, process, held, with_ages(cell[0], by_age), cell[1])
+
+    by_cell = with_ages(rates, dict.fromkeys(by_age)), landing, np.zeros(cells)
+    return scanned(xp, step, held, by_cell).swapaxes(0, 1)
 
 
 @dataclass(frozen=True)
@@ -160,11 +209,12 @@ class Forward:
     def _on(self, form: Form, subjects: Subjects, initial: Array, grid: Grid) -> Array:
         xp, cells = namespace(subjects.values), grid.reached.shape[1]
         rate = cache(partial(_rate, form, subjects, grid))
+        landing = grid.slots.share if grid.slots else None
 
         @cache
         def run(process: Process) -> Array:
             rates = {flow.hazard: rate(flow.hazard, flow.shape) for flow in process.flows}
-            return along_subjects(xp, partial(_evolved, process, cells))(rates, initial)
+            return along_subjects(xp, partial(_evolved, process, cells))(rates, initial, landing)
 
         def count(name: str, process: Process) -> Array:
             own = run(process)[process.states + [f.hazard for f in process.flows].index(name)]

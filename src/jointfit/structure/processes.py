@@ -1,8 +1,9 @@
 """Which hazards have to be followed together to predict something, and what they remember.
 
 Given the random effects, a subject's future depends on their state, on the counts that previous()
-reads, and on the age of a reset clock. A recurrent event that no other hazard reads, and that reads
-none, runs apart from the rest.
+reads, and on the time of an earlier event, which a reset clock or time_of() reads. One such time is
+remembered. A recurrent event that no other hazard reads, and that reads none, runs apart from the
+rest.
 """
 
 import math
@@ -13,13 +14,13 @@ import numpy as np
 
 from jointfit.errors import InputError, listing
 from jointfit.spec.expression import columns_in, reads_marker
+from jointfit.spec.model import ModelSpec
 from jointfit.spec.states import ANY, STAYS
 from jointfit.spec.syntax import Node
 from jointfit.structure.model import FrozenModel
 from jointfit.terms.coding import argument
 
 OUT = -2  # the target of an event after which nothing more is followed
-_STATE_CLOCK = "the state"
 _MOST_COUNTS = 400  # combinations
 
 
@@ -27,7 +28,7 @@ class Flow(NamedTuple):
     hazard: str
     sources: tuple[int, ...]
     target: int
-    ages: bool  # whether its baseline reads the process's clock
+    ages: bool  # whether it reads the process's clock
     resets: bool  # that clock
     counter: int | None  # the axis of the count that it raises
     shape: tuple[int, ...]  # the sizes of the counts' axes, with 1 for any that it does not read
@@ -75,6 +76,45 @@ def count_shapes(frozen: FrozenModel) -> dict[str, tuple[int, ...]]:
     }
 
 
+def restarts_of(spec: ModelSpec, name: str) -> list[tuple[int, ...]]:
+    """For each distinct clock that a hazard reads: the hazards whose events restart it. A reset
+    baseline has a clock, and so has each time_of(). One that nothing can restart is left out."""
+    event, hazard, states = spec.events[name], list(spec.events).index(name), spec.states
+    clocks: list[tuple[int, ...]] = [(k,) for c, k in spec.timed.items() if c in event.columns]
+    if event.resets and event.recurrent:
+        clocks.append((hazard,))
+    elif event.resets:
+        ways_in = (k for k, target in enumerate(states.targets) if target == states.sources[hazard])
+        clocks.append(tuple(ways_in))
+    return list(dict.fromkeys(filter(None, clocks)))
+
+
+def _shared_clock(spec: ModelSpec, targets: dict[str, int]) -> tuple[list[str], set[int], set[int]]:
+    """Among the hazards with these targets: those that read a clock that can restart, those that
+    restart it, and the states in which its time has to be remembered."""
+    names, states = list(spec.events), spec.states
+    followed = {names.index(name) for name, target in targets.items() if target != OUT}
+    clocks = {name: restarts_of(spec, name) for name in targets}
+    clocks = {name: own for name, own in clocks.items() if any(followed & set(c) for c in own)}
+    restarting = followed & {k for own in clocks.values() for clock in own for k in clock}
+    remembering: set[int] = set()
+    for name, (clock, *others) in clocks.items():
+        needed_in = states.leading_to(names.index(name), without=clock)
+        remembering |= set(needed_in)
+        overwriting = [
+            k for k in restarting - set(clock) if states.targets[k] in (STAYS, *needed_in)
+        ]
+        if others or overwriting:
+            events = sorted({*clock, *overwriting, *(k for other in others for k in other)})
+            raise InputError(
+                f"Predictions are not supported when hazards that depend on each other run on "
+                f"different reset clocks, or read different time_of(). For {listing(clocks)}, the "
+                f"times of {listing(names[k] for k in events)} would have to be followed at once. "
+                "Keep one of them, and put the other hazards on the study's clock."
+            )
+    return list(clocks), restarting, remembering
+
+
 def process_for(frozen: FrozenModel, event: str | None = None, first: bool = False) -> Process:
     """The one that gives the states, and this event's count or the risk of its `first`."""
     spec, states, shapes = frozen.spec, frozen.spec.states, count_shapes(frozen)
@@ -84,6 +124,12 @@ def process_for(frozen: FrozenModel, event: str | None = None, first: bool = Fal
     def with_what_they_read(own: set[str]) -> set[str]:
         read = {
             c for name in own for c, size in zip(counted, shapes[name], strict=True) if size > 1
+        }
+        read |= {
+            names[k]
+            for name in own
+            for c, k in spec.timed.items()
+            if c in spec.events[name].columns
         }
         return own if read <= own else with_what_they_read(own | read)
 
@@ -101,22 +147,9 @@ def process_for(frozen: FrozenModel, event: str | None = None, first: bool = Fal
         source = states.sources[names.index(name)]
         return transient if source == ANY else (source,)
 
-    clocks = {
-        name: name if spec.events[name].recurrent else _STATE_CLOCK
-        for name in members
-        if spec.events[name].resets
-        and (
-            targets[name] == STAYS
-            if spec.events[name].recurrent
-            else sources(name)[0] in targets.values()
-        )
-    }
+    ageing, restarting, remembering = _shared_clock(spec, targets)
+    aged = tuple(state for state in transient if state in remembering)
     counts = np.broadcast_shapes((1,) * len(counted), *(shapes[name] for name in members))
-    if len(set(clocks.values())) > 1:
-        raise InputError(
-            f"Predictions are not supported when previous() ties together hazards on different "
-            f"reset clocks, as it does {listing(clocks)}. Put all but one on the study's clock."
-        )
     if math.prod(counts) > _MOST_COUNTS:
         raise InputError(
             f"Predictions are supported for up to {_MOST_COUNTS} combinations of counts. Bound "
@@ -124,13 +157,11 @@ def process_for(frozen: FrozenModel, event: str | None = None, first: bool = Fal
         )
     flows = []
     for name in members:
-        clock = name if spec.events[name].recurrent else _STATE_CLOCK
         axis = counted.index(name) if name in counted and counts[counted.index(name)] > 1 else None
-        resets = clock in clocks.values()
+        resets = names.index(name) in restarting
         flows.append(
-            Flow(name, sources(name), targets[name], name in clocks, resets, axis, shapes[name])
+            Flow(name, sources(name), targets[name], name in ageing, resets, axis, shapes[name])
         )
-    aged = tuple(state for state in transient if any(state in sources(name) for name in clocks))
     repeats = any(
         flow.counter is not None
         or (flow.target >= 0 and states.can_repeat(names.index(flow.hazard)))
