@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from jointfit import installed  # noqa: F401  (it notes the state of the source files, now)
+
 if TYPE_CHECKING:
     from jointfit import datasets
     from jointfit.api.fit import Fit

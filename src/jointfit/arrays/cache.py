@@ -10,6 +10,7 @@ import os
 import pickle
 import platform
 import stat
+import sys
 import threading
 import zlib
 from collections.abc import Callable, Iterator
@@ -22,17 +23,22 @@ import numpy as np
 from jax.experimental import serialize_executable
 from platformdirs import user_cache_path
 
+from jointfit import installed
 from jointfit.errors import InputError
 from jointfit.files import replacing
 
 MOST_BYTES = 300_000_000
+_LIBRARIES = ("jax", "jaxlib", "numpy", "blackjax")  # whose code ends up in a program
 _setting_lock = threading.Lock()
 
 
 def folder() -> Path | None:
     """None if there is no folder that only this user can write to."""
     moved = os.environ.get("JAX_COMPILATION_CACHE_DIR")
-    root = Path(moved) / "jointfit" if moved else user_cache_path("jointfit")
+    if moved and "://" not in moved:  # JAX also takes addresses such as gs://
+        root = Path(os.path.expanduser(moved)) / "jointfit"
+    else:
+        root = user_cache_path("jointfit")
     with suppress(OSError):
         for path in (root, root / "compiled"):
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -46,13 +52,13 @@ def folder() -> Path | None:
 
 @functools.cache
 def _everything_else() -> str:
-    """Our source, the compiler and its settings, and the processor."""
+    """Our source, the compiler's settings, and the processor."""
     hashed = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+    for path in installed.source_files():
         hashed.update(path.read_bytes())
     device = jax.devices()[0]
     processor = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
-    parts = (jax.__version__, device.client.platform_version, device.device_kind, os.cpu_count())
+    parts = (device.client.platform_version, device.device_kind, os.cpu_count())
     return repr(
         (
             hashed.hexdigest(),
@@ -64,12 +70,18 @@ def _everything_else() -> str:
     )
 
 
+def _imported_versions() -> str:
+    return repr([getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES])
+
+
 def kept(description: str, compile_it: Callable[[], Any], arguments: Any) -> Any:
     """The program with this description, from the folder or else newly compiled."""
     home = folder()
-    if home is None:
-        return compile_it()
-    path = home / hashlib.sha256((_everything_else() + description).encode()).hexdigest()
+    if home is None or not installed.is_as_imported():
+        with _without_jaxs_cache():
+            return compile_it()
+    key = _everything_else() + _imported_versions() + description
+    path = home / hashlib.sha256(key.encode()).hexdigest()
     with suppress(Exception):  # missing or damaged
         code, results = pickle.loads(zlib.decompress(path.read_bytes()))
         program = serialize_executable.deserialize_and_load(
@@ -79,6 +91,8 @@ def kept(description: str, compile_it: Callable[[], Any], arguments: Any) -> Any
         return program
     with _without_jaxs_cache():
         program = compile_it()
+    if not installed.is_as_imported():  # it changed while we were compiling
+        return program
     with suppress(
         OSError, InputError, ValueError, pickle.PicklingError, jax.errors.JaxRuntimeError
     ):

@@ -3,14 +3,16 @@
 import functools
 import re
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jointfit.arrays.cache import kept
 from jointfit.arrays.devices import Placement
+from jointfit.arrays.user_calls import Call, recording
+from jointfit.structure.form import Form
 
 CPU_OPTIONS: dict[str, Any] = {
     # XLA's YNNPACK fusions fragment the heap until a long fit runs out of memory.
@@ -23,43 +25,70 @@ CPU_OPTIONS: dict[str, Any] = {
 if jax.__version_info__ < (0, 11):  # twice as quick to compile; later versions have no choice
     CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 _MOST_IN_MEMORY = 24  # programs of one function; each takes memory maps, which are limited
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")  # in a function's repr; Windows writes it in capitals
+
+
+class _Built(NamedTuple):
+    program: Callable[..., Any]
+    digests: Sequence[tuple[Call, bytes]] = ()  # of the user's functions, as it was compiled
+
+    def is_current(self) -> bool:
+        return all(call.digest() == digest for call, digest in self.digests)
+
+
+def _with_form(static: Any, form: Form) -> Any:
+    if not isinstance(static, tuple):
+        return form
+    parts = (form, *static[1:])
+    return static._make(parts) if hasattr(static, "_make") else parts
+
+
+def _build(
+    function: Callable[..., Any], static: Any, arguments: tuple[Any, ...], shapes: tuple[Any, ...]
+) -> _Built:
+    form, *parts = static if isinstance(static, tuple) else (static,)
+    placement = next((part for part in parts if isinstance(part, Placement)), Placement())
+
+    def jitted(static: Any) -> Any:
+        return jax.jit(
+            lambda *arrays: placement.everywhere(function(static, *arrays)),
+            compiler_options=CPU_OPTIONS if jax.default_backend() == "cpu" else None,
+        )
+
+    if form.functions:  # only its trace says what a user's function does
+        calls: dict[str, Call] = {}
+        program = jitted(_with_form(static, recording(form, calls)))
+        lowered = program.lower(*arguments)
+        if placement.mesh is None:
+            program = kept(lowered.as_text() + repr(shapes), lowered.compile, arguments)
+        return _Built(program, [(call, call.digest()) for call in calls.values()])
+    if placement.mesh is not None:
+        return _Built(jitted(static))
+    name = f"{function.__module__}.{function.__qualname__}"
+    described = _ADDRESS.sub("", repr((name, static, shapes)))
+    return _Built(kept(described, lambda: jitted(static).lower(*arguments).compile(), arguments))
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """The first argument is a form, or a tuple that starts with one. The rest are arrays."""
-    programs: dict[Any, Any] = {}
+    programs: dict[Any, _Built] = {}
     lock = threading.Lock()
-
-    def build(static: Any, arguments: tuple[Any, ...], signature: Any) -> Any:
-        form = static[0] if isinstance(static, tuple) else static
-        parts = static if isinstance(static, tuple) else ()
-        placement = next((part for part in parts if isinstance(part, Placement)), Placement())
-        traced = jax.jit(
-            lambda *arrays: placement.everywhere(function(static, *arrays)),
-            compiler_options=CPU_OPTIONS if jax.default_backend() == "cpu" else None,
-        )
-        if placement.mesh is not None:
-            return traced
-        if form.functions:  # only its trace says what a user's function does
-            lowered = traced.lower(*arguments)
-            return kept(lowered.as_text() + repr(signature[1:]), lowered.compile, arguments)
-        name = f"{function.__module__}.{function.__qualname__}"
-        described = re.sub(r" at 0x[0-9a-f]+", "", repr((name, signature)))
-        return kept(described, lambda: traced.lower(*arguments).compile(), arguments)
 
     @functools.wraps(function)
     def run(static: Any, *arguments: Any) -> Any:
         leaves, tree = jax.tree.flatten(arguments)
         leaves = [x if hasattr(x, "dtype") else np.asarray(x) for x in leaves]
         arguments = jax.tree.unflatten(tree, leaves)
-        signature = (static, tree, *((x.shape, x.dtype.char) for x in leaves))
+        shapes = (tree, *((x.shape, x.dtype.char) for x in leaves))
         with jax.enable_x64(True):
             with lock:
-                program = programs.pop(signature, None) or build(static, arguments, signature)
-                programs[signature] = program
+                built = programs.pop((static, shapes), None)
+                if built is None or not built.is_current():
+                    built = _build(function, static, arguments, shapes)
+                programs[static, shapes] = built
                 if len(programs) > _MOST_IN_MEMORY:
                     del programs[next(iter(programs))]
             # Two programs in flight at once would cross their messages between processes.
-            return jax.block_until_ready(program(*arguments))
+            return jax.block_until_ready(built.program(*arguments))
 
     return run
