@@ -1,14 +1,44 @@
-"""Writing a file so that it is either complete or not there."""
+"""Writing a file so that it is either complete or not there, and never costs a better one."""
 
 import os
 import re
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from enum import IntEnum
 from os import PathLike
 from pathlib import Path
 
-from jointfit.errors import InputError
+from jointfit import seal
+from jointfit.errors import INTERRUPTED, InputError
+
+
+class Standing(IntEnum):
+    """How far a fit can be trusted. A fit replaces only one that stands no higher."""
+
+    INTERRUPTED = 0
+    UNCONVERGED = 1
+    CONVERGED = 2
+
+    @classmethod
+    def of(cls, problems: str) -> "Standing":
+        if not problems:
+            return cls.CONVERGED
+        return cls.INTERRUPTED if INTERRUPTED in problems else cls.UNCONVERGED
+
+
+class SavedBesideError(InputError):
+    """The file was written, but not under the name that was asked for."""
+
+    def __init__(self, asked: Path, written: Path, kind: str) -> None:
+        super().__init__(asked, written, kind)
+
+    def __str__(self) -> str:
+        asked, written, kind = self.args
+        return (
+            f"{asked} still holds the earlier {kind}, which got further than this one. This one is "
+            f"saved as {written}. To replace the earlier one, rename this one."
+        )
 
 
 def file_and_sheet(path: str | PathLike[str]) -> tuple[Path, str | None]:
@@ -21,16 +51,28 @@ def _beside(path: Path) -> Path:
     return path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
 
 
-def _kind_at(path: Path) -> str | None:
-    """'fit' or 'model', if jointfit wrote this file."""
-    with suppress(OSError), path.open("rb") as file:
-        if file.read(4) == b"\x89HDF":
+def _attribute_at(path: Path, name: str) -> str | None:
+    """None unless jointfit wrote this file, and it is still sound."""
+    with suppress(OSError, KeyError, RuntimeError), path.open("rb") as file:
+        if file.read(4) == b"\x89HDF" and not seal.is_broken(path):
             import h5py
 
             with h5py.File(path, "r") as stored:
-                kind = stored.attrs.get("jointfit_kind")
-                return kind.decode() if isinstance(kind, bytes) else kind
+                text = stored.attrs[name]
+                if isinstance(text, h5py.Empty):
+                    return ""
+                return text.decode() if isinstance(text, bytes) else str(text)
     return None
+
+
+def place_for(path: Path, kind: str, standing: Standing) -> Path:
+    """Where a fit or a model goes: at `path`, or beside it if that holds one that got further."""
+    require_writable(path, kind=kind)
+    while (problems := _attribute_at(path, "problems")) is not None:
+        if Standing.of(problems) <= standing:
+            break
+        path = path.with_name(f"{path.stem}.{standing.name.lower()}{path.suffix}")
+    return path
 
 
 def require_writable(
@@ -49,7 +91,7 @@ def require_writable(
             raise InputError(
                 f"{path} is one of the inputs, and will not be replaced. Choose another name."
             )
-        if kind != "fit" and (found := _kind_at(target)) not in (None, kind):
+        if kind != "fit" and (found := _attribute_at(target, "jointfit_kind")) not in (None, kind):
             raise InputError(
                 f"{path} is a saved {found}, and will not be replaced. Choose another name."
             )

@@ -121,7 +121,7 @@ def test_cut_foreign_newer_and_tampered_files(fit, folder, tmp_path):
             jf.load(path)
     for key, change, message in [
         ("jointfit_format", lambda _: 99, "newer jointfit"),
-        ("model", lambda text: text.replace("arm +", "exec('1') +"), "Unknown function"),
+        ("model", lambda text: text.replace("arm +", "exec('1') +"), "changed after it was"),
     ]:
         path.write_bytes(whole)
         with h5py.File(path, "r+") as file:

@@ -147,8 +147,12 @@ def fit(
 
 def _save(result: "jf.Fit", out: Path, format: str) -> None:
     """If the disk is full, the draws go to another, or at least their summary is shown."""
+    from jointfit.files import SavedBesideError
+
     try:
         result.save(out)
+    except SavedBesideError as notice:  # the verdict follows, and sets the exit status
+        print(notice, file=sys.stderr)
     except (OSError, InputError) as error:
         show(result.summary(), format)
         conclude(result, format)

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from jointfit import seal
 from jointfit.catalog.splines import rounded
 from jointfit.data.audit import Audit, completed
 from jointfit.data.profile import profile_of
 from jointfit.data.study import Covariates, Measurements, Past, Records, Rows, Study
 from jointfit.errors import InputError
-from jointfit.files import replacing
+from jointfit.files import SavedBesideError, Standing, place_for, replacing
 from jointfit.posterior.estimates import Estimates
 from jointfit.posterior.migrations import from_format_1
 from jointfit.posterior.posterior import Posterior
@@ -76,6 +77,18 @@ def to_tree(posterior: Posterior, log_likelihood: np.ndarray | None = None) -> x
     return tree
 
 
+def _with_checksums(tree: xr.DataTree) -> dict[str, dict[str, dict[str, bool]]]:
+    """The encoding by which HDF5 checks each array of numbers, whatever program reads it."""
+    return {
+        node.path: {
+            str(name): {"fletcher32": True}
+            for name, variable in node.to_dataset(inherit=False).variables.items()
+            if variable.dtype.kind in "biuf" and variable.size and variable.ndim
+        }
+        for node in tree.subtree
+    }
+
+
 def _write(
     tree: xr.DataTree,
     kind: str,
@@ -96,9 +109,14 @@ def _write(
         for name, part in (parts | more).items()
     }
     content = io.BytesIO()  # HDF5 ends the whole process when one of its own writes fails
-    tree.to_netcdf(content, engine="h5netcdf")
-    with replacing(path, kind, private=kind == "fit") as partial:
+    tree.to_netcdf(content, engine="h5netcdf", encoding=_with_checksums(tree))
+    content.seek(0, io.SEEK_END)
+    content.write(seal.seal_for(content.getbuffer()))
+    place = place_for(Path(path), kind, Standing.of(tree.attrs["problems"]))
+    with replacing(place, kind, private=kind == "fit") as partial:
         partial.write_bytes(content.getbuffer())
+    if place != Path(path):
+        raise SavedBesideError(Path(path), place, kind)
 
 
 def save(posterior: Posterior, path: str | PathLike[str]) -> None:
@@ -136,11 +154,9 @@ def load(
     if not Path(path).is_file():
         raise InputError(f"There is no file {path}.")
     try:
-        require_self_contained(Path(path))
+        _require_readable(Path(path))
         options: dict[str, Any] = {"engine": "h5netcdf", "phony_dims": "sort"}
         head = xr.load_dataset(Path(path), **options)
-        if head.attrs["jointfit_format"] > FORMAT_VERSION:
-            raise InputError(f"{path} was written by a newer jointfit. Upgrade to read it.")
         groups = {
             g: xr.load_dataset(Path(path), group=g, **options) for g in ("posterior", "diagnostics")
         }
@@ -160,6 +176,17 @@ def load(
             f"{path} is not a complete jointfit fit file. Give the file that a fit was saved to. "
             "If this is it, it was cut short or damaged."
         ) from error
+
+
+def _require_readable(path: Path) -> None:
+    if seal.stated_format(path) > FORMAT_VERSION:
+        raise InputError(f"{path} was written by a newer jointfit. Upgrade to read it.")
+    if seal.is_broken(path):
+        raise InputError(
+            f"{path} is damaged, or was changed after it was saved: it does not match its "
+            "checksum. Restore it from a copy, or fit the model again."
+        )
+    require_self_contained(path)
 
 
 def _read_estimates(tree: Any, functions: UserFunctions, spec_type: type[ModelSpec]) -> Estimates:
