@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 from cyclopts import Parameter
 
+from jointfit.data.readers.apostrophes import with_apostrophe
 from jointfit.display.text import as_text
 from jointfit.errors import InputError
 from jointfit.files import replacing, require_writable
@@ -26,17 +26,12 @@ Format: TypeAlias = Annotated[
 Quiet: TypeAlias = Annotated[bool, Parameter(negative="", help="Show no audit and no progress.")]
 KeepDraws: TypeAlias = Annotated[bool, Parameter(negative="", help="Print a row for each draw.")]
 
-# A spreadsheet may also start a new cell after a semicolon or a tab.
-_FORMULA_START = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@＝＋－＠].)", re.DOTALL)
-_NUMBER = re.compile(r"[-+][0-9.]+([eE][-+]?[0-9]+)?")
-
 
 def as_csv(table: "pd.DataFrame") -> str:
     """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
 
     def inert(cell: Any) -> Any:
-        harmless = not isinstance(cell, str) or _NUMBER.fullmatch(cell)
-        return cell if harmless else _FORMULA_START.sub(r"\1'", cell)
+        return with_apostrophe(cell) if isinstance(cell, str) else cell
 
     safe = table.rename(columns=inert)
     for name in safe.select_dtypes(exclude="number"):

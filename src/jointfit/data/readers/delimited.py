@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from jointfit.data.readers.apostrophes import without_apostrophe
 from jointfit.data.readers.sheet import (
     LINES_ABOVE_HEADER,
     Sheet,
@@ -93,7 +94,7 @@ def _at_header(text: _Text, wants: Wants) -> _Text:
 
 def _sheet(text: _Text, wants: Wants, keeps: Wants) -> Sheet:
     rows = text.rows()
-    header = [name.strip() for name in next(rows, (0, []))[1]]
+    header = [without_apostrophe(name).strip() for name in next(rows, (0, []))[1]]
     require_header(header, wants, text.path)
     if _has_row_names(text, len(header)):
         header.insert(0, "")
@@ -110,6 +111,8 @@ def _sheet(text: _Text, wants: Wants, keeps: Wants) -> Sheet:
             )
         lines.append(line)
         cells += [row[k] for k in kept]
+    if b"'" in text.content:
+        cells = list(map(without_apostrophe, cells))
     grid = np.array(cells, object).reshape(len(lines), len(kept))
     frame = pd.DataFrame(grid, np.array(lines, int), [header[k] for k in kept], dtype=object)
     if b"\0" in text.content:

@@ -10,6 +10,7 @@ from jointfit.data.readers import arrow, statistical
 from jointfit.data.readers.decimals import with_decimal_points
 from jointfit.data.readers.delimited import read_delimited
 from jointfit.data.readers.r_tables import read_r
+from jointfit.data.readers.reticulate import require_no_lost_na, without_integer_na
 from jointfit.data.readers.sheet import Sheet
 from jointfit.data.readers.times import with_durations
 from jointfit.data.readers.workbooks import read_workbook
@@ -32,13 +33,14 @@ def is_table(source: object) -> bool:
 
 def read_sheet(source: Any, title: str, wanted: Wanted) -> Sheet:
     sheet = _read(source, title, wanted)
-    return sheet._replace(frame=with_durations(sheet.frame))
+    return sheet._replace(frame=with_durations(without_integer_na(sheet.frame)))
 
 
 def _read(source: Any, title: str, wanted: Wanted) -> Sheet:
     if isinstance(source, pd.DataFrame):
         inside = [n for n in source.index.names if n and n not in source and wanted.reads(str(n))]
         frame = source.reset_index(inside) if inside else source
+        require_no_lost_na(frame, wanted.reads, title)
         header = [str(name).strip() for name in frame.columns]
         kept = [wanted.keeps(name) for name in header]
         return Sheet(frame.set_axis(header, axis=1).loc[:, kept], header)

@@ -23,6 +23,10 @@ READERS = {
 _UNDECLARED = (".xpt", ".dta")  # these state no encoding, and hold text in any
 _RECORD = 80
 _MEMBER = re.compile(rb"HEADER RECORD\*{7}MEMB(ER|V8)  HEADER RECORD")
+# Before the rows. Version 8 of the format may state their count in it.
+_ROWS = re.compile(
+    rb"HEADER RECORD\*{7}OBS(?:     |V8   )HEADER RECORD!{7}(?: {0,14}([0-9]{1,15}) )?"
+)
 
 
 def read_statistical(path: Path, keeps: Wants) -> Sheet:
@@ -37,7 +41,10 @@ def read_statistical(path: Path, keeps: Wants) -> Sheet:
     text = cache(partial(_text, path))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "column .* is duplicated")
-        stored = read(metadataonly=True)[1].column_names
+        layout = read(metadataonly=True)[1]
+        if suffix == ".xpt":
+            _require_whole_rows(path, sum(layout.variable_storage_width.values()))
+        stored = layout.column_names
         header = {name: text(_before_renaming(name, stored)) for name in stored}
         frame, about = read(usecols=[name for name in stored if keeps(header[name])])
     formats = about.original_variable_types
@@ -86,6 +93,20 @@ def _require_one_whole_member(path: Path) -> None:
             f"{path} holds {members} data sets in SAS's XPORT format. Save each table as a file "
             "of its own, with the XPORT engine and not PROC CPORT."
         )
+
+
+def _require_whole_rows(path: Path, width: int) -> None:
+    """Rows of `width` bytes run across the records, and blanks fill the last record. So a file
+    that is cut at a record's end mostly stops in the middle of a row."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        header = _ROWS.search(content)
+        if header is None:
+            raise InputError(f"{path} is cut short, before its first row. Copy it again.")
+        rows, rest = divmod(len(content) - header.start() - _RECORD, width)
+        is_filler = rest < _RECORD and not content[len(content) - rest :].strip(b" \0")
+        stated = int(header[1] or 0)
+    if not is_filler or rows < stated:
+        raise InputError(f"{path} is cut short, after row {rows}. Copy or export it again.")
 
 
 def _sas_labels(pyreadstat: Any, path: Path, formats: dict[str, str | None]) -> dict[str, Labels]:
