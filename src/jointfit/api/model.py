@@ -60,7 +60,7 @@ class JointModel(ModelSpec):
         time: The visits' time column. In an event's terms, this name is the study's clock.
         functions: JAX functions that the formulas may call, by name.
         correlated: Whether random effects are correlated across markers.
-        origin: When the hazard starts. The default is 0, or the earliest entry.
+        origin: When the hazard starts. The default is 0, or the earliest entry, rounded down.
         subject_id: The subjects' id column, if its name differs from the visits'.
         initial_state: The state that subjects start in, or a column that holds it. The default is
             the one that no transition leads to.

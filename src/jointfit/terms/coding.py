@@ -74,13 +74,24 @@ def level_numbers(node: Node, values: np.ndarray, levels: Sequence[str]) -> np.n
     return np.asarray(numbers)
 
 
+def _round_break(exact: float, x: np.ndarray) -> float:
+    """With the fewest digits that move no value to another interval and keep R's label. Two exact
+    breaks would give away the smallest value and the largest."""
+    finest = float(rounded(exact, np.ptp(x) / 1e3))
+    for finer in (1, 10, 100):
+        rough = float(rounded(exact, np.ptp(x) / finer))
+        if f"{rough:.3g}" == f"{finest:.3g}" and (np.sign(x - rough) == np.sign(x - finest)).all():
+            return rough
+    return finest
+
+
 def _learn_call(node: Node, x: np.ndarray) -> dict[str, Any]:
     if is_text(x) or not np.isfinite(x).all() or not np.ptp(x):
         raise InputError(f"'{node.text}' needs finite numbers that vary.")
     if node.calls(CUT):
         # R's outer breaks lie just past the data. Open ends keep those values out of an export.
         inner = np.linspace(x.min(), x.max(), (Cuts.equal_intervals(node) or 0) + 1)[1:-1]
-        return {"breaks": [-np.inf, *rounded(inner, np.ptp(x) / 1e3).tolist(), np.inf]}
+        return {"breaks": [-np.inf, *(_round_break(exact, x) for exact in inner), np.inf]}
     options = dict(zip(("center", "scale"), node.args[1:], strict=False)) | dict(node.keywords)
     for key in options:
         require_choice("option of scale()", key, ("center", "scale"))
