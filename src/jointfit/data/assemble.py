@@ -10,7 +10,7 @@ from jointfit.data.agreement import require_agreement
 from jointfit.data.audit import Audit, audit
 from jointfit.data.calendar import origin_days
 from jointfit.data.centres import read_centres, require_suitable_centres
-from jointfit.data.clock import on_the_clock
+from jointfit.data.clock import on_the_clock, settled_orders
 from jointfit.data.events import read_events
 from jointfit.data.guards.doubt import Fitted, Reading
 from jointfit.data.guards.run import guard_study, guard_tables
@@ -86,6 +86,7 @@ def _read(spec: ModelSpec, sources: Sources) -> tuple[Study, dict[str, Counter[s
     }
     levels = declared_levels(spec, sources)
     study = Study(sources.ids, markers, spells.covariates(centres), records, outcomes, levels)
+    study = replace(study, date_orders=settled_orders(sources))
     return with_past(spec, study, past) if past else study, left_out
 
 

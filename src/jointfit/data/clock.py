@@ -1,5 +1,6 @@
 """Dates as times since each subject's origin, and back."""
 
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,7 @@ from jointfit.data.table import Table
 from jointfit.data.wanted import Wanted
 from jointfit.errors import InputError, unknown
 from jointfit.spec.model import ModelSpec
-from jointfit.spec.tables import DAYS_IN
+from jointfit.spec.tables import DAYS_IN, date_order
 
 ANY_DAY = pd.Timestamp("2000-01-01")  # for simulated subjects who were given no origin
 
@@ -74,13 +75,21 @@ def planned_origins(spec: ModelSpec, sources: Sources) -> pd.Series:
     return pd.Series(ANY_DAY, range(len(sources.ids)))
 
 
+def settled_orders(sources: Sources) -> dict[str, str]:
+    """The order of day and month in each column whose dates show one, and only one."""
+    tables = [linked.table for linked in (sources.subjects, *sources.visits.values())]
+    shown = sorted({pair for table in tables for pair in table.date_orders.items()})
+    counts = Counter(name for name, _ in shown)
+    return {name: order for name, order in shown if counts[name] == 1}
+
+
 def subject_times(spec: ModelSpec, table: Table, name: str) -> np.ndarray:
     """A column that the model does not read, on its clock if it holds dates."""
     cells = table.cells(name)
     if not (spec.dated and any(looks_like_a_date(str(cell).strip()) for cell in cells[:100])):
         return table.values(name)
     dates, origins = (
-        read_dates(table.cells(column), spec.dates.get("order"), table.describe(column))
+        read_dates(table.cells(column), date_order(spec.dates, column), table.describe(column))
         for column in (name, spec.dates["origin"])
     )
     return elapsed(dates, origins, DAYS_IN[spec.dates["unit"]])

@@ -1,16 +1,17 @@
 """From whatever the user gave to a table whose cells mean what they say."""
 
+from dataclasses import replace
 from os import PathLike
 
 import pandas as pd
 
 from jointfit.data.cleaning.codes import with_labels, without_missing_codes
-from jointfit.data.cleaning.dates import holds_dates, read_dates
+from jointfit.data.cleaning.dates import dates_and_order, holds_dates
 from jointfit.data.cleaning.wide import lengthened
 from jointfit.data.readers.read import read_sheet
 from jointfit.data.table import Table, TableLike
 from jointfit.data.wanted import Use, Wanted
-from jointfit.spec.tables import DAYS_IN
+from jointfit.spec.tables import DAYS_IN, date_order
 
 
 def open_table(source: TableLike | Table, kind: str, wanted: Wanted) -> Table:
@@ -38,7 +39,9 @@ def open_table(source: TableLike | Table, kind: str, wanted: Wanted) -> Table:
         elif name in wanted.dates:
             optional = wanted.planned and name != spec.dates["origin"]
             if not optional or holds_dates(cells):
-                cells = read_dates(cells, spec.dates.get("order"), where)
+                cells, order = dates_and_order(cells, date_order(spec.dates, name), where)
+                if order:
+                    table = replace(table, date_orders={**table.date_orders, name: order})
         if cells is not original:
             table = table.with_cells(name, cells)
     return table

@@ -1,7 +1,7 @@
 """A study after the audit: plain arrays, with subjects numbered in the order of their ids."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -135,6 +135,7 @@ class Study:
     levels: dict[str, list[str]]  # the order of categories, where the user declared one
     past: Past | None = None  # with transitions or recurrent events
     origin_days: np.ndarray | None = None  # in a model with dates: each origin, as days since 1970
+    date_orders: dict[str, str] = field(default_factory=dict)  # as the columns' dates showed them
 
     @classmethod
     def of_outcomes(cls, ids: np.ndarray, records: Records, past: Past | None) -> "Study":

@@ -22,7 +22,7 @@ from jointfit.spec.expression import (
 )
 from jointfit.spec.model import ModelSpec
 from jointfit.spec.syntax import Node
-from jointfit.spec.tables import DAYS_IN
+from jointfit.spec.tables import DAYS_IN, date_order
 
 
 def _rows_of(
@@ -50,7 +50,7 @@ def subject_origins(
     """In a model with dates: the first origin, and each subject's as a time since then."""
     name = spec.dates["origin"]
     table, position = _rows_of(spec, study, Node("name", name), subjects)
-    dates = read_dates(table.cells(name), spec.dates.get("order"), table.describe(name))
+    dates = read_dates(table.cells(name), date_order(spec.dates, name), table.describe(name))
     days = (dates - (first := dates[position >= 0].min())) / pd.Timedelta(days=1)
     return first, _one_each(study, name, days.to_numpy() / DAYS_IN[spec.dates["unit"]], position)
 

@@ -1,6 +1,6 @@
 """One of the user's tables, read column by column."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from typing import Any, Protocol, TypeAlias
@@ -28,6 +28,8 @@ class Table:
     title: str
     factors: Collection[str]  # those that it treats as categories
     header: Sequence[str]  # every column that the user has
+    # Of day and month, in the columns whose own dates settled it.
+    date_orders: Mapping[str, str] = field(default_factory=dict)
     _read: dict[str, np.ndarray] = field(default_factory=dict, init=False)
 
     def find(self, name: str) -> int | None:

@@ -17,10 +17,12 @@ from jointfit.errors import InputError
 from jointfit.learning.coding import hazard_constants, marker_constants, response_levels
 from jointfit.learning.curves import Pooled, from_roles, require_priors
 from jointfit.learning.hazard_scaling import scale_effects, scale_hazards
+from jointfit.learning.origin import default_origin
 from jointfit.learning.pilot import Pilot, fit_pilot
 from jointfit.spec.expression import columns_in, is_learned
 from jointfit.spec.model import ModelSpec
 from jointfit.spec.predictor import MAIN
+from jointfit.spec.tables import with_date_orders
 from jointfit.structure.constants import Constants, MarkerConstants
 from jointfit.structure.model import FrozenModel
 from jointfit.structure.predictors import FrozenMarker
@@ -37,6 +39,8 @@ def learn(
 ) -> tuple[FrozenModel, Pilot]:
     """`constants`, if given, are another fit's, and are used in place of the data's own."""
     require_priors(spec)
+    if study.date_orders:  # so that one stray date of a new subject cannot decide for the others
+        spec = spec.update(dates=with_date_orders(spec.dates, study.date_orders))
     if constants is not None:
         frozen = with_constants(spec, study, constants)
         return frozen, pilot_for(frozen, study)
@@ -140,7 +144,7 @@ def _description(spec: ModelSpec) -> str:
 
 def _draft(spec: ModelSpec, study: Study, levels: Mapping[str, list[str]]) -> FrozenModel:
     """With levels, knots and baselines, but no scales."""
-    origin = float(study.records.entry.min() if spec.origin is None else spec.origin)
+    origin = default_origin(study.records) if spec.origin is None else float(spec.origin)
     study = capped(study, highest := highest_counts(spec, study))
     constants = Constants(
         model=_description(spec),

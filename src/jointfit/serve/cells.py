@@ -14,7 +14,7 @@ from jointfit.errors import InputError, listing
 from jointfit.serve.form import Field, Form
 from jointfit.spec.expression import columns_in, label, on_columns
 from jointfit.spec.states import STAYS
-from jointfit.spec.tables import DAYS_IN, ORDERS
+from jointfit.spec.tables import DAYS_IN, ORDERS, date_order
 
 Place = tuple[str | int, ...]
 NUMBER = Field("", "", "", "number", [], None)
@@ -73,16 +73,26 @@ class Cells:
             self.refuse(place, "This is needed.")
 
     def _doubtful(self, typed: list[Place]) -> set[Place]:
-        """A cell's own column says first what its mark means, and then the others."""
+        """A cell's own column says first what its mark means, and then the others. If none
+        does, a point is a decimal one only where thousands would be implausible."""
         frozen, found = self.form.frozen, set()
-        anywhere = decimal_marks(self.texts[p] for p in typed) or {"."}
+        anywhere = decimal_marks(self.texts[p] for p in typed)
         for name in {self.given[p][0].name for p in typed}:
             own = [p for p in typed if self.given[p][0].name == name]
             marks, marker = decimal_marks(self.texts[p] for p in own), self.given[own[0]][0].marker
-            if not (marker and frozen.marker(marker).family.discrete):
+            is_count = bool(marker) and frozen.marker(marker).family.discrete
+            if not is_count:
                 marks = marks or anywhere
-            found |= {p for p in own if is_doubtful(self.texts[p], marks)}
+            for place in (p for p in own if is_doubtful(self.texts[p], marks)):
+                if marks or is_count or self._could_be_thousands(place):
+                    found.add(place)
         return found
+
+    def _could_be_thousands(self, place: Place) -> bool:
+        text, field, frozen = self.texts[place], self.given[place][0], self.form.frozen
+        is_time = field.column == frozen.spec.time
+        low, high = field.plausible or (-np.inf, 2 * frozen.end if is_time else np.inf)
+        return "," in text or low <= float(text.replace(".", "").replace("−", "-")) <= high
 
     def _numbers(self) -> None:
         places = self._of_kind("number")
@@ -128,15 +138,16 @@ class Cells:
                 self.refuse(place, f"Choose one of {listing(levels, 12)}{other}.")
 
     def _dates(self) -> None:
-        """They are read together, since any one may settle the order of day and month."""
+        """In the study's order of day and month. If it showed none, any date may settle it."""
         dates, places = self.form.frozen.spec.dates, self._of_kind("date")
+        known = date_order(dates)
 
-        def read(*own: Place, order: str | None = None) -> pd.Series:
+        def read(*own: Place, order: str | None = known) -> pd.Series:
             texts = pd.Series([self.texts[p] for p in own], dtype=object)
-            return read_dates(texts, dates.get("order", order), "")
+            return read_dates(texts, order, "")
 
         def could_be(place: Place) -> bool:
-            for order in ORDERS:
+            for order in [known] if known else ORDERS:
                 with suppress(InputError):
                     return bool(read(place, order=order).notna().all())
             return False
@@ -146,7 +157,8 @@ class Cells:
         except InputError:
             found, before = None, len(self.slips)
             for place in (impossible := [p for p in places if not could_be(p)]):
-                self.refuse(place, "There is no such date. Write one such as 2020-01-31.")
+                read_as = f", read {known} as in the study" if known else ""
+                self.refuse(place, f"There is no such date{read_as}. Write one such as 2020-01-31.")
             for place in () if impossible else places:
                 if not re.fullmatch(r"\d{4}-\d\d-\d\d", self.texts[place]):
                     self.refuse(place, "Write the date as year-month-day, such as 2020-01-31.")

@@ -23,9 +23,16 @@ def checked_dates(dates: Mapping[str, Any], columns: Collection[str]) -> Mapping
             "'dates' needs the column that holds each subject's time 0, and a unit, as in "
             'dates = { origin = "randomised", unit = "years" }.'
         )
-    for key, options in (("unit", DAYS_IN), ("order", ORDERS)):
-        if key in given:
-            given[key] = chosen(f"{key} of dates", given[key], options)
+    if "unit" in given:
+        given["unit"] = chosen("unit of dates", given["unit"], DAYS_IN)
+    if isinstance(given.get("order"), Mapping):
+        for name in given["order"]:
+            require_choice("column of the model, in dates", name, [*columns, given["origin"]])
+        given["order"] = {
+            name: chosen("order of dates", order, ORDERS) for name, order in given["order"].items()
+        }
+    elif "order" in given:
+        given["order"] = chosen("order of dates", given["order"], ORDERS)
     if "columns" in given:
         if not isinstance(given["columns"], list | tuple) or not given["columns"]:
             raise InputError('The columns of dates are a list, as in columns = ["visit"].')
@@ -33,6 +40,19 @@ def checked_dates(dates: Mapping[str, Any], columns: Collection[str]) -> Mapping
             require_choice("column of the model, in dates", name, columns)
         given["columns"] = tuple(given["columns"])
     return MappingProxyType(given)
+
+
+def date_order(dates: Mapping[str, Any], column: str = "") -> str | None:
+    """Of day and month, if the model knows it: for all dates, or for this column's."""
+    order = dates.get("order")
+    return order.get(column) if isinstance(order, Mapping) else order
+
+
+def with_date_orders(dates: Mapping[str, Any], shown: Mapping[str, str]) -> dict[str, Any]:
+    """With the orders that a study's columns have shown. If they agree, it holds for all dates."""
+    if "order" not in dates and len(set(shown.values())) == 1:
+        return {**dates, "order": next(iter(shown.values()))}
+    return {**dates, "order": {**dates.get("order", {}), **shown}}
 
 
 def checked_missing(missing: Mapping[str, Any], columns: Collection[str]) -> Mapping[str, Any]:

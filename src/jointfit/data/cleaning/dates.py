@@ -36,10 +36,17 @@ def holds_dates(cells: pd.Series) -> bool:
 
 
 def read_dates(cells: pd.Series, order: str | None, where: str) -> pd.Series:
-    """The whole column has one order of day and month, which any of its cells may settle."""
+    return dates_and_order(cells, order, where)[0]
+
+
+def dates_and_order(
+    cells: pd.Series, order: str | None, where: str
+) -> tuple[pd.Series, str | None]:
+    """The whole column has one order of day and month. Unless it is given, any of the cells may
+    settle it, and it is then returned too."""
     is_typed = cells.dtype.kind == "M" and not isinstance(cells.dtype, pd.ArrowDtype)
     if is_typed and cells.dt.year.dropna().between(*_YEARS).all():
-        return cells
+        return cells, None
     codes, distinct = pd.factorize(cells)
     texts = {k: label(value).strip() for k, value in enumerate(distinct)}
     readings = {
@@ -61,6 +68,11 @@ def read_dates(cells: pd.Series, order: str | None, where: str) -> pd.Series:
                 "If they are a spreadsheet's dates, format them as dates. If they are times "
                 "already, name the columns that do hold dates, as in dates = { ..., columns = "
                 '["visit"] }.'
+            )
+        elif order and all(readings[k] for k in bad):
+            remedy = (
+                "The model reads dates in that order, as its study was written. Check the others "
+                "in this column too, and write them as 2020-01-31."
             )
         raise InputError(
             f"{where} must hold {order or 'real'} dates, but has {shown(bad)}. {remedy}"
@@ -92,7 +104,8 @@ def read_dates(cells: pd.Series, order: str | None, where: str) -> pd.Series:
     found = pd.to_datetime(pd.Series([*instants, None], dtype=object), utc=len(zones) > 1)
     if len(zones) > 1:
         found = found.dt.tz_convert(LOST_ZONE)
-    return found.iloc[codes].set_axis(cells.index)
+    settled = fitting[0] if order is None and len(fitting) == 1 else None
+    return found.iloc[codes].set_axis(cells.index), settled
 
 
 def _readings(text: str, order: str | None = None) -> _Readings:
