@@ -47,6 +47,27 @@ def test_the_page_for_r(tmp_path):
     ours <- estimates$mean[estimates$term == "age"]
     stopifnot(abs(mean(extract_variable(draws, "death: age")) - ours) < 1e-10, nchains(draws) == 4)
     stopifnot(all(risks$risk > 0 & risks$risk < 1), file.exists("table.docx"))
+
+    refusal <- function(call) tryCatch(call, error = conditionMessage)
+    dated <- data.frame(id = 1:30, start = as.Date("2020-01-01"), dead = c(NA, NA, 3:30 %% 2 == 0))
+    dated$end <- dated$start + 10 * dated$id
+    dated$stage <- c(1L, 2L, NA, rep(1:3, 9))
+    survival <- function(formula, ...) jf$JointModel(
+      events = list(death = jf$Event(formula)), incomplete = "drop", ...
+    )
+    by_date <- survival("Surv(end, dead) ~ 1", dates = list(origin = "start", unit = "days"))
+    audit <- by_date$audit(as_file(dated))
+    stopifnot(py_get_item(audit, "death")$events == 14)
+    plain <- transform(dated, end = 10 * id, status = as.integer(dead), start = NULL)
+    stopifnot(grepl("is logical", refusal(survival("Surv(end, dead) ~ 1")$audit(plain))))
+    audit <- survival("Surv(end, status) ~ factor(stage)")$audit(plain)
+    stopifnot(py_get_item(audit, "death")$events == 14, !grepl("2147483648", py_str(audit)))
+    made <- py_run_string("import pandas as pd\\ndef table(): return pd.DataFrame({
+      'id': ['007', None], 'x': [0.1 + 0.2, None], 'ok': [True, False],
+      'day': pd.to_datetime([None, '2020-01-31'])})")
+    back <- made$table()
+    stopifnot(identical(back$id, c("007", NA)), identical(back$x, c(0.1 + 0.2, NaN)))
+    stopifnot(identical(back$ok, c(TRUE, FALSE)), identical(back$day, as.Date(c(NA, "2020-01-31"))))
     """
     script = "".join(re.findall(r"^```r\n(.*?)^```", page, re.MULTILINE | re.DOTALL)) + checks
     (tmp_path / "page.R").write_text(script, encoding="utf-8")
