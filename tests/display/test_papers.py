@@ -52,7 +52,7 @@ def test_models_stand_side_by_side(table, fit, tables):
     rows = jf.table(fit, per="sd").frame.set_index("Term")["Estimate"]
     sd = tables[1]["age"].std(ddof=0)
     assert rows[f"Age, per SD ({sd:.3g})"].startswith(f"{np.exp(0.05 * sd):.2f}")
-    assert rows[f"arm: {LEVEL}"].startswith("0.61")
+    assert rows[f"arm: {LEVEL} (vs A)"].startswith("0.61")
     with pytest.raises(jf.InputError, match="Did you mean 'age'"):
         jf.table(fit, per={"ages": 10})
 
@@ -82,10 +82,10 @@ def test_a_level_stays_text(table, tmp_path):
     from markdown import markdown
 
     table.save(tmp_path / "t.docx")
-    assert f"arm: {LEVEL}" in [
+    assert f"arm: {LEVEL} (vs A)" in [
         row.cells[0].text for row in Document(tmp_path / "t.docx").tables[0].rows
     ]
-    assert f"arm: {LEVEL}" in [
+    assert f"arm: {LEVEL} (vs A)" in [
         td.text for td in BeautifulSoup(table.to_html(), "html.parser")("td")
     ]
     assert r"a\_b \& \<c\> \| 5%" in table.to_markdown()

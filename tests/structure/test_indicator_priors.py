@@ -78,6 +78,16 @@ def test_a_markers_rare_level(family):
     assert sds["m:flag"] == pytest.approx(expected)
 
 
+def test_a_frailty_is_no_indicator():
+    events = {
+        "death": jf.Event("Surv(end, died == 1) ~ (1 | id)", "exponential"),
+        "other": jf.Event("Surv(end, died == 2) ~ random(death, 'Intercept')", "exponential"),
+    }
+    subjects = small_study()[1].assign(died=np.arange(40) % 3)
+    sds = prior_sds(jf.JointModel({}, events, "t"), (None, subjects))
+    assert sds["other:random(death, 'Intercept')"] == pytest.approx(2.5)
+
+
 def test_a_steep_slope_in_a_short_phase_is_not_shrunk():
     visits, subjects = study_with_level_of(60)
     visits = pd.concat([visits, visits[visits["t"] == 0].assign(t=0.01)])

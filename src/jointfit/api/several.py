@@ -54,7 +54,7 @@ def table(
 
     Args:
         per: By term, how many units a coefficient is for, or `"sd"`. Alone, `"sd"` is for every
-            term of a hazard but indicators and splines.
+            term of a hazard but indicators and splines. A frailty's SD is the fitted one.
         digits: The fewest decimals of a number under 10. A narrow interval gets more.
         p_positive: Whether to add the probability that a coefficient is above 0.
     """

@@ -11,9 +11,11 @@ from jointfit.catalog.family import LOG
 from jointfit.data.episodes import observed_episodes
 from jointfit.data.nonparametric import aalen_johansen, kaplan_meier, mean_count, nelson_aalen
 from jointfit.data.study import NO_EVENT, RESPONSE, Past, Records, Rows, Study
+from jointfit.data.turnbull import turnbull
 from jointfit.errors import InputError
 from jointfit.posterior.intervals import interval
 from jointfit.posterior.posterior import Posterior
+from jointfit.simulate.inspections import as_inspected
 from jointfit.simulate.measuring import Measuring
 from jointfit.simulate.replicates import Replicate, observed_records, replicate_visits, replicates
 from jointfit.spec.model import ModelSpec
@@ -47,18 +49,28 @@ def _of_histories(
 
 
 def _of_records(
-    spec: ModelSpec, study: Study, groups: dict[str, np.ndarray], grid: np.ndarray
+    spec: ModelSpec,
+    study: Study,
+    groups: dict[str, np.ndarray],
+    grid: np.ndarray,
+    inspected: Records | None,
 ) -> Iterator[Statistic]:
+    """The `study` has exact times. Under interval censoring, `inspected` holds the intervals."""
     for group, members in groups.items() if spec.events else ():
         entry, exit_time, _, cause = (values[members] for values in study.records)
         if study.past:
             yield from _of_histories(spec, study.of(np.flatnonzero(members)), group, grid)
         for k, name in enumerate(() if study.past else spec.events):
             yield "events", name, group, np.nan, (cause == k).sum()
-            curve = kaplan_meier(entry, exit_time, cause == k, grid)[0]
-            yield from (
-                ("Kaplan-Meier", name, group, t, s) for t, s in zip(grid, curve, strict=True)
-            )
+            if inspected is None:
+                estimator, curve = (
+                    "Kaplan-Meier",
+                    kaplan_meier(entry, exit_time, cause == k, grid)[0],
+                )
+            else:
+                left, right = inspected.exit[members], inspected.upper[members]
+                estimator, curve = "Turnbull", turnbull(entry, left, right, cause == k, grid)
+            yield from ((estimator, name, group, t, s) for t, s in zip(grid, curve, strict=True))
         yield "censored", "follow-up", group, np.nan, (cause == NO_EVENT).sum()
         yield "mean follow-up", "follow-up", group, np.nan, np.mean(exit_time - entry)
         for t in grid:
@@ -129,10 +141,13 @@ def predictive_table(
         window = np.searchsorted(edges, seen[-1].time)
         windows.append((edges, np.bincount(window, seen[-1].time) / np.bincount(window)))
 
-    def statistics(records: Records, past: Past | None, visits: list[Rows]) -> list[Statistic]:
-        found = list(
-            _of_records(frozen.spec, Study.of_outcomes(study.ids, records, past), groups, grid)
-        )
+    has_intervals = (study.records.upper > study.records.exit).any()
+
+    def statistics(
+        records: Records, past: Past | None, visits: list[Rows], inspected: Records | None
+    ) -> list[Statistic]:
+        outcomes = Study.of_outcomes(study.ids, records, past)
+        found = list(_of_records(frozen.spec, outcomes, groups, grid, inspected))
         for marker, rows, window in zip(frozen.markers, visits, windows, strict=True):
             found += _of_marker(marker, rows, groups, *window)
         return found
@@ -142,14 +157,14 @@ def predictive_table(
             replicate_visits(posterior, measuring, k, observed, replicate, rng)
             for k in range(len(seen))
         ]
-        return [
-            statistic[-1] for statistic in statistics(replicate.records, replicate.past, visits)
-        ]
+        records = replicate.records
+        inspected = as_inspected(records, study.records, observed, rng) if has_intervals else None
+        return [row[-1] for row in statistics(records, replicate.past, visits, inspected)]
 
     with warnings.catch_warnings():  # an empty window has no mean, and shows as NaN
         warnings.simplefilter("ignore", RuntimeWarning)
         table = pd.DataFrame(
-            statistics(observed, study.past, seen),
+            statistics(observed, study.past, seen, study.records if has_intervals else None),
             columns=["statistic", "submodel", "group", "time", "observed"],
         )
         copies = np.array(replicates(posterior, count, rng, of_replicate), float)

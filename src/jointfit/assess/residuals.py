@@ -33,6 +33,19 @@ def _expected_until(posterior: Posterior, episodes: Episodes, edges: np.ndarray)
     return np.array(found)
 
 
+def _residual_intervals(posterior: Posterior, subject: np.ndarray) -> dict[str, np.ndarray]:
+    """Under interval censoring, which allows one hazard only, the columns that hold its integral
+    up to each end of an event's interval."""
+    entry, left, right, _ = posterior.study.records
+    if not (right > left).any():
+        return {}
+    batch, rule = _batch(posterior, 2), posterior.rule.own_nodes()
+    return {
+        f"cox_snell_{side}": batch.cumulative(entry, end, rule).mean(0)[0, subject]
+        for side, end in (("lower", left), ("upper", right))
+    }
+
+
 def event_residuals(posterior: Posterior) -> tuple[pd.DataFrame, pd.DataFrame]:
     """By subject, with a further row after each of their events; and by period of time.
 
@@ -58,6 +71,7 @@ def event_residuals(posterior: Posterior) -> tuple[pd.DataFrame, pd.DataFrame]:
             status, total = has_event[last] * 1, np.bincount(np.cumsum(last) - last, own[-1])
             head = {"id": study.ids[subject[last]], "event": name, "time": upper[last]}
             found = {"status": status, "cox_snell": total, "martingale": status - total}
+            found |= _residual_intervals(posterior, subject[last])
             sums = {
                 "observed": (upper[has_event, None] <= edges[1:]).sum(0),
                 "expected": own.sum(1),

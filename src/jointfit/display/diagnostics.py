@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 from scipy.special import ndtri
 
 from jointfit.data.nonparametric import kaplan_meier
+from jointfit.data.turnbull import turnbull
 from jointfit.display.figures import (
     DATA,
     MODEL,
@@ -83,13 +84,16 @@ def residuals(
     for event, rows in events.groupby("event", sort=False):
         total = rows["cox_snell"].to_numpy()
         at = np.linspace(0, np.quantile(total, 0.98), 100)
-        survival = kaplan_meier(
-            np.full(len(total), -1.0), total, rows["status"].to_numpy() == 1, at
-        )[0]
+        has_event, entry = rows["status"].to_numpy() == 1, np.full(len(total), -1.0)
+        if "cox_snell_upper" in rows:
+            ends = rows[["cox_snell_lower", "cox_snell_upper"]].to_numpy().T
+            estimator, survival = "Turnbull", turnbull(entry, ends[0], ends[1], has_event, at)
+        else:
+            estimator, survival = "Kaplan-Meier", kaplan_meier(entry, total, has_event, at)[0]
         left, right = next(axes), next(axes)
         next(axes).remove()
         left.plot(at, np.exp(-at), color=MODEL, label="unit exponential")
-        left.step(at, survival, color=DATA, where="post", label="Kaplan-Meier")
+        left.step(at, survival, color=DATA, where="post", label=estimator)
         legend(left)
         name(left, f"{event}: Cox-Snell residuals", "residual", "survival")
         own = periods[periods["event"] == event]
@@ -127,20 +131,26 @@ def residuals(
 def association(curve: Curve, event: str, reading: str) -> Figure:
     figure, (axes,) = panels(1)
     table, (low, high) = curve.table.sort_values("value"), curve.supported
-    band(axes, table, "value", "hazard_ratio")
+    curves = curve.table.groupby(list(curve.by), sort=False) if curve.by else [((), table)]
+    colours = {}
+    for k, (setting, rows) in enumerate(curves):
+        colours[setting] = SERIES[k % len(SERIES)] if curve.by else MODEL
+        text = ", ".join(f"{key} = {value}" for key, value in zip(curve.by, setting, strict=True))
+        rows = rows.sort_values("value")
+        band(axes, rows, "value", "hazard_ratio", colours[setting], label=plain(text))
     axes.axhline(1, color=MUTED, linewidth=0.8)
     axes.plot(curve.reference, 1, "o", color=DATA, markersize=4, label="reference")
     left, right = table["value"].min(), table["value"].max()
     outside = [(a, b) for a, b in ((left, low), (high, right)) if a < b]
     for k, span in enumerate(outside):
         axes.axvspan(*span, color=MUTED, alpha=0.15, linewidth=0, label="" if k else "few events")
-    for turn in curve.turning_point.itertuples():
-        if left < turn.value < right:
+    for turn in curve.turning_point.to_dict("records"):
+        if left < turn["value"] < right:
             axes.axvline(
-                turn.value,
-                color=SERIES[1],
+                turn["value"],
+                color=colours[tuple(turn[key] for key in curve.by)] if curve.by else SERIES[1],
                 linestyle="--",
-                label=f"{turn.kind} ({turn.lower:.3g} to {turn.upper:.3g})",
+                label=f"{turn['kind']} ({turn['lower']:.3g} to {turn['upper']:.3g})",
             )
     ratio_axis(axes)
     legend(axes)

@@ -14,6 +14,7 @@ from jointfit.display.figures import (
     MUTED,
     SERIES,
     band,
+    follow,
     legend,
     name,
     panels,
@@ -92,6 +93,10 @@ def trajectories(measured: pd.DataFrame, fitted: pd.DataFrame, clock: str) -> Fi
             clock,
             rows["column"].iloc[0],
         )
+    for marker, axes in first.items():
+        bands = fitted[fitted["marker"] == marker]
+        starts = bands.groupby("id")["median"].first()  # for a subject with no measurement
+        follow(axes, pd.concat([measured["observed"][measured["marker"] == marker], starts]), bands)
     return figure
 
 
@@ -137,6 +142,9 @@ def population(
     return figure
 
 
+_WIDE_RATIO = 30  # of a band's ends, beyond which a log axis shows it better
+
+
 def patient(
     measured: pd.DataFrame, forecasts: pd.DataFrame, risks: pd.DataFrame, clock: str, note: str
 ) -> Figure:
@@ -158,12 +166,6 @@ def patient(
             band(axes, own, "time", "estimate")
             axes.plot(seen["time"], seen["observed"], "o", color=DATA, markersize=3.5)
             name(axes, f"{marker}, as known at {landmark:.3g}", clock, own["column"].iloc[0])
-            if (
-                own["lower"].min() > 0
-                and own["upper"].max() > 30 * own["lower"].min()
-                and own["scale"].iloc[0].startswith("log")
-            ):
-                ratio_axis(axes)
         for k, (event, rows) in enumerate(
             risks[risks["landmark"] == landmark].groupby("event", sort=False)
         ):
@@ -180,5 +182,14 @@ def patient(
             name(right, f"risk, from {landmark:.3g} on", clock)
         for axes in own_axes:
             axes.axvline(landmark, color=MUTED, linestyle=":")
+    for column, marker in enumerate(markers):  # a column's rows share their y axis
+        bands = forecasts[forecasts["marker"] == marker]
+        lowest, highest = bands["lower"].min(), bands["upper"].max()
+        if bands["scale"].iloc[0].startswith("log") and 0 < _WIDE_RATIO * lowest < highest:
+            for row in grid[column::columns]:
+                ratio_axis(row)
+        else:
+            seen = measured[(measured["marker"] == marker) & (measured["time"] <= max(landmarks))]
+            follow(grid[column], pd.concat([seen["observed"], bands["estimate"]]), bands)
     figure.supxlabel(note, fontsize="small", color=MUTED)
     return figure

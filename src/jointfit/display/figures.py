@@ -53,6 +53,18 @@ def band(axes: Axes, table: pd.DataFrame, x: str, y: str, colour: Any = MODEL, *
     axes.plot(table[x], table[y], color=colour, **line)
 
 
+def follow(axes: Axes, values: pd.Series, bands: pd.DataFrame) -> None:
+    """Let the y axis hold these values, and as much of the bands as lies near them. The band of a
+    growing tumour would otherwise flatten everything else."""
+    low, high = values.min(), values.max()
+    room = max((high - low) / 2, (bands["upper"] - bands["lower"]).quantile(0.25))
+    bottom = np.clip(bands["lower"].min(), low - room, low)
+    top = np.clip(bands["upper"].max(), high, high + room)
+    if np.isfinite(top - bottom) and top > bottom:
+        margin = axes.margins()[1] * (top - bottom)
+        axes.set_ylim(bottom - margin, top + margin)
+
+
 def smooth(table: pd.DataFrame, x: str, *columns: str) -> pd.DataFrame:
     """A curve through the table's points, which overshoots none of them."""
     from scipy.interpolate import PchipInterpolator

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -11,6 +12,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jointfit.catalog.associations import RANDOM
+from jointfit.display.contrasts import references_of
 from jointfit.display.labels import Labels, factors_of
 from jointfit.display.text import decimals
 from jointfit.errors import InputError, require_choice, unknown
@@ -19,31 +22,57 @@ from jointfit.posterior.estimates import Estimates
 from jointfit.posterior.intervals import interval
 from jointfit.posterior.posterior import Posterior
 from jointfit.posterior.tables import in_reading_order, ratio_positions
+from jointfit.spec.expression import Association, associations_in
 from jointfit.spec.keywords import is_number
 from jointfit.spec.submodel import same_term
-from jointfit.structure.predictors import FrozenHazard, FrozenMarker
+from jointfit.structure.predictors import Submodel
 
 Per = Mapping[str, float | str] | str | None
 _SD = "sd"
 
 
-def _sd(part: FrozenMarker | FrozenHazard, term: str) -> tuple[float, bool]:
+def _sd(estimates: Estimates, part: Submodel, term: str) -> tuple[float | np.ndarray, bool]:
     """A term's SD, and whether it is continuous: not an indicator or a column of a spline.
     In an interaction it is that of the continuous factors alone, so that its row fits theirs."""
     centre, sd, *_ = part.constants.scaling.get(term, (np.nan, np.nan))
-    if len(factors := factors_of(term)) == 1 or any(same_term(t, term) for t in part.spec.scaling):
-        return sd, not np.isclose(sd**2, centre % 1 * (1 - centre % 1)) and not term.endswith("]")
-    sds = [own for own, is_plain in (_sd(part, factor) for factor in factors) if is_plain]
-    sd = math.prod(sds) if sds else np.nan
-    return sd, not np.isnan(sd)
+    is_given = any(same_term(key, term) for key in part.spec.scaling)
+    if len(factors := factors_of(term)) > 1 and not is_given:
+        each = (_sd(estimates, part, factor) for factor in factors)
+        sds = [factor_sd for factor_sd, is_continuous in each if is_continuous]
+        return (math.prod(sds), True) if sds else (np.nan, False)
+    is_plain = not np.isclose(sd**2, centre % 1 * (1 - centre % 1)) and not term.endswith("]")
+    if not is_given and (draws := _fitted_sd(estimates, part, term)) is not None:
+        sd = draws
+    return sd, is_plain and not np.isnan(sd).any()
 
 
-def _unit(found: Estimates, k: int, per: Per) -> tuple[float, str]:
+def _fitted_sd(estimates: Estimates, part: Submodel, term: str) -> np.ndarray | None:
+    """The draws of a random effect's SD, if the term is one. Nothing measures a frailty before the
+    fit, so any other function of one has no known SD, and gets NaN."""
+    frozen = estimates.frozen
+    factors = {
+        column.name if len(column.pieces) == 1 else piece.factor.text: piece.factor
+        for predictor in part.predictors.values()
+        for column in predictor.fixed
+        for piece in column.pieces
+    }
+    if term not in factors:
+        return None
+    readings = [Association.of(node) for node in associations_in(factors[term])]
+    if factors[term].calls(RANDOM):
+        effect = frozen.effects.position(readings[0].marker, readings[0].effect)
+        return estimates.pooled[:, frozen.form.scalars + effect]
+    if any(each.kind == RANDOM and each.marker in frozen.spec.events for each in readings):
+        return np.full(len(estimates.pooled), np.nan)
+    return None
+
+
+def _unit(found: Estimates, k: int, per: Per) -> tuple[float | np.ndarray, str]:
     """What a coefficient is multiplied by, and how to say so."""
     p, frozen = found.frozen.parameters[k], found.frozen
     if p.kind not in ("coefficient", "association") or not per:
         return 1.0, ""
-    sd, is_plain = _sd(part := frozen.submodel(p.submodel), p.term)
+    sd, is_plain = _sd(found, part := frozen.submodel(p.submodel), p.term)
     if isinstance(per, str):
         unit: float | str | None = _SD if is_plain and p.submodel in frozen.spec.events else None
     else:
@@ -52,12 +81,14 @@ def _unit(found: Estimates, k: int, per: Per) -> tuple[float, str]:
         return 1.0, ""
     if is_number(unit) and unit:
         return float(unit), f", per {unit:.3g}"
-    if str(unit).casefold() != _SD or np.isnan(sd):
+    if str(unit).casefold() != _SD:
         raise InputError(
             f"'per' gives a term a number other than 0, or 'sd'; got {unit!r} for '{p.term}'."
         )
+    if np.isnan(typical := np.median(sd)):
+        raise InputError(f"'{p.term}' has no SD of its own. In 'per', give it a number of units.")
     given = any(same_term(term, p.term) for term in part.spec.scaling)
-    return sd, f", per {sd:.3g}" if given else f", per SD ({sd:.3g})"
+    return sd, f", per {typical:.3g}" if given else f", per SD ({typical:.3g})"
 
 
 def estimates_of(found: Estimates, per: Per, level: float, digits: int = 2) -> pd.DataFrame:
@@ -66,6 +97,7 @@ def estimates_of(found: Estimates, per: Per, level: float, digits: int = 2) -> p
     labels, ratios = Labels(frozen.spec), ratio_positions(frozen)
     joint = {p.submodel for p in frozen.parameters if p.kind == "association"}
     moving = {f.text for name in frozen.spec.markers for f in frozen.spec.trajectory_factors(name)}
+    references = references_of(frozen)
     for k in sorted(in_reading_order(frozen), key=lambda k: k not in ratios):
         p = frozen.parameters[k]
         if not p.shown or p.kind in ("baseline", "shrinkage"):
@@ -80,12 +112,17 @@ def estimates_of(found: Estimates, per: Per, level: float, digits: int = 2) -> p
             places = max(places, min(decimals(0, numbers[1]), 4))
         shown = (f"{x:z.{places}f}" if abs(x) < 1e6 else f"{x:.1e}" for x in numbers)
         is_direct = k in ratios and p.submodel in joint and p.aliases[0] in moving
+        against, within = references.get(k, ({}, {}))
+        if labels.is_given(p.term):  # the user's own words may name the reference already
+            against, within = {}, against | within
+        versus = f" (vs {'; '.join(against.values())})" if against else ""
         kind = "HR" if k in ratios else "estimate"
         rows.append(
             {
                 "part": labels.submodel(p.submodel),
                 "heading": f"{labels.submodel(p.submodel)}: {kind} ({100 * level:g}% CrI)",
-                "label": labels.term(p.term) + words + " (direct effect)" * is_direct,
+                "label": labels.term(p.term) + versus + words + " (direct effect)" * is_direct,
+                "unnamed_references": within,
                 "key": (p.submodel, "".join(p.term.split())),
                 "is_ratio": k in ratios,
                 **dict(zip(("estimate", "lower", "upper"), numbers, strict=True)),
@@ -94,6 +131,17 @@ def estimates_of(found: Estimates, per: Per, level: float, digits: int = 2) -> p
             }
         )
     return pd.DataFrame(rows, columns=None if rows else ["heading", "is_ratio"])
+
+
+def _disputed_factors(fits: Iterable[Estimates]) -> set[str]:
+    """Those whose reference level is not the same throughout."""
+    pairs = {
+        pair
+        for fit in fits
+        for references in references_of(fit.frozen).values()
+        for pair in references.against.items()
+    }
+    return {factor for factor, count in Counter(factor for factor, _ in pairs).items() if count > 1}
 
 
 def _counts(found: Estimates) -> Iterator[tuple[str, int]]:
@@ -127,11 +175,17 @@ class Table:
                 raise unknown("term in 'per'", term, dict.fromkeys(terms))
         parts: dict[str, dict[tuple[Any, ...], dict[str, str]]] = {}
         header = []
+        disputed = _disputed_factors(fits.values())
         for name, found in fits.items():
             chance = f"{name}: P(HR > 1) or P(> 0)" if len(fits) > 1 else "P(HR > 1) or P(> 0)"
             header += [name, *[chance] * p_positive]
             for row in estimates_of(found, per, level, digits).itertuples():
-                cells = parts.setdefault(row.heading, {}).setdefault((row.label, row.key), {})
+                label = row.label + "".join(
+                    f" (reference {Labels(found.frozen.spec).expression(factor)}: {level})"
+                    for factor, level in row.unnamed_references.items()
+                    if factor in disputed
+                )
+                cells = parts.setdefault(row.heading, {}).setdefault((label, row.key), {})
                 cells |= {name: row.text, chance: _chance(row.p_positive)}
         for name, found in fits.items():
             for what, count in _counts(found):
@@ -178,11 +232,8 @@ class Table:
         )
 
     def to_latex(self) -> str:
-        """A `tabular` for the package booktabs."""
-        from pylatexenc.latexencode import unicode_to_latex
-
-        def escaped(text: str) -> str:  # LaTeX's default fonts print a bare bar as a dash
-            return "\\textbar{}".join(map(unicode_to_latex, text.split("|")))
+        """A `tabular` for the package booktabs. Its first line names any other that it needs."""
+        from jointfit.display.latex import escaped, with_needs
 
         header, *rows = (
             ["\\textbf" * is_bold + f"{{{escaped(text)}}}" for text in row]
@@ -190,7 +241,8 @@ class Table:
         )
         style = pd.DataFrame(rows, columns=header).style.hide(axis="index")
         body = style.to_latex(hrules=True, column_format="l" * len(header))
-        return "".join([body, *(f"\n{{\\footnotesize {escaped(note)}}}\n" for note in self.notes)])
+        notes = (f"\n{{\\footnotesize {escaped(note)}}}\n" for note in self.notes)
+        return with_needs("".join([body, *notes]))
 
     def _write_word(self, path: Path) -> None:
         from docx import Document

@@ -46,6 +46,9 @@ class Labels:
         keys = (key for key in self.spec.labels if same_term(key.casefold(), name.casefold()))
         return self.spec.labels.get(name if name in self.spec.labels else next(keys, ""))
 
+    def is_given(self, name: str) -> bool:
+        return self._given(name) is not None
+
     def __call__(self, name: object) -> str:
         """Of a column, an event or a state."""
         return self._given(str(name)) or str(name)

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from jointfit.data.nonparametric import kaplan_meier, number_at_risk
 from jointfit.data.study import NO_EVENT, RESPONSE, Records, Rows, Study
+from jointfit.data.turnbull import turnbull
 from jointfit.display.figures import (
     DATA,
     MODEL,
@@ -40,10 +41,10 @@ def _some(members: np.ndarray, count: int) -> np.ndarray:
 
 def _free_of_events(spec: ModelSpec, study: Study) -> tuple[Records, str]:
     """The cause is true or false. With no event that ends follow-up, it is of the first."""
-    (entry, _, end, cause), states = study.records, spec.states
+    (entry, last_free, end, cause), states = study.records, spec.states
     if (ending := states.is_terminal & states.is_real).any():
         what = "survival" if ending.sum() == 1 else "event-free survival"
-        return Records(entry, end, end, states.ended(cause)), what
+        return Records(entry, last_free, end, states.ended(cause)), what
     first, events = end.copy(), study.events
     events = events.where(states.is_real[events.columns["hazard"]])
     np.minimum.at(first, events.subject, events.time)
@@ -55,8 +56,10 @@ def _free_of_events(spec: ModelSpec, study: Study) -> tuple[Records, str]:
 def survival(
     axes: Axes, labels: Labels, study: Study, groups: Groups, curves: Mapping[str, pd.DataFrame]
 ) -> None:
-    """Kaplan-Meier, over any fitted `curves`, with the numbers at risk beneath."""
-    (entry, end, _, has_event), what = _free_of_events(labels.spec, study)
+    """Kaplan-Meier or Turnbull, over any fitted `curves`. Beneath are the numbers who are known to
+    be at risk."""
+    (entry, last_free, end, has_event), what = _free_of_events(labels.spec, study)
+    has_intervals = (end > last_free).any()
     axes.set(xlim=(entry.min(), end.max()), ylim=(0, 1.02))
     ticks = np.array([t for t in axes.get_xticks() if entry.min() <= t <= end.max()])
     axes.set_xticks(ticks)  # or the layout could choose others, over the wrong numbers
@@ -71,12 +74,17 @@ def survival(
         colour, below = SERIES[k % len(SERIES)], -49 - 25 * k
         if group in curves:
             band(axes, smooth(curves[group], "time", "estimate"), "time", "estimate", colour)
-        times = np.unique(
-            np.r_[entry[own].min(), np.quantile(end[own], np.linspace(0, 1, 600), method="lower")]
-        )
-        found = kaplan_meier(entry[own], end[own], has_event[own], times)[0]
-        axes.step(times, found, where="post", color=colour, linewidth=0.9 if curves else 1.5)
-        counts = number_at_risk(entry[own] - 1e-9, end[own], ticks)
+        shares = np.linspace(0, 1, 600)
+        times = np.unique(np.r_[entry[own].min(), np.quantile(end[own], shares, method="lower")])
+        line: dict[str, Any] = {"color": colour, "linewidth": 0.9 if curves else 1.5}
+        if has_intervals:
+            times = np.union1d(times, np.quantile(last_free[own], shares, method="lower"))
+            free = turnbull(entry[own], last_free[own], end[own], has_event[own], times)
+            axes.plot(times, free, linestyle="--" if curves else "-", **line)
+        else:
+            free = kaplan_meier(entry[own], end[own], has_event[own], times)[0]
+            axes.step(times, free, where="post", **line)
+        counts = number_at_risk(entry[own] - 1e-9, last_free[own], ticks)
         if len(groups) > 1:
             axes.annotate(plain(group), (0, 0), (0, below), "axes fraction", color=colour, **place)
         for t, count in zip(ticks, counts, strict=True):
@@ -91,9 +99,8 @@ def survival(
                 color=colour,
                 **place,
             )
-    name(
-        axes, "Kaplan–Meier (steps) and the model" if curves else "Kaplan–Meier", labels.clock, what
-    )
+    estimator, style = ("Turnbull", "dashes") if has_intervals else ("Kaplan–Meier", "steps")
+    name(axes, f"{estimator} ({style}) and the model" if curves else estimator, labels.clock, what)
 
 
 def _trajectories(axes: Axes, rows: Rows, groups: Groups, is_discrete: bool) -> None:

@@ -13,3 +13,4 @@ class Curve:
     supported: tuple[float, float]
     table: pd.DataFrame
     turning_point: pd.DataFrame
+    by: tuple[str, ...]  # the columns of both tables that tell several curves apart

@@ -1,12 +1,14 @@
 """The hazard ratio against a marker's value, through all the terms that read it."""
 
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+from pandas.api.types import is_list_like
 
 from jointfit.arrays.compiling import compiled
 from jointfit.arrays.features import Features, SubjectFeatures, TimeFeatures
@@ -18,7 +20,7 @@ from jointfit.likelihood.batch import Batch
 from jointfit.likelihood.hazard import log_hazards
 from jointfit.likelihood.trajectory import subjects_given
 from jointfit.posterior.curve import Curve
-from jointfit.posterior.intervals import interval, ratio_table, ratios
+from jointfit.posterior.intervals import interval, ratio_table, ratios, require_room
 from jointfit.posterior.posterior import Posterior
 from jointfit.predict.scenarios import with_values
 from jointfit.spec.expression import (
@@ -33,6 +35,8 @@ from jointfit.structure.form import Form
 from jointfit.structure.model import FrozenModel
 
 SUPPORT = (0.025, 0.975)
+_TURN_COLUMNS = ["kind", "value", "lower", "upper", "probability_of_kind", "probability_in_range"]
+_RESULT_COLUMNS = {*_TURN_COLUMNS, "hazard_ratio", "supported", "mcse", "draw"}
 
 
 def readings_of(posterior: Posterior, k: int) -> list[Node]:
@@ -120,26 +124,53 @@ def association_curve(
 
     inside = np.linspace(low, high, 401)
     held = {Association.of(node): np.median(own[1]) for node, own in ranges.items()}
-    logs = _log_hazards(posterior, k, named[0], np.r_[reference, grid, inside], held, at)
-    draws, within = np.split(logs[:, 1:] - logs[:, :1], [len(grid)], 1)
-    found = ratios(draws, level, "hazard_ratio")
-    error = found.pop("mcse")
-    table = pd.DataFrame(
-        {"value": grid, **found, "supported": (grid >= low) & (grid <= high), "mcse": error}
-    )
-    if keep_draws:
-        table = ratio_table({"value": grid}, draws, None, "hazard_ratio")
-    turn = (
-        _turning_point(inside, within, level) if high > low else pd.DataFrame(columns=_TURN_COLUMNS)
-    )
+    supported = (grid >= low) & (grid <= high)
+    tables, turns = [], []
+    for setting, head in (settings := _settings(at)):
+        logs = _log_hazards(posterior, k, named[0], np.r_[reference, grid, inside], held, setting)
+        draws, within = np.split(logs[:, 1:] - logs[:, :1], [len(grid)], 1)
+        if keep_draws:
+            require_room(draws.size * len(settings))
+            tables.append(ratio_table(head | {"value": grid}, draws, None, "hazard_ratio"))
+        else:
+            columns = ratios(draws, level, "hazard_ratio")
+            columns |= {"supported": supported, "mcse": columns.pop("mcse")}
+            tables.append(pd.DataFrame(head | {"value": grid} | columns))
+        turn = (
+            _turning_point(inside, within, level)
+            if high > low
+            else pd.DataFrame(columns=_TURN_COLUMNS)
+        )
+        turns.append(turn.assign(**head)[[*head, *_TURN_COLUMNS]])
     return Curve(
         posterior.frozen.hazards[k].name,
         named[0].text,
         reference,
         (float(low), float(high)),
-        table,
-        turn,
+        pd.concat(tables, ignore_index=True),
+        pd.concat([turn for turn in turns if len(turn)] or turns[:1], ignore_index=True),
+        tuple(head),
     )
+
+
+def _settings(at: Mapping[str, Any]) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+    """Each combination of the values in `at`, and the columns that name it in a table."""
+    if not isinstance(at, Mapping) or not all(isinstance(key, str) for key in at):
+        raise InputError("'at' gives values by name, as in at={'treated': [0, 1]}.")
+    choices, columns = {}, {}
+    for key, given in at.items():
+        if is_list_like(given):
+            columns[key] = f"at {key}" if key in _RESULT_COLUMNS else key
+        values = list(given) if is_list_like(given) else [given]
+        values = [value.item() if isinstance(value, np.generic) else value for value in values]
+        is_sound = all(isinstance(value, str | bool) or is_number(value) for value in values)
+        if not values or not is_sound or isinstance(given, Mapping):
+            raise InputError(f"In 'at', give '{key}' a number or a level, or a list of them.")
+        choices[key] = list(dict.fromkeys(values))
+    settings = (dict(zip(at, chosen, strict=True)) for chosen in product(*choices.values()))
+    return [
+        (setting, {column: setting[key] for key, column in columns.items()}) for setting in settings
+    ]
 
 
 @compiled
@@ -182,6 +213,7 @@ def _log_hazards(
         if not (same := [name for name in names if same_term(name.casefold(), key.casefold())]):
             raise InputError(
                 f"The effect of {moving.text} does not depend on {key}. Remove it from 'at'."
+                + f" It depends on {listing(dict.fromkeys(names))}." * bool(names)
             )
         given |= dict.fromkeys(same, value)
     if missing := [name for name in names if name not in given]:
@@ -189,6 +221,9 @@ def _log_hazards(
             f"The effect of {moving.text} depends on '{missing[0]}'. Give its value, as in "
             f"at={{'{missing[0]}': ...}}."
         )
+    for name in (*others, frozen.spec.time):
+        if name in given and not is_number(given[name]):
+            raise InputError(f"In 'at', '{name}' takes numbers; got {given[name]!r}.")
     held = held | {reading: given.pop(text) for text, reading in others.items()}
     t, subject = np.full((1, 1), float(given.pop(frozen.spec.time, frozen.end))), np.arange(1)
     features = Features(frozen, with_values(frozen, posterior.study.of(subject), given))
@@ -199,9 +234,6 @@ def _log_hazards(
     return np.asarray(
         _at_readings(frozen.form, posterior.pooled, features.of(subject), at_time, forced)
     )
-
-
-_TURN_COLUMNS = ["kind", "value", "lower", "upper", "probability_of_kind", "probability_in_range"]
 
 
 def _turning_point(x: np.ndarray, curves: np.ndarray, level: float) -> pd.DataFrame:
@@ -220,6 +252,9 @@ def _turning_point(x: np.ndarray, curves: np.ndarray, level: float) -> pd.DataFr
         kind = "minimum" if np.median(bend) > 0 else "maximum"
         of_kind = (bend > 0) == (kind == "minimum")
         chances = [of_kind.mean(), np.mean((points > x[0]) & (points < x[-1]) & of_kind)]
+        if chances[0] < (1 + level) / 2:
+            # The curvature's interval holds 0, so the vertex's is unbounded (Fieller 1954).
+            return pd.DataFrame([[kind, np.nan, -np.inf, np.inf, *chances]], columns=_TURN_COLUMNS)
     else:
         found = {}
         for name, signed in (("minimum", curves), ("maximum", -curves)):

@@ -1,15 +1,14 @@
 """A table of the markers' forecasts, for subjects with a history."""
 
-from functools import partial
-
 import numpy as np
 import pandas as pd
 
 from jointfit.arrays.features import TimeFeatures
 from jointfit.arrays.layout import Layout
 from jointfit.catalog.backend import Array, namespace
+from jointfit.catalog.family import LOG
 from jointfit.data.history import History
-from jointfit.data.study import just_after
+from jointfit.data.study import Study, just_after
 from jointfit.latent.densities import Quantity
 from jointfit.latent.draws import Draws
 from jointfit.latent.posterior import SubjectPosteriors, first_block
@@ -21,7 +20,10 @@ from jointfit.predict.trajectories import without_a_mean
 from jointfit.quadrature.time import Rule
 from jointfit.spec.expression import Association
 from jointfit.spec.inverse import measured
+from jointfit.spec.syntax import Node
 from jointfit.structure.form import Form
+from jointfit.structure.model import FrozenModel
+from jointfit.structure.predictors import FrozenMarker
 
 
 def _means(form: Form, subjects: Subjects, at: TimeFeatures) -> Array:
@@ -30,6 +32,31 @@ def _means(form: Form, subjects: Subjects, at: TimeFeatures) -> Array:
     return xp.concatenate(
         [trajectory(form, subjects, a, at.readings[a]) + 0 * times for a in readings]
     )
+
+
+def _detection_limits(
+    frozen: FrozenModel, marker: FrozenMarker, study: Study, times: np.ndarray
+) -> list[np.ndarray]:
+    """The lower and the upper, as [time, subject], or NaN where there is none. One that is a column
+    is carried forward. Like the trajectory, they leave out the offset."""
+    covariates, subject = study.markers[marker.name].covariates, np.arange(len(study))[None]
+
+    def evaluated(node: Node) -> np.ndarray:
+        def column(name: str) -> np.ndarray:
+            is_clock = name == frozen.spec.time
+            return times if is_clock else covariates.at(name, subject, just_after(times))
+
+        return marker.coding.evaluate(node, column).astype(float)
+
+    limits = []
+    for side in ("lower", "upper"):
+        limit = np.full(times.shape, np.nan)
+        if side in marker.spec.known:
+            limit[:] = evaluated(marker.spec.known[side])
+            offset = sum(map(evaluated, marker.spec.offsets))
+            limit = limit * np.exp(-offset) if marker.family.link is LOG else limit - offset
+        limits.append(limit)
+    return limits
 
 
 def forecast_table(
@@ -80,18 +107,19 @@ def forecast_table(
     columns = {name: found[name] for name in ("mean", "lower", "upper", "mcse")}
     columns |= {name: np.empty(shape, object) for name in ("scale", "column")}
     columns |= {name: np.empty(shape) for name in ("measured", "measured_lower", "measured_upper")}
-    for k, marker in enumerate(frozen.spec.markers.values()):
-        rows, back = (
-            slice(k * len(times), (k + 1) * len(times)),
-            partial(measured, frozen.spec, marker.response),
-        )
-        column, (median, *ends) = back(
-            np.stack([found[name][rows] for name in ("median", "lower", "upper")])
-        )
-        columns["scale"][rows], columns["column"][rows], columns["measured"][rows] = (
-            marker.response.text,
-            column,
-            median,
-        )
+    is_held = np.zeros(shape, bool)
+    for k, marker in enumerate(frozen.markers):
+        rows, response = slice(k * len(times), (k + 1) * len(times)), marker.spec.response
+        quantiles = np.stack([found[name][rows] for name in ("median", "lower", "upper")])
+        lowest, highest = _detection_limits(frozen, marker, history.study, times)
+        is_low, is_high = quantiles < lowest, quantiles > highest
+        is_held[rows] = (is_low | is_high).any(0)
+        quantiles = np.select([is_low, is_high], [lowest, highest], quantiles)
+        column, (median, *ends) = measured(frozen.spec, response, quantiles)
+        columns["scale"][rows] = response.text
+        columns["column"][rows] = column
+        columns["measured"][rows] = median
         columns["measured_lower"][rows], columns["measured_upper"][rows] = np.sort(ends, 0)
-    return by_subject(history, names, {"time": times}, columns)
+    table = by_subject(history, names, {"time": times}, columns)
+    noted = (table["note"] + "; measured values stop at the detection limit").str.removeprefix("; ")
+    return table.assign(note=table["note"].mask(is_held.T.ravel(), noted))

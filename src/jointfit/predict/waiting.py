@@ -1,34 +1,86 @@
 """When a subject's risk reaches a level."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import pandas as pd
 from scipy.interpolate import PchipInterpolator
 
+from jointfit.arrays.features import Features
 from jointfit.data.history import History
-from jointfit.data.study import Study
+from jointfit.data.study import Rows, Study, unrolled
 from jointfit.errors import InputError
 from jointfit.latent.draws import Draws
 from jointfit.posterior.intervals import each_draw, interval, require_room
 from jointfit.predict.patients import by_subject, head_of, risk_draws
+from jointfit.structure.model import FrozenModel
 
-# Roots of shares of the time that is left. The mean hazard so far is smooth in them.
-_COARSE, _CLOSE, _FINE = (np.arange(1, count + 1) / count for count in (12, 60, 240))
+# The risk is computed at this many horizons in each piece of time between two breaks. Many pieces
+# are short ones, which need fewer.
+_MOST_HORIZONS, _FEWEST_HORIZONS, _HORIZONS_IN_ALL = 12, 4, 64
+_FINE = np.arange(1, 241) / 240  # roots of shares of a piece, at which the interpolant is read
 _MARGIN = 2  # times the cumulative hazard that is asked for
+_TINY = 1e-12
+_DRAWS_AT_ONCE = 100
 
 
-def _shares(roots: np.ndarray, curves: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """From risks [..., event, time, subject] to [..., event and level, subject]."""
-    totals = -np.log1p(-np.clip(curves, 1e-12, 1 - 1e-12))
-    rates = PchipInterpolator(roots, np.log(totals / roots[:, None] ** 2), -2)(_FINE)
-    logs = np.maximum.accumulate(rates + 2 * np.log(_FINE[:, None]), -2)
-    found = []
-    for aim in np.log(-np.log1p(-levels)):
-        after = np.clip((logs < aim).sum(-2, keepdims=True), 1, len(_FINE) - 1)
-        low, high = (np.take_along_axis(logs, k, -2) for k in (after - 1, after))
-        step = np.clip((aim - low) / np.maximum(high - low, 1e-12), -30, 1)
-        share = (_FINE[after - 1] * (_FINE[after] / _FINE[after - 1]) ** step) ** 2
-        found.append(np.where(logs[..., -1:, :] < aim, np.inf, share))
-    return np.concatenate(found, -2).reshape(*curves.shape[:-3], -1, curves.shape[-1])
+def _pieces(
+    frozen: FrozenModel, study: Study, span: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Groups of subjects, and the edges [edge, subject] of their pieces, as shares of the `span`.
+
+    A piece ends wherever a hazard has a kink or a jump. The last is divided until there is a power
+    of two of them, so that few shapes have to be compiled.
+    """
+    breaks, everyone = Features(frozen, study).breaks, np.arange(len(study))
+    subject = np.append(breaks.subject, everyone.repeat(len(breaks.shared)))
+    time = np.append(breaks.time, np.tile(breaks.shared, len(study)))
+    share = ((time - study.records.exit[subject]) / span[subject]).round(9)
+    distinct = np.unique((subject + 1j * share)[(share > 0) & (share < 1)])  # sorted by subject
+    inner = Rows(distinct.real.astype(int), distinct.imag, {})
+    counts = np.bincount(inner.subject, minlength=len(study))
+    sizes = 2 ** np.ceil(np.log2(counts + 1)).astype(int)
+    for size in np.unique(sizes):
+        members = np.flatnonzero(sizes == size)
+        edges = np.zeros((size + 1, len(members)))
+        owner, rank = unrolled(counts[members])
+        edges[rank + 1, owner] = inner.of(members).time
+        last, beyond = edges.max(0), np.arange(size + 1)[:, None] - counts[members]
+        divided = last + (1 - last) * beyond / (size - counts[members])
+        yield members, np.where(beyond > 0, divided, edges)
+
+
+def _within_piece(roots: np.ndarray, gains: np.ndarray, aim: np.ndarray) -> np.ndarray:
+    """The share of a piece at which the cumulative hazard has gained `aim`.
+
+    `gains` is [..., root, subject]. What is interpolated is the log of the mean hazard since the
+    piece began, against the root of the share, which is smooth even if the hazard is a power of t.
+    """
+    rates = np.log(np.maximum(gains, _TINY) / roots[:, None] ** 2)
+    logs = PchipInterpolator(roots, rates, -2)(_FINE) + 2 * np.log(_FINE[:, None])
+    logs, log_aim = np.maximum.accumulate(logs, -2), np.log(aim)
+    after = np.clip((logs < log_aim).sum(-2, keepdims=True), 1, len(_FINE) - 1)
+    low, high = (np.take_along_axis(logs, k, -2) for k in (after - 1, after))
+    step = np.clip((log_aim - low) / np.maximum(high - low, _TINY), -30, 1)
+    return np.asarray((_FINE[after - 1] * (_FINE[after] / _FINE[after - 1]) ** step) ** 2)
+
+
+def _shares(
+    edges: np.ndarray, roots: np.ndarray, curves: np.ndarray, levels: np.ndarray
+) -> np.ndarray:
+    """From risks [draw, event, piece, root, subject] to the shares of the span at which they reach
+    the `levels`, as [draw, event and level, subject]."""
+    totals = -np.log1p(-np.clip(curves, 0, 1 - _TINY))
+    at_edges = np.insert(np.maximum.accumulate(totals[..., -1, :], -2), 0, 0.0, -2)
+    subjects, shares = np.arange(edges.shape[1]), []
+    for aim in -np.log1p(-levels):
+        piece = (at_edges[..., 1:-1, :] < aim).sum(-2, keepdims=True)
+        before = np.take_along_axis(at_edges, piece, -2)
+        gains = np.take_along_axis(totals, piece[..., None, :], -3)[..., 0, :, :] - before
+        start, stop = edges[piece, subjects], edges[piece + 1, subjects]
+        share = start + (stop - start) * _within_piece(roots, gains, aim - before)
+        shares.append(np.where(at_edges[..., -1:, :] < aim, np.inf, share))
+    return np.concatenate(shares, -2).reshape(len(curves), -1, len(subjects))
 
 
 def _reached(
@@ -36,17 +88,23 @@ def _reached(
 ) -> np.ndarray:
     """Waits within the `span`, as [draw or summary, event and level, subject]."""
     events, count = len(draws.frozen.events), len(draws) if level is None else 3
-    found = np.empty((count, events * len(risks), len(study)))
-    has_kinks = any(hazard.spec.baseline == "piecewise" for hazard in draws.frozen.hazards)
-    roots = _CLOSE if has_kinks else _COARSE
-    horizons = study.records.exit + span * roots[:, None] ** 2
-    for own, risk, _ in risk_draws(draws, study, horizons):
-        if level is not None:  # a higher risk comes sooner
-            risk = np.array([risk.mean(0), *reversed(interval(risk, level).values())])
-        for k in range(0, count, 100):
-            curves = risk[k : k + 100].reshape(-1, events, len(roots), len(own))
-            found[k : k + 100, :, own] = _shares(roots, curves, risks)
-    return span * found
+    shares = np.empty((count, events * len(risks), len(study)))
+    for members, edges in _pieces(draws.frozen, study, span) if len(study) else ():
+        pieces = len(edges) - 1
+        each = np.clip(_HORIZONS_IN_ALL // pieces, _FEWEST_HORIZONS, _MOST_HORIZONS)
+        roots = np.arange(1, each + 1) / each
+        nodes = edges[:-1, None] + np.diff(edges, axis=0)[:, None] * roots[:, None] ** 2
+        horizons = study.records.exit[members] + span[members] * nodes.reshape(-1, len(members))
+        for group, risk, _ in risk_draws(draws, study.of(members), horizons):
+            if level is not None:  # a higher risk comes sooner
+                risk = np.array([risk.mean(0), *reversed(interval(risk, level).values())])
+            curves = risk.reshape(count, events, pieces, each, len(group))
+            for first in range(0, count, _DRAWS_AT_ONCE):
+                some = slice(first, first + _DRAWS_AT_ONCE)
+                shares[some, :, members[group]] = _shares(
+                    edges[:, group], roots, curves[some], risks
+                )
+    return span * shares
 
 
 def waiting_table(

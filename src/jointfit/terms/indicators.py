@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jointfit.catalog.functions import BASES
-from jointfit.spec.expression import columns_in
+from jointfit.spec.expression import columns_in, reads_marker
 from jointfit.terms.coding import Column, Piece
 from jointfit.terms.scaling import Scale
 
@@ -129,7 +129,8 @@ def _indicators(
         off = values[np.argmin(np.abs(values))]
         is_on = values != off
         steps = values[is_on] - off
-        if not len(steps):
+        # A frailty is tried at two or three values only, which does not make it an indicator.
+        if not len(steps) or (reads_marker(piece.factor) and not np.isin(values, (0, 1)).all()):
             continue
         step = float(np.sqrt(np.mean(steps**2)))
         # With codes such as 2019 and 2020, an interaction's other terms are of the year 0.

@@ -8,10 +8,12 @@ from jointfit.assess.checks.verdicts import Check, finding
 from jointfit.data.episodes import observed_episodes, on_own_clock
 from jointfit.data.nonparametric import kaplan_meier, nelson_aalen
 from jointfit.data.study import Study
+from jointfit.data.turnbull import turnbull
 from jointfit.likelihood.batch import Batch
 from jointfit.likelihood.population import constrain, log_prior, unconstrain
 from jointfit.posterior.posterior import Posterior
 from jointfit.predict.curve import readings_over_follow_up
+from jointfit.simulate.inspections import as_inspected
 from jointfit.simulate.replicates import observed_records, replicates
 
 _QUARTILES = np.array([0.25, 0.75])
@@ -147,7 +149,9 @@ def kaplan_meier_fit(posterior: Posterior, rng: np.random.Generator) -> Iterator
         list(posterior.frozen.spec.events),
     )
     count = _REPLICATES if len(names) <= 4 else 20 * len(names)
-    studies = [Study.of_outcomes(ids, observed_records(posterior, rng), posterior.study.past)]
+    data, imputed = posterior.study.records, observed_records(posterior, rng)
+    has_intervals = (data.upper > data.exit).any()
+    studies = [Study.of_outcomes(ids, imputed, posterior.study.past)]
     studies += replicates(
         posterior, count, rng, lambda own, _: Study.of_outcomes(ids, own.records, own.past)
     )
@@ -160,15 +164,21 @@ def kaplan_meier_fit(posterior: Posterior, rng: np.random.Generator) -> Iterator
         # The grid comes from all the studies alike, so that it favours none of them.
         times = np.concatenate([stop[has_event] for _, stop, has_event in at_risk])
         grid = np.quantile(times, np.linspace(0.05, 0.95, 19))
-        curves = np.array(
-            [
-                nelson_aalen(*own, grid) if spec.has_history else kaplan_meier(*own, grid)[0]
-                for own in at_risk
-            ]
-        )
+        if has_intervals:
+            seen = [data, *(as_inspected(s.records, data, imputed, rng) for s in studies[1:])]
+            estimator = "Turnbull"
+            curves = np.array(
+                [turnbull(r.entry, r.exit, r.upper, r.cause == 0, grid) for r in seen]
+            )
+        elif spec.has_history:
+            estimator = "Nelson-Aalen"
+            curves = np.array([nelson_aalen(*times, grid) for times in at_risk])
+        else:
+            estimator = "Kaplan-Meier"
+            curves = np.array([kaplan_meier(*times, grid)[0] for times in at_risk])
         gaps = np.abs(curves - curves.mean(0)) / np.maximum(curves.std(0), 1e-12)
         yield finding(
-            f"{'Nelson-Aalen' if spec.has_history else 'Kaplan-Meier'} against replicates: {name}",
+            f"{estimator} against replicates: {name}",
             np.mean(gaps.max(1) >= gaps[0].max()),
             "at least",
             0.05 / len(names),
