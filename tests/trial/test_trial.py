@@ -183,7 +183,7 @@ def test_kept_draws_give_each_summary_back(fit, study):
 
 
 def test_a_forecast_of_events_is_the_sum_of_the_risks(fit, study):
-    table = fit.forecast_events(horizon=7.5, by="treated").set_index("group")
+    table = fit.forecast_events(horizon=7.5, by="treated", entered="0", lost="0").set_index("group")
     risks = fit.predict(*study[:2], landmark="end", ahead=0.0)["landmark"]
     going = study.subjects[(study.subjects["died"] == 0) & (study.subjects["end"] < 7.5)]
     own = study.visits[study.visits["id"].isin(going["id"])]
@@ -381,7 +381,9 @@ def test_the_commands(fit, study, tmp_path, capsys, monkeypatch):
     tables = "--visits visits.csv --subjects subjects.csv --landmark 0.1"
     for line, expected in {
         "effect fit.nc --of treated --horizon 4": fit.effect("treated", 4),
-        "forecast-events fit.nc --horizon 7": fit.forecast_events(7),
+        "forecast-events fit.nc --horizon 7 --entered 0 --lost 0": fit.forecast_events(
+            7, entered="0", lost="0"
+        ),
         "dropout fit.nc --of treated --time 3 --plot d.png": fit.dropout("treated", 3).table,
     }.items():
         assert run([*line.split(), "--format", "csv"]) == 0

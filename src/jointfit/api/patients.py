@@ -13,6 +13,7 @@ from jointfit.data.study import Study
 from jointfit.data.table import TableLike
 from jointfit.errors import InputError
 from jointfit.posterior.estimates import Estimates
+from jointfit.predict.notes import with_data_end
 from jointfit.predict.scenarios import Scenarios, require_what_ifs
 
 if TYPE_CHECKING:  # these need JAX or matplotlib, which are imported on first use
@@ -55,6 +56,21 @@ class Patients(Summaries):
         from jointfit.predict.unlikely import require_likely
 
         require_likely(self._estimates, study, confirmed)
+
+    def _check_extrapolation(
+        self,
+        history: History,
+        until: np.ndarray,
+        scenarios: Scenarios | None,
+        confirmed: Sequence[str],
+    ) -> None:
+        """`until` is the latest time that is asked of each subject."""
+        from jointfit.predict.extrapolation import check_patients
+
+        until = np.where(history.ended, -np.inf, until)
+        if (until > self._estimates.frozen.end).any():
+            draws = self._draws(FEW, history.study)
+            check_patients(draws, history.study, until, scenarios or {"as is": {}}, confirmed)
 
     def _history(
         self,
@@ -103,7 +119,9 @@ class Patients(Summaries):
         own = self._draws(few, history.study)
         if scenarios:
             require_what_ifs(own.frozen, history.study, scenarios, confirmed)
-        return risk_table(own, history, grid, level, with_effects, wanted, scenarios)
+        self._check_extrapolation(history, grid.max(0), scenarios, confirmed)
+        table = risk_table(own, history, grid, level, with_effects, wanted, scenarios)
+        return with_data_end(table, "horizon", own.frozen.end)
 
     def predict(
         self,
@@ -230,9 +248,10 @@ class Patients(Summaries):
         history, grid = self._history(
             visits, subjects, landmark, times, ahead, "times", extrapolate, confirmed
         )
-        return forecast_table(
+        table = forecast_table(
             self._draws(draws, history.study), history, grid, None if keep_draws else level
         )
+        return with_data_end(table, "time", self._estimates.frozen.end)
 
     def time_to_risk(
         self,
@@ -264,4 +283,9 @@ class Patients(Summaries):
             visits, subjects, landmark, end, None, "horizon", extrapolate, confirmed
         )
         own, risks = self._draws(FEW, history.study), as_times(risk, "risk")
-        return waiting_table(own, history, risks, ends, None if keep_draws else level)
+        table = waiting_table(own, history, risks, ends, None if keep_draws else level)
+        if extrapolate:  # what the hazard does after a risk is reached does not matter
+            latest = table["time" if keep_draws else "upper"].groupby(table["id"]).max()
+            until = np.fmin(latest.reindex(history.study.ids).to_numpy(), ends)
+            self._check_extrapolation(history, until, None, confirmed)
+        return with_data_end(table, "time", own.frozen.end)

@@ -17,6 +17,7 @@ from jointfit.data.table import TableLike
 from jointfit.display import estimates as draw
 from jointfit.display import histories, validation
 from jointfit.display import study as of_study
+from jointfit.display.assumptions import with_end_shaded, with_notes_shown
 from jointfit.display.figures import mark, panels
 from jointfit.display.journal import Per, estimates_of
 from jointfit.display.labels import Labels
@@ -52,6 +53,13 @@ class Plots:
 
     def _marked(self, figure: Figure) -> Figure:
         return mark(figure, not self._found.problems)
+
+    def _over_time(self, figure: Figure, table: pd.DataFrame) -> Figure:
+        """Marked, and with the end of the data and a population's notes, if the table has them."""
+        end, times = self._found.frozen.end, table["horizon" if "horizon" in table else "time"]
+        if times.max() > end:
+            figure = with_end_shaded(figure, end)
+        return self._marked(figure if "id" in table else with_notes_shown(figure, table))
 
     def forest(self, level: float = 0.95, *, per: Per = None) -> Figure:
         """The hazard ratios. `per` is as in `table`."""
@@ -90,7 +98,7 @@ class Plots:
         figure, (axes,) = panels(1)
         figure.set_figheight(figure.get_figheight() + 0.35 * len(groups))
         of_study.survival(axes, self._labels, study, groups, curves)
-        return self._marked(figure)
+        return self._marked(with_notes_shown(figure, next(iter(curves.values()), pd.DataFrame())))
 
     def traces(self) -> Figure:
         """Each parameter's draws, by chain."""
@@ -123,17 +131,18 @@ class Plots:
             )
 
         named = self._labels.table(table.assign(key=table.get("marker")))
-        return self._marked(
-            draw.population(named, by, self._clock, self._found.frozen.origin, in_units)
-        )
+        figure = draw.population(named, by, self._clock, self._found.frozen.origin, in_units)
+        return self._over_time(figure, table)
 
     def states(self, table: pd.DataFrame) -> Figure:
         """Stacked probabilities, from `state_probabilities` or `population_states`."""
-        return self._marked(histories.stacked_states(self._labels.table(table), self._clock))
+        return self._over_time(
+            histories.stacked_states(self._labels.table(table), self._clock), table
+        )
 
     def counts(self, table: pd.DataFrame) -> Figure:
         """Cumulative counts, from `expected_events` or `population_events`."""
-        return self._marked(histories.counts(self._labels.table(table), self._clock))
+        return self._over_time(histories.counts(self._labels.table(table), self._clock), table)
 
     def diagram(self) -> Figure:
         """The states, with an arrow for each hazard and its number of events."""
@@ -246,7 +255,8 @@ class Plots:
         seen, means, curves = map(
             self._labels.table, (seen, pd.concat(forecasts or empty), pd.concat(risks or empty))
         )
-        return self._marked(draw.patient(seen, means, curves, self._clock, note))
+        figure = draw.patient(seen, means, curves, self._clock, note)
+        return self._marked(with_end_shaded(figure, frozen.end) if horizon > frozen.end else figure)
 
 
 def _positions(known: np.ndarray, ids: Sequence[object]) -> np.ndarray:

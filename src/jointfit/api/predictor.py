@@ -1,7 +1,7 @@
 """A fitted model that needs no subject's data."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,11 +12,30 @@ from jointfit.data.study import Study
 from jointfit.data.table import TableLike
 from jointfit.errors import InputError
 from jointfit.posterior import estimates
-from jointfit.predict.scenarios import Scenarios, checked_scenarios, scenario_studies
+from jointfit.predict.held import hazard_columns, marker_columns, notes_on_held, unset_columns
+from jointfit.predict.notes import with_data_end, with_notes
+from jointfit.predict.scenarios import (
+    Scenarios,
+    checked_scenario,
+    checked_scenarios,
+    scenario_studies,
+)
 
 if TYPE_CHECKING:  # these need JAX or matplotlib, which are imported on first use
     from jointfit.api.plots import Plots
     from jointfit.latent.draws import Draws
+
+_SET_IN_SCENARIOS = 'Set it in every scenario, as in scenarios={"name": {"COLUMN": value}}.'
+SET_IN_THE_SCENARIO = 'Set it, as in scenario={"COLUMN": value} (or --scenario COLUMN=VALUE).'
+
+
+class _Asked(NamedTuple):
+    times: Times | None
+    scenarios: Scenarios | None
+    over: TableLike | None
+    extrapolate: bool
+    confirmed: Sequence[str]
+    draws: int
 
 
 class Predictor(Patients):
@@ -35,8 +54,14 @@ class Predictor(Patients):
     def _survival_of(self, people: Study) -> pd.DataFrame:
         from jointfit.predict.survival import survival_table
 
-        times = np.linspace(self._estimates.frozen.origin, self._estimates.frozen.end, 13)
-        return survival_table(self._draws(FEW, people), {"all": people}, times, 0.95)
+        frozen = self._estimates.frozen
+        remedy = (
+            "Set it in the scenarios of population_survival, and draw that with plot.population."
+        )
+        notes = notes_on_held(frozen, hazard_columns(self.model, frozen.events), remedy)
+        times = np.linspace(frozen.origin, frozen.end, 13)
+        table = survival_table(self._draws(FEW, people), {"all": people}, times, 0.95)
+        return with_notes(table, notes)
 
     def _population(
         self, over: TableLike | None, scenarios: Scenarios, confirmed: Sequence[str]
@@ -55,26 +80,35 @@ class Predictor(Patients):
         except InputError as error:
             raise InputError(f"{error}{advice * ('confirmed' not in str(error))}") from None
 
-    def _population_inputs(
+    def _population_table(
         self,
-        times: Times | None,
-        scenarios: Scenarios | None,
-        over: TableLike | None,
-        extrapolate: bool,
-        confirmed: Sequence[str],
-        draws: int,
-    ) -> tuple["Draws", dict[str, Study], np.ndarray]:
+        tabulate: Callable[["Draws", dict[str, Study], np.ndarray, float | None], pd.DataFrame],
+        asked: _Asked,
+        level: float | None,
+        of_markers: bool = False,
+    ) -> pd.DataFrame:
+        from jointfit.predict.extrapolation import check_population
         from jointfit.predict.setup import as_times, has_value_at_the_origin, require_followed
 
-        frozen, chosen = self._estimates.frozen, checked_scenarios(scenarios)
+        frozen, scenarios = self._estimates.frozen, checked_scenarios(asked.scenarios)
         usual = np.linspace(frozen.origin, frozen.end, 17)
         if not has_value_at_the_origin(frozen):
             usual[0] += (frozen.end - frozen.origin) / 100
-        grid = usual if times is None else as_times(times, "times")
-        if not extrapolate:
-            require_followed(frozen, grid)
-        people = self._population(over, chosen, confirmed)
-        return self._draws(draws, people), scenario_studies(frozen, people, chosen, confirmed), grid
+        times = usual if asked.times is None else as_times(asked.times, "times")
+        if not asked.extrapolate:
+            require_followed(frozen, times)
+        if of_markers:
+            columns = marker_columns(self.model, self.model.markers)
+        else:
+            columns = hazard_columns(self.model, frozen.events)
+        notes = notes_on_held(frozen, unset_columns(frozen, columns, scenarios), _SET_IN_SCENARIOS)
+        people = self._population(asked.over, scenarios, asked.confirmed)
+        draws = self._draws(asked.draws, people)
+        studies = scenario_studies(frozen, people, scenarios, asked.confirmed)
+        if not of_markers:
+            check_population(draws, studies.values(), times.max(), asked.confirmed)
+        table = with_notes(tabulate(draws, studies, times, level), notes)
+        return with_data_end(table, "time", frozen.end)
 
     def population_survival(
         self,
@@ -97,16 +131,14 @@ class Predictor(Patients):
 
         Args:
             scenarios: Covariates to set. Each later scenario's difference from the first is given
-                too.
+                too. A covariate that changes in most subjects has to be set.
             over: The subjects over whom other covariates are averaged. A fit's default is its own.
         """
         from jointfit.predict.survival import survival_table
 
         self.model.require("events", "A survival curve")
-        return survival_table(
-            *self._population_inputs(times, scenarios, over, extrapolate, confirmed, draws),
-            None if keep_draws else level,
-        )
+        asked = _Asked(times, scenarios, over, extrapolate, confirmed, draws)
+        return self._population_table(survival_table, asked, None if keep_draws else level)
 
     def population_states(
         self,
@@ -127,10 +159,8 @@ class Predictor(Patients):
         from jointfit.predict.survival import states_table
 
         self.model.require("events", "A prediction of states")
-        return states_table(
-            *self._population_inputs(times, scenarios, over, extrapolate, confirmed, draws),
-            None if keep_draws else level,
-        )
+        asked = _Asked(times, scenarios, over, extrapolate, confirmed, draws)
+        return self._population_table(states_table, asked, None if keep_draws else level)
 
     def population_events(
         self,
@@ -148,10 +178,8 @@ class Predictor(Patients):
         from jointfit.predict.survival import counts_table
 
         self.model.require("events", "A prediction of counts")
-        return counts_table(
-            *self._population_inputs(times, scenarios, over, extrapolate, confirmed, draws),
-            None if keep_draws else level,
-        )
+        asked = _Asked(times, scenarios, over, extrapolate, confirmed, draws)
+        return self._population_table(counts_table, asked, None if keep_draws else level)
 
     def population_trajectory(
         self,
@@ -172,9 +200,9 @@ class Predictor(Patients):
         from jointfit.predict.trajectories import trajectory_table
 
         self.model.require("markers", "A mean trajectory")
-        return trajectory_table(
-            *self._population_inputs(times, scenarios, over, extrapolate, confirmed, draws),
-            None if keep_draws else level,
+        asked = _Asked(times, scenarios, over, extrapolate, confirmed, draws)
+        return self._population_table(
+            trajectory_table, asked, None if keep_draws else level, of_markers=True
         )
 
     def effect(
@@ -183,6 +211,7 @@ class Predictor(Patients):
         horizon: Times,
         *,
         values: Sequence[Any] | None = None,
+        scenario: Mapping[str, Any] | None = None,
         over: TableLike | None = None,
         level: float = 0.95,
         extrapolate: bool = False,
@@ -200,8 +229,10 @@ class Predictor(Patients):
         Args:
             of: The covariate.
             values: The two to compare, the reference first. The default is its only two.
+            scenario: Other covariates to set in both arms, such as one that changes with time.
             over: The subjects over whom other covariates are averaged. A fit's default is its own.
         """
+        from jointfit.predict.extrapolation import check_population
         from jointfit.predict.setup import as_times, require_followed
         from jointfit.trial.effect import Contrast, effect_table
 
@@ -209,10 +240,18 @@ class Predictor(Patients):
         frozen, times = self._estimates.frozen, as_times(horizon, "horizon")
         if not extrapolate:
             require_followed(frozen, times)
-        people = self._population(over, {"all": {of: values[0]} if values else {}}, confirmed)
+        scenario = checked_scenario(scenario)
+        columns = hazard_columns(self.model, frozen.events)
+        unset = unset_columns(frozen, columns, {"all": {**scenario, of: None}})
+        notes = notes_on_held(frozen, unset, SET_IN_THE_SCENARIO)
+        reference = {of: values[0]} if values else {}
+        people = self._population(over, {"all": {**scenario, **reference}}, confirmed)
         contrast = Contrast.of(frozen, people, of, values)
-        arms = contrast.studies(frozen, people, confirmed)
-        return effect_table(self._draws(FEW, people), contrast, arms, times, level, keep_draws)
+        arms = contrast.studies(frozen, people, scenario, confirmed)
+        draws = self._draws(FEW, people)
+        check_population(draws, arms, times.max(), confirmed)
+        table = with_notes(effect_table(draws, contrast, arms, times, level, keep_draws), notes)
+        return with_data_end(table, "horizon", frozen.end)
 
 
 def pool(fits: Sequence[Predictor]) -> Predictor:

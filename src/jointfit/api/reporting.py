@@ -11,68 +11,49 @@ from jointfit.api.predictor import Predictor
 from jointfit.api.results import AssociationCurve
 from jointfit.assess.checks.run import check_fit
 from jointfit.assess.predictive import predictive_table
-from jointfit.catalog.splines import rounded
 from jointfit.data.audit import shareable
-from jointfit.data.wanted import factor_columns
 from jointfit.display import diagnostics, estimates
 from jointfit.display.journal import estimates_of
 from jointfit.display.labels import Labels
 from jointfit.display.report import equations, picture, render
+from jointfit.display.text import decimals
 from jointfit.errors import InputError
 from jointfit.files import replacing, require_writable
 from jointfit.posterior.posterior import Posterior
 from jointfit.predict.curve import association_curve, readings_of
 from jointfit.simulate.results import stream
-from jointfit.spec.expression import columns_in, compared_texts, is_text, label
-from jointfit.trial.effect import RISK, reference_first
-
-_MOST_TOTALS = 6
-
-
-def _contrasts(posterior: Posterior) -> Iterator[tuple[str, list[object]]]:
-    """The covariates that move a marker, each with values to compare."""
-    spec, categories = posterior.frozen.spec, factor_columns(posterior.frozen.spec.expressions)
-    named = {c for root in spec.expressions for _, c, _ in compared_texts(root)}
-    for name, (_, covariates) in posterior.study.markers.items():
-        for column in (c for factor in spec.trajectory_factors(name) for c in columns_in(factor)):
-            if (values := covariates.fixed.get(column)) is None:
-                continue
-            levels = reference_first(posterior.frozen, column, values)
-            if not (is_text(values) or column in categories or len(levels) == 2):
-                levels = sorted(
-                    set(rounded(np.quantile(values, [0.25, 0.75]), 10 * np.ptp(values)))
-                )
-            if 2 <= len(levels) <= (2 if column in named else 4):
-                yield column, levels
+from jointfit.spec.expression import columns_in, reads_marker
+from jointfit.trial.effect import HAZARD_RATIO, RISK
+from jointfit.trial.totals import Total, Totals, moving_columns, total_effects
 
 
-def _total_effects(fit: Predictor, posterior: Posterior) -> tuple[pd.DataFrame, str]:
-    """With the reason, if there can be none."""
-    frozen, tables, labels = posterior.frozen, [], Labels(posterior.frozen.spec)
-    horizon = rounded(np.median(posterior.study.records.upper), 10 * (frozen.end - frozen.origin))
-    named = {t for root in frozen.spec.expressions for _, _, t in compared_texts(root)}
-    compared = {c for root in frozen.spec.expressions for _, c, _ in compared_texts(root)}
-    for column, levels in list(dict(_contrasts(posterior)).items())[
-        : _MOST_TOTALS * bool(frozen.events)
-    ]:
-        names = [label(v) if column not in compared or v in named else "other" for v in levels]
-        for name, value in list(zip(names, levels, strict=True))[1:]:
-            try:
-                found = fit.effect(column, min(horizon, frozen.end), values=(levels[0], value))
-            except InputError as error:
-                return pd.DataFrame(), f"No total effect can be given. {error}"
-            own = found[found["quantity"] == RISK]
-            head = {
-                "contrast": f"{labels(column)}: {name} against {names[0]}",
-                "event": own["event"].map(labels),
-            }
-            head |= {
-                "part": own["part"],
-                "by time": own["horizon"],
-                "risk difference": own["estimate"],
-            }
-            tables.append(pd.DataFrame(head).join(own[["lower", "upper"]]))
-    return pd.concat(tables) if tables else pd.DataFrame(), ""
+def _contrast(total: Total, labels: Labels) -> str:
+    return f"{labels(total.column)}: {total.compared} against {total.reference}"
+
+
+def _totals_table(totals: Totals, labels: Labels) -> pd.DataFrame:
+    tables = []
+    for total in totals.given:
+        risks = total.table[total.table["quantity"] == RISK]
+        columns = {
+            "contrast": _contrast(total, labels),
+            "event": risks["event"].map(labels),
+            "part": risks["part"],
+            "by time": risks["horizon"],
+            "risk difference": risks["estimate"],
+        }
+        tables.append(pd.DataFrame(columns).join(risks[["lower", "upper"]]))
+    return pd.concat(tables) if tables else pd.DataFrame()
+
+
+def _notes_on_totals(totals: Totals, labels: Labels) -> list[str]:
+    """Why any is missing, and what those that are given take for granted."""
+    notes = [
+        f"A total effect of {labels(column)} is not given. {reason}"
+        for column, reason in totals.missing.items()
+    ]
+    assumed = (note for total in totals.given for note in total.table["note"].iloc[:1] if note)
+    return notes + [f"In the total effects, {note}." for note in dict.fromkeys(assumed)]
 
 
 def _curves(fit: Predictor, posterior: Posterior) -> tuple[list[tuple[str, str]], list[str]]:
@@ -96,7 +77,47 @@ def _curves(fit: Predictor, posterior: Posterior) -> tuple[list[tuple[str, str]]
     return pictures, notes
 
 
-def _in_brief(posterior: Posterior) -> list[str]:
+def _with_interval(row: pd.Series) -> str:
+    places = max(decimals(row["lower"], row["upper"]), 2)
+    return "{} ({} to {})".format(
+        *(f"{row[k]:z.{places}f}" for k in ("estimate", "lower", "upper"))
+    )
+
+
+def _total_lines(total: Total, labels: Labels, is_in_a_hazard: bool) -> Iterator[str]:
+    """An unclear total is worth a line only where a direct effect could be taken for it."""
+    for event, rows in total.table[total.table["part"] == "total"].groupby("event", sort=False):
+        by_quantity = {row["quantity"]: row for _, row in rows.iterrows()}
+        if RISK not in by_quantity:
+            continue
+        risk = by_quantity[RISK]
+        if risk["lower"] > 0 or risk["upper"] < 0:
+            finding = f"a {'higher' if risk['lower'] > 0 else 'lower'} risk"
+        elif is_in_a_hazard:
+            finding = "no clear difference in the risk"
+        else:
+            continue
+        yield (
+            f"{_contrast(total, labels)}: in total, {finding} of {labels(event)} by "
+            f"{labels.time(risk['horizon'])}, with a difference of {_with_interval(risk)} and a "
+            f"marginal hazard ratio of {_with_interval(by_quantity[HAZARD_RATIO])}."
+        )
+
+
+def _direct_terms(posterior: Posterior) -> dict[tuple[str, str], set[str]]:
+    """The hazards' terms that read a covariate which also moves a marker, with those covariates."""
+    moving, terms = dict(moving_columns(posterior)), {}
+    for hazard in posterior.frozen.hazards:
+        for term in hazard.columns:
+            read = {column for piece in term.pieces for column in columns_in(piece.factor)}
+            is_association = any(reads_marker(piece.factor) for piece in term.pieces)
+            if read & set(moving) and not is_association:
+                terms[hazard.name, "".join(term.name.split())] = read & set(moving)
+    return terms
+
+
+def _in_brief(posterior: Posterior, totals: Totals) -> list[str]:
+    """The total effects lead, since a direct effect may even have the other sign."""
     study, labels = posterior.study, Labels(posterior.frozen.spec)
     length = np.median(study.records.upper - study.records.entry)
     counts = [
@@ -105,22 +126,50 @@ def _in_brief(posterior: Posterior) -> list[str]:
     ]
     lines = [f"{len(study):,} subjects were followed for a median of {labels.time(length)}."]
     lines[0] += f" Events: {'; '.join(counts)}." * bool(counts)
-    for row in (rows := estimates_of(posterior, "sd", 0.95))[
-        rows["is_ratio"].astype(bool)
-    ].itertuples():
+    direct = _direct_terms(posterior)
+    in_hazards = set().union(*direct.values())
+    for total in totals.given:
+        lines += _total_lines(total, labels, total.column in in_hazards)
+    lines += [
+        f"A total effect of {labels(column)} is not given: see Total effects, below."
+        for column in totals.missing
+        if column in in_hazards
+    ]
+    rows = estimates_of(posterior, "sd", 0.95)
+    for row in rows[rows["is_ratio"].astype(bool)].itertuples():
         if row.lower > 1 or row.upper < 1:
-            direction = "higher" if row.lower > 1 else "lower"
-            lines.append(
-                f"{row.label}: a {direction} hazard of {row.part}, with a ratio of {row.text}."
-            )
+            finding = f"a {'higher' if row.lower > 1 else 'lower'} hazard of {row.part}"
+            if row.key[:2] in direct:
+                finding = f"with the markers held fixed, {finding}"
+            lines.append(f"{row.label}: {finding}, with a ratio of {row.text}.")
     return lines
 
 
-def _survival(fit: Predictor) -> list[tuple[str, str]]:
-    caption = "Survival by Kaplan-Meier (steps), and under the model with a 95% band."
+def _survival(fit: Predictor) -> tuple[list[tuple[str, str]], list[str]]:
+    """The picture, or the reason that there is none."""
     if not fit.model.events or fit.model.has_history:
-        return []
-    return [(caption, picture(fit.plot.survival()))]
+        return [], []
+    caption = "Survival by Kaplan-Meier (steps), and under the model with a 95% band."
+    try:
+        return [(caption, picture(fit.plot.survival()))], []
+    except InputError as error:
+        return [], [f"The model's survival curve is not drawn. {error}"]
+
+
+def _trajectories(fit: Predictor) -> tuple[list[tuple[str, str]], list[str]]:
+    """The pictures of the markers' means, or the reason that there are none."""
+    if not fit.model.markers:
+        return [], []
+    try:
+        table = fit.population_trajectory()
+    except InputError as error:
+        return [], [f"The markers' means are not drawn. {error}"]
+    pictures = []
+    for marker, rows in table.groupby("marker", sort=False):
+        what = f"The {rows['statistic'].iloc[0]} of {Labels(fit.model).submodel(marker)}"
+        caption = f"{what}, in measured units, had nobody died or left."
+        pictures.append((caption, picture(fit.plot.population(rows))))
+    return pictures, []
 
 
 def _estimate_pictures(fit: Predictor) -> Iterator[tuple[str, str]]:
@@ -129,14 +178,6 @@ def _estimate_pictures(fit: Predictor) -> Iterator[tuple[str, str]]:
         yield (
             f"The effects of each {model.centre}, with 95% intervals.",
             picture(fit.plot.centres()),
-        )
-    for marker, rows in (
-        fit.population_trajectory().groupby("marker", sort=False) if model.markers else ()
-    ):
-        what = f"The {rows['statistic'].iloc[0]} of {Labels(model).submodel(marker)}"
-        yield (
-            f"{what}, in measured units, had nobody died or left.",
-            picture(fit.plot.population(rows)),
         )
     if model.events:
         yield "The hazard when every term is at its mean.", picture(fit.plot.baseline())
@@ -156,10 +197,10 @@ def write_report(
         raise InputError("A report is a web page: end its name in .html. A browser can print it.")
     model, record, labels = fit.model, posterior.record, Labels(fit.model)
     rows = estimates_of(posterior, "sd", 0.95)
-    ratios, (totals, no_totals) = (
-        rows[rows["is_ratio"].astype(bool)],
-        _total_effects(fit, posterior),
-    )
+    ratios = rows[rows["is_ratio"].astype(bool)]
+    totals = total_effects(posterior, fit.effect)
+    survival, survival_notes = _survival(fit)
+    trajectories, trajectory_notes = _trajectories(fit)
     predictive, checks = (
         predictive_table(posterior, groups, None, 0.95, stream(0)),
         check_fit(posterior),
@@ -187,14 +228,16 @@ def write_report(
             (part, pd.DataFrame({"term": own["label"], "HR (95% CrI)": own["text"]}))
             for part, own in (ratios.groupby("part", sort=False) if len(ratios) else ())
         ],
-        brief=_in_brief(posterior),
-        totals=totals,
-        survival=_survival(fit),
+        brief=_in_brief(posterior, totals),
+        totals=_totals_table(totals, labels),
+        total_notes=_notes_on_totals(totals, labels),
+        survival=survival,
+        survival_notes=survival_notes,
         diagram=[("The states, and the number of each event.", picture(fit.plot.diagram()))]
         if model.has_history
         else [],
         ratio_pictures=forest + curves,
-        curve_notes=notes + [no_totals] * bool(no_totals),
+        curve_notes=notes,
         audit=shareable(model, posterior.study, posterior.audit).sections,
         equations=list(
             equations(
@@ -207,7 +250,8 @@ def write_report(
             (labels.submodel(name), own.drop(columns=["submodel", "mcse"]))
             for name, own in fit.summary().groupby("submodel", sort=False)
         ],
-        estimate_pictures=list(_estimate_pictures(fit)),
+        estimate_pictures=[*trajectories, *_estimate_pictures(fit)],
+        estimate_notes=trajectory_notes,
         priors=fit.priors(),
         checks=checks.drop(columns=["detail", "remedy"]),
         predictive=predictive[predictive["time"].isna()].drop(columns="time"),

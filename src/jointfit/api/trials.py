@@ -1,29 +1,47 @@
 """What a fit says of the trial that it came from."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from jointfit.api.patients import FEW, Times
-from jointfit.api.predictor import Predictor
+from jointfit.api.predictor import SET_IN_THE_SCENARIO, Predictor
 from jointfit.api.results import Dropout
 from jointfit.data.calendar import Calendar, marked
+from jointfit.data.changing import changing_shares
 from jointfit.data.history import known_at
 from jointfit.data.study import NO_EVENT, Study
 from jointfit.data.subject_columns import subject_groups
 from jointfit.data.table import TableLike
 from jointfit.display.labels import Labels
-from jointfit.errors import InputError, listing, require_choice
+from jointfit.errors import InputError, chosen, listing, require_choice
 from jointfit.posterior.posterior import Posterior
-from jointfit.predict.scenarios import Scenarios
+from jointfit.predict.held import hazard_columns, marker_columns, notes_on_held, unset_columns
+from jointfit.predict.notes import with_notes
+from jointfit.predict.scenarios import Scenarios, checked_scenario, require_what_ifs, with_values
 from jointfit.simulate.results import stream
 from jointfit.spec.keywords import is_number
+
+_LAST = "last"  # in a forecast's scenario: each subject keeps their latest value
+
+
+def _with_own_shares(posterior: Posterior) -> Posterior:
+    """A profile that came with another fit's constants, or from a file of format 4 or earlier,
+    does not say how often this study's covariates change."""
+    frozen = posterior.frozen
+    profile, shares = frozen.constants.profile, changing_shares(frozen.spec, posterior.study)
+    if shares == profile.get("changing_shares", {}):
+        return posterior
+    profile = profile | {"changing_shares": shares}
+    return replace(posterior, frozen=frozen.with_constants(profile=profile))
 
 
 class Trials(Predictor):
     def __init__(self, posterior: Posterior) -> None:
+        posterior = _with_own_shares(posterior)
         super().__init__(posterior)
         self._posterior = posterior
 
@@ -53,6 +71,8 @@ class Trials(Predictor):
         follow_up: float | None = None,
         accrue: int = 0,
         rate: float | None = None,
+        scenario: Mapping[str, Any] | None = None,
+        confirmed: Sequence[str] = (),
         level: float = 0.95,
         seed: int = 0,
         keep_draws: bool = False,
@@ -62,22 +82,26 @@ class Trials(Predictor):
         Each censored subject goes on from their own history. Counts include those observed.
 
         Example:
-            `fit.forecast_events(target=250, entered="month_entered", subjects=subjects)`
+            `fit.forecast_events(target=250, entered="entered", subjects=subjects)`
 
         Args:
             horizon: Times on the trial's calendar, or dates in a model with dates.
             target: Numbers of events.
             event: One event or absorbing state. The default is each event.
             by: A column, such as the arm, whose groups are also counted apart.
-            subjects: The subjects table, for their dates or for a column that the model lacks.
-            entered: A column with the time of each entry, on the calendar. Without it or dates,
-                the calendar is the study's clock.
+            subjects: The subjects table, for a column that the model lacks.
+            entered: A column with the time of each entry, on the calendar and in the model's unit.
+                Without dates, it is needed if censoring times are spread out; "0" says that all
+                started together.
             lost: An expression that marks the subjects who are followed no more. It is needed
-                if some were censored long before the latest date; "0" says that none is lost.
+                if some were censored before the latest follow-up; "0" says that none is lost.
             dropout: The rate of further loss. The default is that of the `lost` so far.
             follow_up: The longest that anyone is followed.
             accrue: How many more subjects will enter.
-            rate: How many enter in a unit of time. The default is the rate so far.
+            rate: How many of them enter in a unit of time. The default is the rate so far.
+            scenario: Covariates to set, each to a value or to `"last"` for the subjects' latest.
+                One that changes in most subjects has to be set.
+            confirmed: Guards to let pass, as in the model's own `confirmed`.
         """
         from jointfit.assess.validation.landmarks import outcomes_of
         from jointfit.predict.setup import as_times
@@ -99,15 +123,18 @@ class Trials(Predictor):
         require_rate("dropout", dropout or 0)
         if not all(x is None or (is_number(x) and x > 0) for x in (rate, follow_up)):
             raise InputError("'rate' and 'follow_up' must be above 0.")
+        if rate is not None and not accrue:
+            raise InputError(
+                "'rate' is how fast further subjects enter: say how many will, with 'accrue'. The "
+                "rate of loss to follow-up is 'dropout'."
+            )
         calendar = Calendar.of(spec, posterior.study, entered, subjects)
-        if accrue and not calendar.is_staggered:
-            raise InputError("Further accrual needs to know when subjects entered: give 'entered'.")
+        going_on, notes = self._going_on(checked_scenario(scenario), confirmed)
         gone = marked(spec, posterior.study, lost or "0", subjects) & (
             posterior.study.records.cause == NO_EVENT
         )
-        trial = Trial(posterior, calendar.offsets, gone, dropout, follow_up or np.inf, accrue, rate)
-        if lost is None and calendar.is_staggered:
-            trial.require_up_to_date()
+        trial = Trial(going_on, calendar, gone, dropout, follow_up or np.inf, accrue, rate)
+        trial.require_known_course(knows_the_lost=lost is not None)
         table = forecast_table(
             trial,
             outcomes_of(posterior.frozen, event),
@@ -115,9 +142,29 @@ class Trials(Predictor):
             np.empty(0) if horizon is None else as_times(calendar.times(horizon), "horizon"),
             targets.astype(int),
             None if keep_draws else level,
+            confirmed,
             stream(seed),
         )
-        return calendar.with_dates(table)
+        table = calendar.with_dates(with_notes(table, notes))
+        return table[[*table.columns.drop("note"), "note"]]
+
+    def _going_on(
+        self, scenario: Mapping[str, Any], confirmed: Sequence[str]
+    ) -> tuple[Posterior, list[str]]:
+        """The fit with the covariates that its subjects have from now on, and notes on them."""
+        posterior, frozen = self._posterior, self._posterior.frozen
+        columns = hazard_columns(self.model, self.model.events)
+        remedy = f'{SET_IN_THE_SCENARIO} The value "{_LAST}" keeps it there on purpose.'
+        unset = unset_columns(frozen, columns, {"all": scenario})
+        notes = notes_on_held(frozen, unset, remedy, "its last value")
+        settings = {name: value for name, value in scenario.items() if value != _LAST}
+        for name in (name for name in scenario if name not in settings):
+            chosen("covariate", name, sorted(columns))
+            notes.append(f"'{name}' is held at its last value")
+        if settings:
+            require_what_ifs(frozen, posterior.study, {"all": settings}, confirmed)
+            posterior = replace(posterior, study=with_values(frozen, posterior.study, settings))
+        return posterior, notes
 
     def dropout(
         self,
@@ -128,8 +175,11 @@ class Trials(Predictor):
         marker: str | None = None,
         values: Sequence[Any] | None = None,
         left: str | None = None,
+        entered: str | None = None,
         arms: str = "compared",
         subjects: TableLike | None = None,
+        scenario: Mapping[str, Any] | None = None,
+        confirmed: Sequence[str] = (),
         level: float = 0.95,
         seed: int = 0,
         keep_draws: bool = False,
@@ -137,7 +187,7 @@ class Trials(Predictor):
         """The arms' difference in a marker at a visit, if those who left differ from it by delta.
 
         At delta = 0 it is the model's own, had nobody left. Otherwise an arm's mean moves by delta
-        times the share who had left, which comes from Kaplan-Meier with its uncertainty.
+        times its share who had left: those who were due for the visit, and have no value.
 
         Example:
             `fit.dropout("treated", time=2).tipping_point()`
@@ -146,14 +196,16 @@ class Trials(Predictor):
             of: The treatment's column, with `values` as in `effect`.
             time: The time of the visit.
             delta: On the scale of the formula's response. The default is up to 2 SDs each way.
-            left: An expression that marks those who left, from the first visit that they missed.
-                The default is those whose follow-up an event ended, or with no events, everyone
-                who missed this visit and all later ones.
+            left: An expression that marks those who left, if only they are to count.
+            entered: As in `forecast_events`. It tells who was due, and "0" says that everyone was.
             arms: Whose leavers delta is added to: `compared`, `reference` or `both`.
+            subjects: The subjects table, for a column that the model lacks.
+            scenario: Other covariates to set in both arms, such as one that changes with time.
         """
         from jointfit.predict.setup import as_times, require_followed
         from jointfit.trial.dropout import dropout_table
         from jointfit.trial.effect import Contrast
+        from jointfit.trial.leavers import Leavers
 
         frozen, study, spec = self._posterior.frozen, self._posterior.study, self.model
         spec.require("markers", "A marker's difference")
@@ -165,19 +217,27 @@ class Trials(Predictor):
             raise InputError("'time' is one number on the study's clock.")
         require_followed(frozen, np.array([time]))
         usual = frozen.marker(name).response_size * np.linspace(-2, 2, 21)
+        scenario = checked_scenario(scenario)
+        unset = unset_columns(frozen, marker_columns(spec, [name]), {"all": {**scenario, of: None}})
+        notes = notes_on_held(frozen, unset, SET_IN_THE_SCENARIO)
+        leavers = Leavers(
+            study,
+            name,
+            float(time),
+            has_events=bool(spec.events),
+            calendar=Calendar.of(spec, study, entered, subjects),
+            left=None if left is None else marked(spec, study, left, subjects),
+        )
         people = self._population(None, {}, ())
         contrast = Contrast.of(frozen, people, of, values)
         table = dropout_table(
             self._draws(FEW, people),
-            study,
+            leavers,
             contrast,
-            contrast.studies(frozen, people, ()),
-            name,
-            float(time),
-            None if left is None else marked(spec, study, left, subjects),
+            contrast.studies(frozen, people, scenario, confirmed),
             usual if delta is None else np.unique(as_times(delta, "delta")),
             (arms != "compared", arms != "reference"),
             None if keep_draws else level,
             stream(seed),
         )
-        return Dropout(table, self.converged, Labels(spec))
+        return Dropout(with_notes(table, notes), self.converged, Labels(spec))

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import jointfit as jf
-from jointfit.cli.inputs import Numbers, load_fit, number_or_text
+from jointfit.cli.inputs import Numbers, load_fit, number_or_text, pairs
 from jointfit.cli.output import (
     Format,
     KeepDraws,
@@ -35,6 +35,8 @@ def effect(
     values: Texts = None,
     over: Path | None = None,
     extrapolate: bool = False,
+    scenario: list[str] | None = None,
+    confirmed: list[str] | None = None,
     level: float = 0.95,
     keep_draws: KeepDraws = False,
     format: Format = "table",
@@ -48,10 +50,13 @@ def effect(
         values: The two values to compare, the reference first.
         over: The subjects over whom other covariates are averaged. The default is the fit's.
         extrapolate: Allow a horizon past the study's last follow-up.
+        scenario: COLUMN=VALUE, to set another covariate in both arms.
+        confirmed: A guard's name, to let pass what it doubts.
         level: The probability of the intervals.
     """
     model = jf.load(fit)
     options: dict[str, Any] = {"level": level, "extrapolate": extrapolate, "keep_draws": keep_draws}
+    options |= {"scenario": pairs(scenario, "--scenario"), "confirmed": confirmed or ()}
     show(model.effect(of, horizon, values=_values(values), over=over, **options), format)
     return conclude(model, format)
 
@@ -71,6 +76,8 @@ def forecast_events(
     follow_up: float | None = None,
     accrue: int = 0,
     rate: float | None = None,
+    scenario: list[str] | None = None,
+    confirmed: list[str] | None = None,
     level: float = 0.95,
     seed: int = 0,
     keep_draws: KeepDraws = False,
@@ -84,13 +91,15 @@ def forecast_events(
         target: Numbers of events.
         event: One event or absorbing state. The default is each event.
         by: A column, such as the arm, whose groups are also counted apart.
-        subjects: The subjects file, for their dates or for a column that the model lacks.
-        entered: A column with the time of each entry, on the calendar.
-        lost: An expression that marks the subjects who are followed no more.
+        subjects: The subjects file, for a column that the model lacks.
+        entered: A column with the time of each entry on the calendar, or 0 if all were together.
+        lost: An expression that marks the subjects who are followed no more, or 0 for none.
         dropout: The rate of further loss. The default is that of --lost so far.
         follow_up: The longest that anyone is followed.
         accrue: How many more subjects will enter.
-        rate: How many enter in a unit of time. The default is the rate so far.
+        rate: How many of them enter in a unit of time. The default is the rate so far.
+        scenario: COLUMN=VALUE to set a covariate, or COLUMN=last to keep the subjects' latest.
+        confirmed: A guard's name, to let pass what it doubts.
         level: The probability of the intervals.
         seed: The same seed gives the same futures.
     """
@@ -107,6 +116,8 @@ def forecast_events(
         follow_up=follow_up,
         accrue=accrue,
         rate=rate,
+        scenario=pairs(scenario, "--scenario"),
+        confirmed=confirmed or (),
         level=level,
         seed=seed,
         keep_draws=keep_draws,
@@ -125,8 +136,11 @@ def dropout(
     marker: str | None = None,
     values: Texts = None,
     left: str | None = None,
+    entered: str | None = None,
     arms: Literal["compared", "reference", "both"] = "compared",
     subjects: Path | None = None,
+    scenario: list[str] | None = None,
+    confirmed: list[str] | None = None,
     plot: Path | None = None,
     level: float = 0.95,
     format: Format = "table",
@@ -140,9 +154,12 @@ def dropout(
         delta: On the scale of the formula's response. The default is up to 2 SDs each way.
         marker: The marker, if there are several.
         values: The two arms, the reference first.
-        left: An expression that marks those who left. The default is those with an event.
+        left: An expression that marks those who left. The default is all due with no value.
+        entered: A column with the time of each entry on the calendar, or 0 if everyone was due.
         arms: Whose leavers delta is added to.
-        subjects: The subjects file, if --left reads a column that the model does not.
+        subjects: The subjects file, for a column that the model lacks.
+        scenario: COLUMN=VALUE, to set another covariate in both arms.
+        confirmed: A guard's name, to let pass what it doubts.
         plot: Where to save a picture (.png, .pdf or .svg).
         level: The probability of the intervals.
     """
@@ -150,7 +167,10 @@ def dropout(
     if plot:
         require_picture(plot, [fit, subjects])
     options: dict[str, Any] = {"marker": marker, "left": left, "arms": arms, "subjects": subjects}
-    result = model.dropout(of, time, delta, values=_values(values), level=level, **options)
+    options |= {"scenario": pairs(scenario, "--scenario"), "confirmed": confirmed or ()}
+    result = model.dropout(
+        of, time, delta, values=_values(values), entered=entered, level=level, **options
+    )
     show(result.table, format)
     points = result.tipping_point()
     print(

@@ -7,8 +7,9 @@ import pandas as pd
 
 from jointfit.data.cleaning.dates import read_dates
 from jointfit.data.clock import read_origins
+from jointfit.data.guards.doubt import rank_correlation
 from jointfit.data.sources import Sources
-from jointfit.data.study import Study
+from jointfit.data.study import NO_EVENT, Study
 from jointfit.data.subject_columns import subject_origins, subject_values
 from jointfit.data.table import TableLike
 from jointfit.errors import InputError
@@ -18,17 +19,27 @@ from jointfit.spec.model import ModelSpec
 from jointfit.spec.tables import DAYS_IN
 
 _EPOCH = pd.Timestamp("1970-01-01")
+_FEWEST_FOR_A_SLOPE = 10
+_COMPLETE = 0.9  # of the longest follow-up
+_STRONG_CORRELATION = 0.6
+# Withdrawals can halve the slope. The nearest units, months and quarters, differ by a factor of 3.
+_OTHER_UNIT = 2.5
+
+
+def _days_since_1970(dates: pd.Series) -> np.ndarray:
+    """By the local clock, in any time zone."""
+    return np.asarray((dates.dt.tz_localize(None) - _EPOCH) / pd.Timedelta(days=1))
 
 
 def origin_days(spec: ModelSpec, sources: Sources) -> np.ndarray | None:
-    """In a model with dates, each subject's origin as days since 1970, by the local clock."""
+    """In a model with dates, each subject's origin as days since 1970."""
     if not spec.dated:
         return None
     try:
         origins = read_origins(spec, sources)
     except InputError:  # the tables held times and no dates, so reading them needed no origin
         return None
-    return np.asarray((origins.dt.tz_localize(None) - _EPOCH) / pd.Timedelta(days=1))
+    return _days_since_1970(origins)
 
 
 def marked(spec: ModelSpec, study: Study, text: str, subjects: TableLike | None) -> np.ndarray:
@@ -40,31 +51,70 @@ def marked(spec: ModelSpec, study: Study, text: str, subjects: TableLike | None)
     return np.asarray(values == 1)
 
 
+def _slope(x: np.ndarray, y: np.ndarray) -> float:
+    """Of the line through the medians of the lower and the upper half, which outliers leave be."""
+    lower, upper = np.array_split(np.argsort(x), 2)
+    run = np.median(x[upper]) - np.median(x[lower])
+    return float((np.median(y[upper]) - np.median(y[lower])) / run) if run else np.nan
+
+
+def _require_the_clocks_unit(study: Study, entered: str, times: np.ndarray) -> None:
+    """Of those followed up to the cut, one who entered a unit later was followed a unit less."""
+    entry, exit_time, _, cause = study.records
+    if (censored := cause == NO_EVENT).sum() < _FEWEST_FOR_A_SLOPE:
+        return
+    length = exit_time - entry
+    # Those who completed a follow-up of fixed length would flatten the line, so go without first.
+    cut_short = censored & (length < _COMPLETE * length[censored].max())
+    for who in (cut_short, censored):
+        x, y = times[who], length[who]
+        if len(x) < _FEWEST_FOR_A_SLOPE or rank_correlation(x, y) > -_STRONG_CORRELATION:
+            continue
+        slope = -_slope(x, y)
+        if slope > 0 and not 1 / _OTHER_UNIT < slope < _OTHER_UNIT:
+            raise InputError(
+                f"'{entered}' is not in the unit of the model's clock. Censored subjects who "
+                f"entered 1 later were followed for {slope:.3g} less, and not 1 less. Give it in "
+                f'that unit, as in entered="{entered} / 12" for months in a model of years.'
+            )
+        return
+
+
 class Calendar(NamedTuple):
     spec: ModelSpec
     offsets: np.ndarray  # what each subject's own clock is behind it
-    is_staggered: bool
+    is_known: bool  # if not, it is only the study's clock
     start: pd.Timestamp | None = None  # its 0, if it has dates
 
     @classmethod
     def of(
         cls, spec: ModelSpec, study: Study, entered: str | None, subjects: TableLike | None
     ) -> "Calendar":
-        if (
-            spec.dated
-            and (entered or spec.dates["origin"]).casefold() == spec.dates["origin"].casefold()
-        ):
-            if subjects is None:
-                raise InputError(
-                    f"A fit keeps no dates. Give the subjects table, for '{spec.dates['origin']}'."
-                )
-            start, offsets = subject_origins(spec, study, subjects)
-            return cls(spec, offsets, True, start)
+        """From the subjects' dates, or from the expression `entered`."""
+        origin = spec.dates["origin"] if spec.dated else None
+        if origin and (entered or origin).casefold() == origin.casefold():
+            days = study.origin_days
+            if days is None and subjects is not None:  # the fit is of format 4 or earlier
+                first, offsets = subject_origins(spec, study, subjects)
+                days = _days_since_1970(pd.Series([first])) + offsets * DAYS_IN[spec.dates["unit"]]
+            if days is not None:
+                start = (_EPOCH + pd.Timedelta(days=days.min())).round("s")
+                return cls(spec, (days - days.min()) / DAYS_IN[spec.dates["unit"]], True, start)
         if entered is None:
             return cls(spec, np.zeros(len(study)), False)
         if is_text(times := subject_values(spec, study, entered, subjects)):
             raise InputError(f"'{entered}' must hold times. For dates, the model needs 'dates'.")
+        _require_the_clocks_unit(study, entered, times)
         return cls(spec, times - study.records.entry, True)
+
+    def cut(self, study: Study) -> float:
+        """The time of the latest follow-up."""
+        return float((study.records.upper + self.offsets).max())
+
+    @property
+    def day(self) -> float:
+        """The length of a day, to which dates are rounded; or 0 if there are none."""
+        return 0.0 if self.start is None else 1 / DAYS_IN[self.spec.dates["unit"]]
 
     @property
     def _unit(self) -> pd.Timedelta:
@@ -72,10 +122,17 @@ class Calendar(NamedTuple):
 
     def times(self, given: Any) -> Any:
         cells = pd.Series(list(given) if np.ndim(given) else [given])
-        if self.start is None or all(map(is_number, cells)):
+        if all(map(is_number, cells)):
+            return given
+        if self.start is None:
+            if self.spec.dated and not self.is_known:
+                raise InputError(
+                    f"This fit holds no dates. Give the subjects table, for "
+                    f"'{self.spec.dates['origin']}'."
+                )
             return given
         dates = read_dates(cells, self.spec.dates.get("order"), "'horizon'")
-        return ((dates - self.start) / self._unit).to_numpy()
+        return ((dates.dt.tz_localize(None) - self.start) / self._unit).to_numpy()
 
     def with_dates(self, table: pd.DataFrame) -> pd.DataFrame:
         """Beside the horizons, and beside the times of the targets."""

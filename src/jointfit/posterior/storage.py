@@ -259,6 +259,8 @@ def _columns(node: Any) -> dict[str, np.ndarray]:
 
 def _study_groups(study: Study) -> dict[str, xr.Dataset]:
     groups = {"records": _table(study.outcomes, **study.records._asdict())}
+    if study.origin_days is not None:
+        groups["origins"] = _table({}, day=study.origin_days)
     scopes = {"hazards": study.covariates}
     if study.past:
         groups["initial"] = _table({}, state=study.past.initial)
@@ -308,4 +310,5 @@ def _read_study(tree: Any, spec: ModelSpec, levels: dict[str, list[str]]) -> Stu
         _columns(records),
         levels,
         past,
+        tree["data/origins"]["day"].values if "origins" in tree["data"].children else None,
     )

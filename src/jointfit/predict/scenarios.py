@@ -30,6 +30,14 @@ def checked_scenarios(scenarios: Scenarios | None) -> Scenarios:
     return scenarios
 
 
+def checked_scenario(scenario: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    if scenario is None:
+        return {}
+    if not isinstance(scenario, Mapping) or any(isinstance(v, Mapping) for v in scenario.values()):
+        raise InputError('A scenario gives each covariate its value, as in {"dose": 10}.')
+    return scenario
+
+
 def with_values(frozen: FrozenModel, study: Study, settings: Mapping[str, Any]) -> Study:
     known = dict.fromkeys(name for scope in study.scopes for name in (*scope.fixed, *scope.paths))
     chosen: dict[str, Any] = {}

@@ -1,6 +1,6 @@
 """A covariate's total effect, and its natural direct and indirect parts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -65,8 +65,17 @@ class Contrast(NamedTuple):
             raise InputError("'values' holds two different values: the reference, and the other.")
         return cls(same[0], *values)
 
-    def studies(self, frozen: FrozenModel, study: Study, confirmed: Sequence[str]) -> list[Study]:
-        scenarios = {str(k): {self.column: value} for k, value in enumerate(self[1:])}
+    def studies(
+        self,
+        frozen: FrozenModel,
+        study: Study,
+        scenario: Mapping[str, Any],
+        confirmed: Sequence[str],
+    ) -> list[Study]:
+        """The two arms, with the `scenario`'s covariates set in both."""
+        if spellings(self.column, scenario):
+            raise InputError(f"'{self.column}' is the treatment: give it 'values', not a scenario.")
+        scenarios = {str(k): {**scenario, self.column: value} for k, value in enumerate(self[1:])}
         return list(scenario_studies(frozen, study, scenarios, confirmed).values())
 
     def moved_markers(self, frozen: FrozenModel) -> list[str]:

@@ -18,6 +18,8 @@ from jointfit.errors import InputError
 from jointfit.latent.draws import Draws
 from jointfit.learning.learn import pilot_for
 from jointfit.posterior.intervals import interval
+from jointfit.predict.held import hazard_columns, marker_columns, notes_on_held
+from jointfit.predict.notes import with_notes
 from jointfit.predict.scenarios import with_values
 from jointfit.predict.survival import survival_draws
 from jointfit.sampling.progress import Progress
@@ -56,6 +58,19 @@ class Design:
     @property
     def frozen(self) -> FrozenModel:
         return FrozenModel(self.spec, self.constants)
+
+    def notes(self) -> list[str]:
+        """On the covariates that changed in an earlier fit's study, and that the plan holds."""
+        spec = self.spec
+        read = hazard_columns(spec, spec.events) | marker_columns(spec, spec.markers)
+        fixed = {c: values for s in self.planned.scopes for c, values in s.fixed.items()}
+        # One value for everyone is a scenario, and so is the treatment.
+        held = {c for c in read & set(fixed) if len(pd.unique(fixed[c])) > 1}
+        remedy = (
+            "Plan its course, in a table of 'visits' or in start-stop rows of the 'subjects', or "
+            "give every subject the same value."
+        )
+        return notes_on_held(self.frozen, held - {self.contrast.column}, remedy)
 
     def simulated(
         self, frozen: FrozenModel, values: np.ndarray, rng: np.random.Generator
@@ -175,6 +190,7 @@ def power_table(
 ) -> pd.DataFrame:
     """`values` has each replicate's truth. Every fit counts, whether it converged or not."""
     require_no_fork(executor)
+    notes = designs[0].notes()
     totals = designs[0].total_effects(Draws(designs[0].frozen, values))
     jobs = [
         Replicate(design, own, np.nan if totals is None else totals[k], int(rng.integers(2**31)))
@@ -190,7 +206,7 @@ def power_table(
     progress.close()
     table = pd.DataFrame(rows)
     if keep_draws:
-        return table
+        return with_notes(table, notes)
     table = table.assign(
         negative=table["upper"] < 0,
         rejected=(table["upper"] < 0) | (table["lower"] > 0),
@@ -208,4 +224,5 @@ def power_table(
         duration=("duration", "mean"),
         not_converged=("not_converged", "sum"),
     )
-    return summary.reset_index().drop(columns="design").assign(contrast=str(designs[0].contrast))
+    summary = summary.reset_index().drop(columns="design")
+    return with_notes(summary.assign(contrast=str(designs[0].contrast)), notes)

@@ -1,24 +1,28 @@
 """How many events a running trial will have by a time, and when it will have enough."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from jointfit.arrays.devices import in_threads
+from jointfit.data.calendar import Calendar
 from jointfit.data.study import NO_EVENT, Study
 from jointfit.errors import InputError, listing
 from jointfit.likelihood.batch import Batch
 from jointfit.posterior.intervals import each_draw, mcse, tails
 from jointfit.posterior.posterior import Posterior
+from jointfit.predict.extrapolation import check_followed
+from jointfit.predict.notes import with_notes
 from jointfit.simulate.event_times import draw_effects
 from jointfit.simulate.histories import continued
 
 _FUTURES = (200, 2000)  # the fewest and the most that are simulated
 _LIVES = 300_000  # in all of them
-_BEHIND = 0.15  # of the time so far: more than a usual delay in reporting
+_ROUNDING = 0.005  # of the time so far: what rounding of the times of entry and exit can explain
 _SCOUTS = 24  # futures that find how far to look
 _REACHES = 2.0 ** np.arange(-2, 5)  # of the time so far
 
@@ -33,7 +37,7 @@ class Events(NamedTuple):
 @dataclass(frozen=True)
 class Trial:
     posterior: Posterior
-    offsets: np.ndarray  # from each subject's clock to the calendar
+    calendar: Calendar
     lost: np.ndarray
     dropout: float | None  # None is the rate so far
     follow_up: float  # the longest, from entry
@@ -41,29 +45,70 @@ class Trial:
     rate: float | None  # of accrual
 
     @property
+    def offsets(self) -> np.ndarray:
+        return self.calendar.offsets
+
+    @property
     def entered(self) -> np.ndarray:
         return np.asarray(self.posterior.study.records.entry + self.offsets)
 
     @property
     def cut(self) -> float:
-        return float((self.posterior.study.records.upper + self.offsets).max())
+        return self.calendar.cut(self.posterior.study)
 
     @property
     def followed(self) -> np.ndarray:
         return np.flatnonzero((self.posterior.study.records.cause == NO_EVENT) & ~self.lost)
 
-    def require_up_to_date(self) -> None:
-        """One who withdrew, but is taken to be followed, would add events that nobody will see."""
+    @cached_property
+    def _behind(self) -> np.ndarray:
+        """The subjects who count as followed, though they were censored before the cut."""
         study, who = self.posterior.study, self.followed
         entry, exit_time = study.records.entry[who], study.records.exit[who]
         until = np.minimum(self.cut - self.offsets[who], entry + self.follow_up)
-        behind = who[until - exit_time > _BEHIND * (self.cut - self.entered.min())]
-        if len(behind) > 0.01 * len(who):
+        rounding = max(_ROUNDING * (self.cut - self.entered.min()), self.calendar.day)
+        return np.asarray(who[until - exit_time > rounding])
+
+    def require_known_course(self, knows_the_lost: bool) -> None:
+        """A subject who was censored before the cut may have entered late, may have withdrawn, or
+        may be followed still. Each gives another forecast, and only the user can tell which."""
+        spec, behind = self.posterior.frozen.spec, self.posterior.study.ids[self._behind]
+        if len(behind) and not self.calendar.is_known:
+            how = "'entered', the column with each subject's time of entry on the trial's calendar"
+            if spec.dated:
+                how = f"the subjects table, since this fit does not hold '{spec.dates['origin']}'"
             raise InputError(
-                f"Subjects {listing(study.ids[behind])} were censored long before the latest "
-                "follow-up. If they are followed no more, mark them with 'lost', an expression, or "
-                "give the longest 'follow_up'. If news of them is only late, give lost=\"0\"."
+                f"Censoring times are spread out: subjects {listing(behind)} were censored before "
+                f'the latest follow-up, {self.cut:.4g}. Give {how}. entered="0" says that all '
+                "started together. Mark any who are followed no more with 'lost'."
             )
+        if len(behind) and not knows_the_lost:
+            raise InputError(
+                f"Subjects {listing(behind)} were censored before the latest follow-up. If they "
+                "are followed no more, mark them with 'lost', an expression, or give the longest "
+                "'follow_up'. If news of them is only late, give lost=\"0\"."
+            )
+        if self.accrue and not self.calendar.is_known:
+            raise InputError("Further accrual needs to know when subjects entered: give 'entered'.")
+        if self.accrue and self.rate is None and not np.ptp(self.entered):
+            raise InputError("Everyone entered together, so further accrual needs its 'rate'.")
+
+    def notes(self) -> Iterator[str]:
+        """What the forecast takes for granted."""
+        if not self.calendar.is_known:
+            yield "times are on the subjects' own clock, as if all had entered together"
+        if len(self._behind):
+            yield f"{len(self._behind):,} subjects censored before the cut go on as if followed"
+        if self.dropout is None and not self.lost.any():
+            yield "nobody is lost from now on"
+
+    def own_time(self, time: np.ndarray) -> np.ndarray:
+        """How far the followed subjects' own clocks get by these times on the calendar."""
+        who = self.followed
+        if not len(who):
+            return np.full(np.shape(time), self.posterior.frozen.origin)
+        longest = self.posterior.study.records.entry[who].max() + self.follow_up
+        return np.asarray(np.minimum(time - self.offsets[who].min(), longest))
 
     def _continued(
         self,
@@ -160,6 +205,7 @@ def forecast_table(
     horizons: np.ndarray,
     targets: np.ndarray,
     level: float | None,
+    confirmed: Sequence[str],
     rng: np.random.Generator,
 ) -> pd.DataFrame:
     """A count is the predictive mean, and a time the median, which may be infinite."""
@@ -178,6 +224,7 @@ def forecast_table(
             latest = min(found.max(), trial.cut + reach)
             end = max(end, latest + min(latest - found.min(initial=latest), reach) + span / 50)
             break
+    check_followed(trial.posterior, trial.followed, float(trial.own_time(np.array(end))), confirmed)
     count = int(np.clip(_LIVES // max(len(trial.followed) + trial.accrue, 1), *_FUTURES))
     events, tables = trial.futures(count, end, rng), []
     for name, group, hazards, members in rows:
@@ -194,7 +241,11 @@ def forecast_table(
             more = {"p_reached": np.isfinite(times).mean(0)}
             own_head = head | {"target": targets, "observed": len(seen)}
             tables.append(_summary(own_head, times, median, level, more))
-    return pd.concat(tables, ignore_index=True)
+    table = with_notes(pd.concat(tables, ignore_index=True), trial.notes())
+    time = table["horizon"].fillna(table["estimate"]) if len(horizons) else table["estimate"]
+    data_end = trial.posterior.frozen.end
+    note = f"extrapolated for subjects who pass {data_end:.4g}, where the data end"
+    return with_notes(table, [note], trial.own_time(time.to_numpy()) > data_end)
 
 
 def _summary(
