@@ -97,7 +97,7 @@ class Fit(Trials):
             event: The hazard, if there are several.
             reference: The value whose hazard ratio is 1. The default is the median trajectory's.
             values: Where to evaluate it. The default covers the trajectories' range.
-            at: The value of whatever the association interacts with.
+            at: The value of whatever the association interacts with. A list gives a curve for each.
         """
         from jointfit.predict.curve import association_curve
 

@@ -186,8 +186,8 @@ def patient(
         bands = forecasts[forecasts["marker"] == marker]
         lowest, highest = bands["lower"].min(), bands["upper"].max()
         if bands["scale"].iloc[0].startswith("log") and 0 < _WIDE_RATIO * lowest < highest:
-            for row in grid[column::columns]:
-                ratio_axis(row)
+            for axes in grid[column::columns]:
+                ratio_axis(axes)
         else:
             seen = measured[(measured["marker"] == marker) & (measured["time"] <= max(landmarks))]
             follow(grid[column], pd.concat([seen["observed"], bands["estimate"]]), bands)

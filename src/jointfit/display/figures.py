@@ -61,7 +61,7 @@ def follow(axes: Axes, values: pd.Series, bands: pd.DataFrame) -> None:
     bottom = np.clip(bands["lower"].min(), low - room, low)
     top = np.clip(bands["upper"].max(), high, high + room)
     if np.isfinite(top - bottom) and top > bottom:
-        margin = axes.margins()[1] * (top - bottom)
+        margin = plt.rcParams["axes.ymargin"] * (top - bottom)
         axes.set_ylim(bottom - margin, top + margin)
 
 

@@ -42,8 +42,8 @@ def _sd(estimates: Estimates, part: Submodel, term: str) -> tuple[float | np.nda
         return (math.prod(sds), True) if sds else (np.nan, False)
     is_plain = not np.isclose(sd**2, centre % 1 * (1 - centre % 1)) and not term.endswith("]")
     if not is_given and (draws := _fitted_sd(estimates, part, term)) is not None:
-        sd = draws
-    return sd, is_plain and not np.isnan(sd).any()
+        return draws, is_plain and not np.isnan(draws).any()
+    return sd, is_plain and not np.isnan(sd)
 
 
 def _fitted_sd(estimates: Estimates, part: Submodel, term: str) -> np.ndarray | None:

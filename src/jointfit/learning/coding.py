@@ -104,7 +104,7 @@ def hazard_constants(spec: ModelSpec, name: str, study: Study, origin: float) ->
         in_baseline=[
             factor.key
             for factor in event.factors
-            if columns_in(factor) == [spec.time] and not reads_marker(factor)
+            if set(columns_in(factor)) - set(spec.timed) == {spec.time} and not reads_marker(factor)
         ],
     )
 
