@@ -149,7 +149,7 @@ def _survival(fit: Predictor) -> tuple[list[tuple[str, str]], list[str]]:
     """The picture, or the reason that there is none."""
     if not fit.model.events or fit.model.has_history:
         return [], []
-    caption = "Survival by Kaplan-Meier (steps), and under the model with a 95% band."
+    caption = "Survival as observed, and under the model with a 95% band."
     try:
         return [(caption, picture(fit.plot.survival()))], []
     except InputError as error:
