@@ -16,7 +16,7 @@ from jointfit.errors import InputError
 from jointfit.spec.expression import is_text
 from jointfit.spec.keywords import is_number
 from jointfit.spec.model import ModelSpec
-from jointfit.spec.tables import DAYS_IN
+from jointfit.spec.tables import DAYS_IN, date_order
 
 _EPOCH = pd.Timestamp("1970-01-01")
 _FEWEST_FOR_A_SLOPE = 10
@@ -131,7 +131,7 @@ class Calendar(NamedTuple):
                     f"'{self.spec.dates['origin']}'."
                 )
             return given
-        dates = read_dates(cells, self.spec.dates.get("order"), "'horizon'")
+        dates = read_dates(cells, date_order(self.spec.dates), "'horizon'")
         return ((dates.dt.tz_localize(None) - self.start) / self._unit).to_numpy()
 
     def with_dates(self, table: pd.DataFrame) -> pd.DataFrame:
