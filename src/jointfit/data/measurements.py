@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 
 from jointfit.catalog.families import FAMILIES
+from jointfit.catalog.family import LOG
+from jointfit.data.guards.limits import on_scale_of
 from jointfit.data.records import require_time_of_change
 from jointfit.data.sources import Linked, Sources, one_per_group
 from jointfit.data.study import RESPONSE, Covariates, Measurements, Rows
@@ -189,16 +191,29 @@ def _response(
             raise InputError(
                 f"The {key} of '{name}', {limit.text}, must be a finite number at every visit."
             )
+    if family.link is LOG and np.any(known.get("lower", 0) < 0):
+        raise InputError(
+            f"The lower limit of '{name}', {marker.known['lower'].text}, is negative. With the "
+            f"{marker.family} family, give it in the unit of {node.text}, without a logarithm."
+        )
     if np.any(known.get("lower", -np.inf) >= known.get("upper", np.inf)):
         raise InputError(f"The lower detection limit of '{name}' must be below the upper one.")
+    if "lower" in known:
+        # A zero has no logarithm, but it is certainly below the limit.
+        is_zero = (y == -np.inf) | ((y == 0) & (known["lower"] > 0))
+        y = np.where(is_zero, known["lower"], y)
     with np.errstate(invalid="ignore"):
         outside = ~(np.isfinite(y) & family.in_support(y, known))
     if outside.any():
         column = columns_in(node)[0]
+        limit = ""
+        if "lower" in family.known and (rows.columns[column][outside] == 0).any():
+            example = on_scale_of(node, "LIMIT")
+            limit = f' If 0 means too small to measure, set lower = "{example}" in the marker.'
         raise InputError(
             f"The {marker.family} marker '{name}' takes {family.support}, but '{node.text}' is "
             f"not one in {source.table.rows(outside)}, where '{column}' is "
             f"{listing(map(label, rows.columns[column][outside]))}. Correct these values, or "
-            "choose another transformation or family."
+            f"choose another transformation or family.{limit}"
         )
     return y.astype(float), known

@@ -8,6 +8,7 @@ import pandas as pd
 
 from jointfit.catalog.splines import rounded
 from jointfit.data.sources import Linked, Sources, one_per_group
+from jointfit.data.status import advice_on_status
 from jointfit.data.study import NO_EVENT, Covariates, Records, Rows
 from jointfit.errors import InputError, listing
 from jointfit.spec.event import Surv
@@ -248,13 +249,9 @@ def _until_last_visit(sources: Sources, spec: ModelSpec) -> Records:
 def require_indicator(surv: Surv, status: np.ndarray) -> None:
     assert surv.status is not None
     if is_text(status) or not np.isin(status, (0, 1)).all():
-        values, text = sorted(set(labels(status))), surv.status.text
-        example = f"'{values[-1]}'" if is_text(status) else values[-1]
-        remedy = f"Say which one is the event, as in Surv({surv.exit.text}, {text} == {example})."
-        if len(values) > 12 and not is_text(status):
-            remedy = "In Surv(), the times come first and the status last."
         raise InputError(
-            f"The status '{text}' has the values {listing(values)}, not 0 and 1. {remedy}"
+            f"The status '{surv.status.text}' has the values {listing(sorted(set(labels(status))))}"
+            f", not 0 and 1. {advice_on_status(surv, status)}"
         )
 
 

@@ -50,6 +50,7 @@ class Sources:
     visits: dict[str, Linked]  # by marker
     one_table: bool
     filtered: Mapping[str, int] = field(default_factory=dict)  # rows left out, by table or marker
+    unfiltered: Mapping[str, Table] = field(default_factory=dict)  # each marker's visits, as opened
 
     def named(self, subjects: np.ndarray) -> str:
         """For a message: the ids of some subjects."""
@@ -165,7 +166,7 @@ def link(wanted: Wanted, visits: Visits | None, subjects: TableLike | Table | No
         if spec.long is not None and spec.markers:
             linked[name] = _one_test(spec, linked[name], columns_in(spec.markers[name].response))
     everyone = Linked(roster, index.get_indexer(roster_ids))
-    return Sources(ids, everyone, linked, subjects is None, filtered)
+    return Sources(ids, everyone, linked, subjects is None, filtered, tables)
 
 
 def _only_table(wanted: Wanted, visits: Any, subjects: TableLike | Table | None) -> Table:

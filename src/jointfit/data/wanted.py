@@ -15,7 +15,7 @@ from jointfit.spec.syntax import Node
 from jointfit.spec.tables import wide_pattern
 
 # The columns that say what kind of row each is, in CDISC's standards. A guard looks at them.
-CDISC_KINDS = re.compile(r"PARAMCD|DTYPE|[A-Z]{2}TESTCD", re.IGNORECASE)
+CDISC_KINDS = re.compile(r"PARAMCD|DTYPE|AVALU|[A-Z]{2}(TESTCD|STRESU)", re.IGNORECASE)
 FROM, TO = "from", "to"  # the states of each row, as R's mstate names them
 
 

@@ -17,6 +17,7 @@ _TRUTHS = {"true": 1.0, "false": 0.0}
 _NUMBER = r"(?i)[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf(inity)?)"
 _NEARLY_A_NUMBER = r"[<>≤≥~=\s$€£(]*[-+−]?[0-9.,][0-9.,\s'/:\-]*[%)]?"
 _WITH_UNIT = r"[<>≤≥]?\s*[-+]?[0-9][0-9.,]*\s*[^\d\s.,].{0,12}"
+_GRADE = r"[0-9]\+?"  # 0, 1+, 2+ and 3+, as of a stain or a dipstick
 _FEW_LEVELS = 12
 
 
@@ -68,7 +69,8 @@ def read_values(cells: pd.Series, name: str, where: str, is_factor: bool) -> np.
     else:
         doubtful = numeric.any() or words.str.fullmatch(_NEARLY_A_NUMBER).any()
         doubtful |= many and words.str.fullmatch(_WITH_UNIT).mean() > 0.5
-    if doubtful and not is_factor:
+    are_grades = words.str.fullmatch(_GRADE).all() and text[numeric].str.fullmatch(_GRADE).all()
+    if doubtful and not is_factor and not (are_grades and len(words) > 1):
         rows = np.flatnonzero(np.append(~numeric & ~missing, False)[codes])
         if not len(rows):
             raise InputError(

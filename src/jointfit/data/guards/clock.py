@@ -6,7 +6,9 @@ import numpy as np
 import pandas as pd
 
 from jointfit.data.guards.doubt import Doubt, Reading
+from jointfit.data.guards.visit_labels import per_visit_term, term_for_labels
 from jointfit.data.study import Rows
+from jointfit.data.wanted import factor_columns
 from jointfit.errors import listing
 from jointfit.spec.expression import columns_in, is_text
 
@@ -19,6 +21,7 @@ _SHAPES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "log({} + 1)": np.log1p,
 }
 _MOST_SUBJECTS = 2000
+_FEW_OUTLAST = 0.1  # for each subject who changes
 _EXACT = 1e-3  # of the variance within subjects, which leaves room for rounding
 
 
@@ -48,16 +51,36 @@ def computed_from_time(reading: Reading) -> Iterator[Doubt]:
             (np.diff(rows.subject, prepend=-1) > 0) | (np.diff(rows.time, prepend=0) != 0)
         )
         x, term = rows.columns[name], None
-        if not is_text(x) and np.isfinite(x).all():
+        # A start-stop row begins when a covariate changes, so only visits can show a label.
+        at_visits = study.covariates.paths.get(name) is not changing[name]
+        as_label = term_for_labels(rows, x, spec.time) if at_visits else None
+        if is_text(x) or name in factor_columns(spec.expressions):
+            term = as_label
+        if not term and not is_text(x) and np.isfinite(x).all():
             term = _exact_term(rows, x, spec.time, fixed)
-        term = term or _shared_curve(rows, x, spec.time) or _near_line(rows, x, spec.time)
-        if term:
+        if not term and (at_visits or not _outlasts_changes(rows, x, study.records.exit)):
+            term = _shared_curve(rows, x, spec.time)
+        term = term or _near_line(rows, x, spec.time)
+        if term := term or as_label:
             yield Doubt(
                 name,
                 f"'{name}' is computed from the clock, '{spec.time}'. As a column it would be held "
                 "at its last value between visits and in every forecast.",
                 f"In its place, write {term}.",
             )
+
+
+def _outlasts_changes(rows: Rows, x: np.ndarray, end: np.ndarray) -> bool:
+    """Whether many keep their first value past the time at which others typically change, as when
+    only some are transplanted. Every start-stop row after time 0 may then have the new value."""
+    changes = (np.diff(rows.subject) == 0) & (np.diff(pd.factorize(x)[0]) != 0)
+    movers, first = np.unique(rows.subject[1:][changes], return_index=True)
+    if not len(movers) or len(pd.unique(x)) > 2:
+        return False
+    early, typical = np.quantile(rows.time[1:][changes][first], [0.1, 0.5])
+    is_staggered = typical - early > (typical - rows.time.min()) / 2
+    outlasting = (end[np.setdiff1d(rows.subject, movers)] > typical).sum()
+    return bool(is_staggered or outlasting > _FEW_OUTLAST * len(movers))
 
 
 def _within(rows: Rows, x: np.ndarray) -> np.ndarray:
@@ -131,7 +154,7 @@ def _shared_curve(rows: Rows, x: np.ndarray, clock: str) -> str | None:
         if few and codes.max() == 1:
             return f"I({clock} > {(t[:-1] + np.diff(t) / 2)[jumps][0]:.3g})"
         if few:
-            return f"a curve in time, such as {line_between(clock, t[np.append(True, jumps)])}"
+            return per_visit_term(clock, pd.Series(t).groupby(y).median().to_numpy())
         return f"its own formula, or a curve such as {'group:' * (not members.all())}ns({clock}, 3)"
     return None
 

@@ -9,20 +9,11 @@ import pandas as pd
 from jointfit.data.guards.doubt import Doubt, Reading, rank_correlation
 from jointfit.data.guards.levels import is_slip_for
 from jointfit.data.paths import state_after
+from jointfit.data.status import WORDS_FOR_DEATH, names_censoring
 from jointfit.data.study import NO_EVENT
 from jointfit.spec.expression import columns_in, compared_texts, is_text, labels, on_columns
 
-_CENSORING = re.compile(
-    r"(?<![a-z])(is)?(cnsr|cens(or|ored|oring|ure|ind|flag)?|alive|survived)(?![a-z])|cnsr$"
-)
-_NEGATED = re.compile(r"(?<![a-z])(not?|non|un)(?![a-z])")
-_DEATH = {"dead", "died", "death", "deaths", "deceased", "expired", "dies"}
 _ENDINGS = re.compile(r"(ation|ion|ure|ed|e|s|d)$")
-
-
-def _names_censoring(text: str) -> bool:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).casefold()
-    return bool(_CENSORING.search(words)) and not _NEGATED.search(words)
 
 
 def reversed_status(reading: Reading) -> Iterator[Doubt]:
@@ -39,14 +30,18 @@ def reversed_status(reading: Reading) -> Iterator[Doubt]:
             quiet = ~has_event
         said = set(labels(values[has_event]))
         none = np.isin(np.char.lower(labels(values).astype(str)), ("0", "n", "no", "false"))
-        if is_text(values) and all(map(_names_censoring, said)):
+        if is_text(values) and all(map(names_censoring, said)):
             mended = f"{column} == '{pd.Series(values[~has_event]).mode().get(0, 'dead')}'"
-        elif _names_censoring(column) and none.any() and quiet[none].all():
+        elif names_censoring(column) and none.any() and quiet[none].all():
             # Some data sets call the event indicator so. Then the zeros pile up at the close.
             last = records.upper[subject] == records.upper.max()
             if "cnsr" not in column.casefold() and last.sum() >= 5 and none[last].all():
                 continue
             zero = labels(values[none])[0]
+            mended = f"{column} == {repr(zero) if is_text(values) else zero}"
+        elif names_censoring(column) and has_event[none].any() and has_event[~none].any():
+            # Each code above 0 is a reason for censoring, and some of them count as the event.
+            zero, has_event = labels(values[none])[0], has_event & ~none
             mended = f"{column} == {repr(zero) if is_text(values) else zero}"
         else:
             continue
@@ -68,7 +63,7 @@ def misspelt_status(reading: Reading) -> Iterator[Doubt]:
         counts, meant = pd.Series(values).value_counts(), text.casefold()
         for value, count in counts.items():
             typed = value.casefold()
-            same = {typed, meant} <= _DEATH or (
+            same = {typed, meant} <= WORDS_FOR_DEATH or (
                 len(meant) > 3 and _ENDINGS.sub("", typed) == _ENDINGS.sub("", meant)
             )
             rare = count <= max(2, 0.02 * counts.get(text, 0))

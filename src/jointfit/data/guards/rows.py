@@ -6,51 +6,8 @@ import numpy as np
 import pandas as pd
 
 from jointfit.catalog.families import FAMILIES
-from jointfit.data.cleaning.cells import read_ids
 from jointfit.data.guards.doubt import Doubt, Reading
-from jointfit.data.sources import Sources
 from jointfit.data.study import RESPONSE
-from jointfit.data.table import Table
-from jointfit.data.wanted import CDISC_KINDS
-from jointfit.errors import listing
-from jointfit.spec.model import ModelSpec
-
-
-def _kinds(spec: ModelSpec, sources: Sources) -> Iterator[tuple[str, Table, str, pd.Series]]:
-    """Each filter's key, its table, and a CDISC column of it with its counts."""
-    tables = {} if sources.one_table else {"subjects": sources.subjects.table}
-    for name, linked in sources.visits.items():
-        tables[name if len(spec.markers) > 1 and not spec.long else "visits"] = linked.table
-    for key, table in tables.items():
-        for name in filter(CDISC_KINDS.fullmatch, map(str, table.frame.columns)):
-            yield key, table, name, pd.Series(read_ids(table.cells(name))).value_counts()
-
-
-def _filter_line(spec: ModelSpec, key: str, test: str) -> str:
-    tests = dict(spec.rows) | {key: f"({spec.rows[key]}) & {test}" if key in spec.rows else test}
-    return "rows = { " + ", ".join(f'{name} = "{text}"' for name, text in tests.items()) + " }"
-
-
-def mixed_tests(spec: ModelSpec, sources: Sources) -> Iterator[Doubt]:
-    for key, table, name, counts in _kinds(spec, sources):
-        if name.upper() != "DTYPE" and len(counts) > 1:
-            yield Doubt(
-                key,
-                f"{table.describe(name)} has {listing(counts.index)}, and they would all be read "
-                "as one quantity.",
-                f"Choose one, as in {_filter_line(spec, key, f'{name} == {counts.index[0]!r}')}",
-            )
-
-
-def derived_rows(spec: ModelSpec, sources: Sources) -> Iterator[Doubt]:
-    for key, table, name, counts in _kinds(spec, sources):
-        if name.upper() == "DTYPE" and len(counts):
-            yield Doubt(
-                key,
-                f"{table.describe(name)} marks {counts.sum()} row(s) as derived "
-                f"({listing(counts.index)}), and they would count as measurements.",
-                f"Leave them out with {_filter_line(spec, key, f'is.na({name})')}",
-            )
 
 
 def repeated_rows(reading: Reading) -> Iterator[Doubt]:

@@ -3,7 +3,19 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from jointfit.data.guards import clock, levels, new_subjects, outcomes, rows, times, values
+from jointfit.data.guards import (
+    cdisc,
+    clock,
+    follow_up,
+    levels,
+    limits,
+    new_subjects,
+    outcomes,
+    rows,
+    times,
+    units,
+    values,
+)
 from jointfit.data.guards.doubt import Doubt, Reading
 from jointfit.data.guards.extrapolation import HazardCourse, sinking_hazard
 from jointfit.data.sources import Sources
@@ -14,13 +26,22 @@ from jointfit.spec.tables import checked_confirmed
 Guard = Callable[..., Iterator[Doubt]]
 
 # These come before the study is read, since they explain errors that reading would raise.
-OF_TABLES: tuple[Guard, ...] = (rows.mixed_tests, rows.derived_rows)
+OF_TABLES: tuple[Guard, ...] = (cdisc.mixed_tests, cdisc.derived_rows, cdisc.rows_at_a_limit)
 OF_ANY_STUDY: tuple[Guard, ...] = (
     clock.still_clock,
     clock.computed_from_time,
     levels.misspelt_level,
     rows.repeated_rows,
     rows.cut_short,
+    limits.unmeasured_zeros,
+)
+# These judge a column by its own spread, which takes a whole study and not a few new subjects.
+OF_WHOLE_STUDY: tuple[Guard, ...] = (
+    units.mixed_units,
+    values.outlier,
+    values.stray_code,
+    limits.limit_scale,
+    limits.offset_scale,
 )
 WITH_OUTCOMES: tuple[Guard, ...] = (
     outcomes.reversed_status,
@@ -29,11 +50,13 @@ WITH_OUTCOMES: tuple[Guard, ...] = (
     outcomes.composite_event,
     times.time_units,
     times.no_entry,
+    follow_up.mixed_time_units,
+    follow_up.coarse_times,
 )
 OF_NEW_SUBJECTS: tuple[Guard, ...] = (new_subjects.unlike_study, new_subjects.unlike_schedule)
 NAMES = [
     g.__name__
-    for g in (*OF_TABLES, *OF_ANY_STUDY, *WITH_OUTCOMES, *OF_NEW_SUBJECTS, values.outlier)
+    for g in (*OF_TABLES, *OF_ANY_STUDY, *WITH_OUTCOMES, *OF_NEW_SUBJECTS, *OF_WHOLE_STUDY)
 ] + [sinking_hazard.__name__]
 _MOST_SHOWN = 5
 
@@ -96,7 +119,7 @@ def guard_extrapolation(
 
 def guard_study(reading: Reading, more: Sequence[str] | None = None) -> list[str]:
     guards = OF_ANY_STUDY + WITH_OUTCOMES * bool(reading.study.outcomes)
-    guards += (values.outlier,) * (reading.fitted is None or bool(reading.study.outcomes))
+    guards += OF_WHOLE_STUDY * (reading.fitted is None or bool(reading.study.outcomes))
     guards += OF_NEW_SUBJECTS * (reading.fitted is not None)
     confirmed = (*reading.spec.confirmed, *checked_confirmed(more or ()))
     return _passed(guards, confirmed, _where(more), reading)

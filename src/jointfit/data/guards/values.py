@@ -1,20 +1,44 @@
 """A number that cannot belong with the rest of its column."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
+import pandas as pd
+from scipy.special import pdtr
 
+from jointfit.catalog.families import FAMILIES
+from jointfit.catalog.family import LOG
 from jointfit.data.guards.doubt import Doubt, Reading
+from jointfit.data.guards.groups import groupings, relative_to_groups
 from jointfit.data.profile import Held
+from jointfit.data.status import words_of
 from jointfit.data.study import RESPONSE
 from jointfit.data.wanted import factor_columns
-from jointfit.spec.expression import is_text, label, on_columns
+from jointfit.spec.expression import columns_in, is_text, label, on_columns
 
 # As people write "unknown": 99, 999.9, 9998, 888, -9 or -1.
 _NINES = 10.0 ** np.arange(2, 10)[:, None] - np.array([1, 2, 3, 0.1, 0.01])
 _REPEATS = np.outer((10.0 ** np.arange(2, 7) - 1) / 9, [7, 8])
 _CODES = [-1, -9, *(sign * x for x in np.append(_NINES, _REPEATS).round(2) for sign in (1, -1))]
 _MOST_OUT = 0.3  # of a column
+_FEWEST_CODES = 3  # before a pile on one value says more than chance would
+
+# A quantity stays away from 0 if its least value and its 5th percentile are these shares of its
+# median. An adult's age and a body's weight do. A tumour's size and pack-years do not.
+_LEAST_OF_MEDIAN = 0.15
+_LOW_OF_MEDIAN = 0.33
+_FEWEST_VALUES = 10
+_AT_A_CEILING = 0.04  # of the values
+
+# The values 0, 1 and a few 2s are a slip in an arm, and ordinary in a grade. Only the name tells.
+_GRADE = re.compile(
+    r"ecog|zubrod|perf|grade|stag(e|ing)|score|class|nyha|sever|risk|\b(who|ps|asa|cat)\d*\b"
+)
+_COUNT = re.compile(r"count|num|prior|prev|lines|sites|parity|\b(n|no|nb)\b")
+_TWO_LEVELS = re.compile(r"\b(arm|treat(ed|ment)?|trt\w*|rx|sex|gender|(fe)?male|is|has)\b")
+_MOST_STRAY = 0.15  # of the subjects. A third arm is larger.
+_CHANCE = 0.02  # of so few 2s, were the column a count
 
 
 def _far_above(x: np.ndarray, is_code: np.ndarray, counts: np.ndarray, sign: int) -> float:
@@ -75,26 +99,95 @@ def _at_a_limit(reading: Reading, name: str) -> np.ndarray:
     return found
 
 
+def _is_ordinary_count(reading: Reading, column: Held, far: np.ndarray) -> bool:
+    """Beside the grades 0 to 3, a 9 means unknown. Beside such counts, it is a count."""
+    if not (column.values[far] == 9).all():
+        return False
+    if column.marker:
+        family = FAMILIES[reading.spec.markers[column.marker].family]
+        return family.link is LOG and family.discrete and far.mean() < 0.01
+    rest = column.values[~far]
+    is_count = rest.min() == 0 and rest.max() >= 2 and not _GRADE.search(words_of(column.name))
+    return bool(is_count and far.sum() < _FEWEST_CODES)
+
+
+def _far_values(reading: Reading, column: Held) -> np.ndarray:
+    far = far_out(column.values)
+    if far.any() and column.marker:
+        far &= ~_at_a_limit(reading, column.marker)
+    if far.any():
+        # A hormone may be many times higher in men. Then each is judged among their own.
+        far &= far_out(relative_to_groups(reading, column)) | np.isin(column.values, _CODES)
+    if far.any() and _is_ordinary_count(reading, column, far):
+        far[:] = False
+    return far | np.isinf(column.values) if np.isfinite(column.values).any() else far
+
+
+def _far_times(column: Held) -> np.ndarray:
+    """Schedules have wide gaps, such as a 10-year visit."""
+    far, size = far_out(column.values), np.abs(column.values)
+    far &= size > (20 if column.marker else 5) * size[~far].max(initial=0)
+    return np.asarray(far & (np.mean(far) < 0.02))
+
+
+def _zeros_for_unknown(reading: Reading, column: Held) -> np.ndarray:
+    """The zeros of a quantity that otherwise stays well away from 0, as an adult's age does."""
+    is_zero, rest = column.values == 0, column.values[column.values != 0]
+    if not 0 < is_zero.sum() <= _MOST_OUT * len(is_zero) or not _may_not_be_zero(reading, column):
+        return np.zeros(len(is_zero), bool)
+    least, low, median = np.quantile(rest, [0, 0.05, 0.5])
+    distinct = np.unique(rest)
+    is_cut_off = (
+        len(distinct) >= _FEWEST_VALUES
+        and least > max(_LEAST_OF_MEDIAN * median, 3 * np.median(np.diff(distinct)))
+        and low > _LOW_OF_MEDIAN * median
+        and not _has_ceiling(rest)
+    )
+    # A dose is 0 throughout the placebo arm.
+    for group in groupings(reading, column) if is_cut_off else ():
+        share, size = (pd.Series(is_zero).groupby(group).transform(f) for f in ("mean", "size"))
+        is_zero &= ~((share == 1) & (size >= _FEWEST_CODES)).to_numpy()
+    return np.asarray(is_zero & is_cut_off)
+
+
+def _has_ceiling(values: np.ndarray) -> bool:
+    """A score that many reach the top of, such as the MMSE, has a real 0 as its floor."""
+    return bool((values == values.max()).sum() >= max(_FEWEST_CODES, _AT_A_CEILING * len(values)))
+
+
+def _may_not_be_zero(reading: Reading, column: Held) -> bool:
+    """A dose that changes may be stopped, and some markers say what their zeros mean."""
+    if not column.marker:
+        return not any(column.name in scope.paths for scope in reading.study.scopes)
+    marker = reading.spec.markers[column.marker]
+    expects_zeros = marker.family.startswith(("hurdle", "gaussian_")) or "lower" in marker.known
+    return not expects_zeros and not FAMILIES[marker.family].discrete
+
+
+def _times(reading: Reading) -> Iterator[Held]:
+    """A start is left out: it is known to lie between the origin and its stop."""
+    spec, study = reading.spec, reading.study
+    records = [event.surv for event in spec.events.values()]
+    ends = {c for surv in records for n in (surv.exit, surv.upper) if n for c in columns_in(n)}
+    for name, values in study.outcomes.items():
+        if name in ends and not is_text(values):
+            yield Held(name, "", np.arange(len(study)), values)
+    for marker, (visits, _) in study.markers.items():
+        yield Held(spec.time, marker, visits.subject, visits.time)
+
+
 def outlier(reading: Reading) -> Iterator[Doubt]:
     spec, study = reading.spec, reading.study
-    exempt = factor_columns(spec.expressions) | spec.change_times
-    columns = [c for c in reading.columns if c.name not in exempt and not is_text(c.values)]
-    for name, values in study.outcomes.items():
-        if name in spec.time_columns and not is_text(values):
-            columns.append(Held(name, "", np.arange(len(study)), values))
-    for marker, (visits, _) in study.markers.items():
-        columns.append(Held(spec.time, marker, visits.subject, visits.time))
-    for column in columns:
-        far = far_out(column.values)
-        if far.any() and column.marker and column.name != spec.time:
-            far &= ~_at_a_limit(reading, column.marker)
-        if column.name in spec.time_columns:  # schedules have wide gaps, such as a 10-year visit
-            far &= np.abs(column.values) > (20 if column.marker else 5) * np.abs(
-                column.values[~far]
-            ).max(initial=0)
-            far &= np.mean(far) < 0.02
-        elif np.isfinite(column.values).any():
-            far |= np.isinf(column.values)
+    exempt = factor_columns(spec.expressions) | spec.change_times | set(spec.time_columns)
+    suspects = [(column, _far_times(column)) for column in _times(reading)]
+    for column in reading.columns:
+        if column.name not in exempt and not is_text(column.values):
+            far = _far_values(reading, column)
+            suspects.append((column, far if far.any() else _zeros_for_unknown(reading, column)))
+    if spec.surv.entry is not None and spec.surv.entry.kind == "name":
+        entry = Held(spec.surv.entry.value, "", np.arange(len(study)), study.records.entry)
+        suspects.append((entry, _zeros_for_unknown(reading, entry)))
+    for column, far in suspects:
         if far.any():
             rest = column.values[~far & np.isfinite(column.values)]
             codes = ", ".join(map(label, np.unique(column.values[far])[:5]))
@@ -103,4 +196,34 @@ def outlier(reading: Reading) -> Iterator[Doubt]:
                 f"'{column.name}' is {reading.cells(column, far)}, and otherwise from "
                 f"{rest.min():.4g} to {rest.max():.4g}.",
                 f'Correct it, or for unknown, set missing = {{ "{column.name}" = [{codes}] }}',
+            )
+
+
+def stray_code(reading: Reading) -> Iterator[Doubt]:
+    """A third value in a column of two, such as an arm. As a number, a 2 is a double dose."""
+    categories = factor_columns(reading.spec.expressions)
+    fixed = {name for scope in reading.study.scopes for name in scope.fixed}
+    for column in reading.columns:
+        if column.name not in fixed - categories or is_text(column.values):
+            continue
+        counts = pd.Series(column.values).value_counts()
+        if not 3 <= len(counts) <= 4 or far_out(column.values).any():
+            continue
+        low, high = np.sort(counts.index[:2])
+        stray, words = ~np.isin(column.values, (low, high)), words_of(column.name)
+        if high - low != 1 or (counts.index % 1).any() or _GRADE.search(words):
+            continue
+        if _TWO_LEVELS.search(words):
+            is_stray = stray.mean() < _MOST_STRAY
+        else:
+            # Even two independent chances, as of a gene's copies, give this many 2s.
+            expected = counts[high] ** 2 / (4 * counts[low])
+            is_stray = low == 0 and pdtr(stray.sum(), expected / 2) < _CHANCE
+            is_stray &= not _COUNT.search(words)
+        if is_stray:
+            yield Doubt(
+                column.name,
+                f"'{column.name}' is {label(low)} or {label(high)}, except that it is "
+                f"{reading.cells(column, stray)}.",
+                f"Correct it. If that is a level of its own, write factor({column.name}).",
             )

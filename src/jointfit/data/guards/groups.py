@@ -1,0 +1,70 @@
+"""The groups of subjects that a model names, such as the sexes. They may truly differ manyfold."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from jointfit.data.guards.doubt import Reading
+from jointfit.data.profile import Held
+from jointfit.data.status import words_of
+
+_PLACE = re.compile(r"\b(cent(re|er)|site|hospital|clinic|lab(oratory)?|country|inst)(id|no)?\b")
+_MOST_GROUPS = 12
+_FEWEST_IN_A_GROUP = 2
+_LEAST_RATIO = 1.5  # between the groups' medians. Less cannot explain a gap in a column.
+_LEAST_EXPLAINED = 0.05  # of the variance on the log scale
+
+
+def _fixed_covariates(reading: Reading) -> dict[str, np.ndarray]:
+    return {name: values for scope in reading.study.scopes for name, values in scope.fixed.items()}
+
+
+def _is_place(reading: Reading, name: str) -> bool:
+    return name == reading.spec.centre or bool(_PLACE.search(words_of(name)))
+
+
+def places(reading: Reading) -> dict[str, np.ndarray]:
+    """The columns that say where each subject was measured."""
+    return {name: v for name, v in _fixed_covariates(reading).items() if _is_place(reading, name)}
+
+
+def groupings(reading: Reading, column: Held) -> Iterator[np.ndarray]:
+    """For each covariate with few levels, the level of each of this column's values. A place is
+    left out, since a difference between places may be one of units."""
+    for name, values in _fixed_covariates(reading).items():
+        if name != column.name and not _is_place(reading, name):
+            codes, levels = pd.factorize(values, use_na_sentinel=False)
+            if 2 <= len(levels) <= _MOST_GROUPS:
+                yield codes[column.subject]
+
+
+def relative_to_groups(reading: Reading, column: Held) -> np.ndarray:
+    """Each value over its group's median, for the groupings that differ by much.
+
+    The one that explains most goes first, since by chance the others' levels hold unequal shares of
+    its groups, and would seem to differ too.
+    """
+    values, remaining = column.values, list(groupings(reading, column))
+    while remaining:
+        adjusted = [_over_medians(values, column.subject, group) for group in remaining]
+        best = int(np.argmin([_log_variance(candidate) for candidate in adjusted]))
+        if not _log_variance(adjusted[best]) < (1 - _LEAST_EXPLAINED) * _log_variance(values):
+            break
+        values = adjusted[best]
+        del remaining[best]
+    return values
+
+
+def _over_medians(values: np.ndarray, subject: np.ndarray, group: np.ndarray) -> np.ndarray:
+    medians = pd.Series(np.where(values > 0, values, np.nan)).groupby(group).median()
+    medians = medians[pd.Series(subject).groupby(group).nunique() >= _FEWEST_IN_A_GROUP].dropna()
+    if len(medians) < 2 or medians.max() < _LEAST_RATIO * medians.min():
+        return values
+    return np.asarray(values / medians.reindex(group).fillna(medians.median()))
+
+
+def _log_variance(values: np.ndarray) -> float:
+    positive = values[(values > 0) & np.isfinite(values)]
+    return float(np.log(positive).var()) if len(positive) else 0.0
