@@ -47,10 +47,13 @@ def relative_to_groups(reading: Reading, column: Held) -> np.ndarray:
     its groups, and would seem to differ too.
     """
     values, remaining = column.values, list(groupings(reading, column))
-    while remaining:
+    while remaining and len(values):
         adjusted = [_over_medians(values, column.subject, group) for group in remaining]
         best = int(np.argmin([_log_variance(candidate) for candidate in adjusted]))
-        if not _log_variance(adjusted[best]) < (1 - _LEAST_EXPLAINED) * _log_variance(values):
+        # With k levels and n subjects, chance alone explains about (k - 1) / n.
+        by_chance = remaining[best].max() / len(np.unique(column.subject))
+        least = max(_LEAST_EXPLAINED, min(4 * by_chance, 0.5))
+        if not _log_variance(adjusted[best]) < (1 - least) * _log_variance(values):
             break
         values = adjusted[best]
         del remaining[best]

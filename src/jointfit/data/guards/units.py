@@ -32,6 +32,7 @@ _CLEAR_Z = 5
 _ROUNDING_SDS = 1.5  # between groups that are rounded differently
 _EMPTY_GAP = 4  # SDs with no subject, which set even a few of them apart
 _CENTRE_SDS = 2  # of subjects within a centre. Case mix does not move a median so far.
+_LEAST_CASE_MIX = 0.3  # the SD between centres, as a share of that within, however few there are
 _MAD_TO_SD = 1.4826
 _MEDIAN_SE = 1.2533  # times the SE of a mean
 # From conventional to SI units: bilirubin, glucose, cholesterol, urate, creatinine, and others.
@@ -101,7 +102,8 @@ def _by_place(reading: Reading, level: pd.Series) -> Apart | None:
         )
         typical = medians[sizes.idxmax()] if len(medians) < 5 else medians.median()
         between = 0.0 if len(medians) < 5 else _robust_sd(medians.to_numpy())
-        error = np.maximum(between, _MEDIAN_SE * within / np.sqrt(sizes))
+        by_chance = within * np.hypot(_LEAST_CASE_MIX, _MEDIAN_SE / np.sqrt(sizes))
+        error = np.maximum(between, by_chance)
         least = np.maximum(_CLEAR_Z * error, max(_CENTRE_SDS * within, np.log(_LEAST_FACTOR)))
         odd = medians.index[((medians - typical).abs() > least) & (sizes >= _FEWEST_APART)]
         if len(odd):
