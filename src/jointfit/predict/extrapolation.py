@@ -134,7 +134,7 @@ def _courses(batch: Batch, until: np.ndarray | float, pooled: bool) -> Iterator[
     hazards = np.exp(np.minimum(np.nan_to_num(log_hazards), _LARGEST_LOG_HAZARD))
     can_happen = spec.states.can_happen(state_after(spec, study, study.records.exit))
     by_group = (len(middles), 1 if pooled else count, -1)
-    for k in np.flatnonzero(spec.states.is_real):
+    for k in np.flatnonzero(spec.states.is_real).tolist():
         increments = hazards[_ending_the_risk(spec, k)].sum(0) * time_at_risk[:, subject]
         before = np.cumsum(np.vstack([np.zeros(len(subject)), increments[:-1]]), 0)
         survival = np.exp(-before - increments / 2) * can_happen[k, subject]

@@ -86,11 +86,12 @@ def total_effects(posterior: Posterior, effect: Callable[..., pd.DataFrame]) -> 
             columns[column] = levels
     # Those with few levels come first, so that a list of sites cannot crowd out the treatment.
     for column in sorted(columns, key=lambda name: len(columns[name])):
-        (reference, *others), values = columns[column], columns[column]
+        levels = columns[column]
+        reference, *others = levels
         room = _MOST_CONTRASTS - len(totals.given)
         try:
             for name in others[:room]:
-                table = effect(column, horizon, values=(values[reference], values[name]))
+                table = effect(column, horizon, values=(levels[reference], levels[name]))
                 totals.given.append(Total(column, reference, name, table))
         except InputError as error:
             totals.missing[column] = str(error)

@@ -11,8 +11,9 @@ from jointfit.errors import listing
 # A Weibull hazard of shape 0.5 falls this far only after 100 times the study's length. A trajectory
 # that keeps falling takes the hazard there within a few.
 _FAR_BELOW = 0.1
-# A smaller share of survivors adds little to a risk or to a restricted mean.
+# A smaller share of survivors adds little to a population's restricted mean, or to a patient's risk.
 _FEWEST_SURVIVORS = 0.005
+_LEAST_CHANCE_OF_SURVIVING = 0.05
 
 
 class HazardCourse(NamedTuple):
@@ -55,10 +56,11 @@ def sinking_hazard(courses: Sequence[HazardCourse]) -> Iterator[Doubt]:
         marginal = _among_survivors(course.ahead, course.ahead_survival)
         has_sunk = course.ahead < _FAR_BELOW * _lowest_level(course.seen)
         survivors = course.ahead_survival.mean(-1)
+        fewest = _FEWEST_SURVIVORS if course.ids is None else _LEAST_CHANCE_OF_SURVIVING
         sinks = (
             (marginal < _FAR_BELOW * lowest)
             & (_among_survivors(has_sunk, course.ahead_survival) > 0.5)
-            & (survivors > _FEWEST_SURVIVORS)
+            & (survivors > fewest)
         )
         if not sinks.any():
             continue
