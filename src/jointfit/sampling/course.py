@@ -22,7 +22,7 @@ from jointfit.sampling.kernels.subjects import SubjectMoves
 from jointfit.sampling.settings import Settings
 from jointfit.structure.coordinates import CentreSite
 
-_FORMAT = 5
+_FORMAT = 6
 _COUNTERS = (
     "seed",
     "stages",
@@ -33,7 +33,7 @@ _COUNTERS = (
     "adaptations",
     "seconds",
     "searched",
-    "valley",
+    "two_sided",
 )
 
 
@@ -59,8 +59,9 @@ class Course:
     caution: int = 0
     adaptations: list[str] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
-    searched: bool = False  # for a second mode
-    valley: list[int] | None = None  # if one was found: the association's position, and a sign
+    # The position and the size of each association whose other side of zero has been visited.
+    searched: list[tuple[int, float]] = field(default_factory=list)
+    two_sided: list[int] = field(default_factory=list)  # the positions of those with a mode there
 
 
 def identity(layout: Layout, settings: Settings) -> dict[str, str]:

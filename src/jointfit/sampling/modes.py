@@ -1,117 +1,167 @@
-"""The search for a second mode, in which an association has the other sign.
+"""The search for other modes, in which some associations have the other sign.
 
 A term that the markers barely measure acts as a frailty, whose sign the events cannot tell. No
 path crosses the valley at zero often enough to weigh the two sides, so each is warmed up alone.
 """
 
+from collections.abc import Callable, Mapping
 from copy import copy
+from functools import cache
+from itertools import product
 
 import numpy as np
 
+from jointfit.errors import listing
 from jointfit.sampling.adaptation import from_draws
 from jointfit.sampling.chain import draw
-from jointfit.sampling.kernels.hmc import HMC
 from jointfit.sampling.kernels.jumps import Jumping, Mode
-from jointfit.sampling.kernels.kernel import Metric, Tuning
+from jointfit.sampling.kernels.kernel import Kernel, Metric, Tuning
+from jointfit.sampling.recentring import recentred
 from jointfit.sampling.running import Run
+from jointfit.sampling.signs import doubtful_signs
 from jointfit.sampling.warm_up import begin, use_rule, warm_up
 
-_FRAILTY = 3.0  # an association's SD, in units of what it would be if its term were known
-_APART = 2.0  # SDs between a mode and zero
-_STAGES = [20, 30, 40, 60, 30]
-_SHAPE_DRAWS = 150
-_NEGLIGIBLE = 1e-3
+Signs = tuple[tuple[int, int], ...]
+"""The positions of some associations, each with the sign that it must keep."""
+
+MOST_TWO_SIDED = 3  # associations, since every combination of their signs needs a warm-up
+# A side's median, in its SDs, beyond which it has a mode of its own. A mere tail gives under 1.1.
+_APART = 1.5
+_STAGES = [20, 30, 40, 60, 30]  # the draws of one side's warm-up
+_TRIAL_STAGES = 2  # after which a side that plainly has no mode is given up
+_CENTRING_STEPS = 20  # at most, to suit the subjects' sites to a side's start
+_SHAPE_DRAWS = 150  # of each chain, for a mode's mean, covariance and rough weight
+_WEIGHT_POINTS = 32  # of those draws, at which the random effects are integrated out
+_NEGLIGIBLE = 1e-3  # a rough weight below which no chain starts in a mode
+_REAL_WEIGHT = 0.02  # and one above which the kept draws must visit it
 _SHORTER = 0.75  # steps, for the far tail, where the hazard is steepest
 
 
 def search(run: Run) -> bool:
-    """Look once, if the draws give cause. Returns whether the run now jumps between modes."""
-    course = run.course
-    if not course.searched and (position := _suspect(run)) is not None:
-        course.searched, sign = True, 1 if np.median(run.theta()[..., position]) < 0 else -1
-        if jump_between_modes(run, position, sign):
-            course.valley = [position, sign]
-            term = run.layout.frozen.parameters[position].term
-            run.progress.say(f"{term} has a mode on each side of zero. Sampling both.")
-    return bool(course.valley)
+    """Visit the other side of each association whose sign is in doubt, once.
+
+    Returns whether that found a new mode, in which case sampling starts afresh, with jumps.
+    """
+    course, theta = run.course, run.theta()
+    kernel = run.kernel.modes[0].kernel if isinstance(run.kernel, Jumping) else run.kernel
+    rough_errors = np.diag(run.start.metric.cholesky)
+    sizes = dict(course.searched)
+    if not (doubtful := doubtful_signs(kernel, theta, rough_errors, sizes)):
+        return False
+    sizes |= {k: float(np.median(abs(theta[..., k]))) for k in doubtful}
+    side_of, two_sided = _sides_of(run, sizes), []
+    for position in doubtful:
+        sign = 1 if np.median(theta[..., position]) < 0 else -1
+        if _has_a_mode(side_of(((position, sign),)), position, rough_errors[position]):
+            two_sided.append(position)
+    if two_sided:
+        run.progress.say(f"{_names(run, two_sided)}: a mode on each side of zero. Sampling both.")
+        _start_in_modes(run, _jump_between_modes(run, course.two_sided + two_sided, side_of))
+    course.searched, course.two_sided = list(sizes.items()), course.two_sided + two_sided
+    return bool(two_sided)
 
 
-def _suspect(run: Run) -> int | None:
-    """The position of the association that is most like a frailty, if any is."""
-    if run.layout.is_large or run.kernel.form.centres or not isinstance(run.kernel, HMC):
-        return None
-    size = abs(run.theta()).reshape(-1, run.kernel.form.size)
-    doubt = size.std(0) / np.diag(run.start.metric.cholesky)
-    signed = [p.kind == "association" and not p.positive for p in run.layout.frozen.parameters]
-    doubt *= np.array(signed) & (size.mean(0) > _APART * size.std(0))
-    return int(doubt.argmax()) if doubt.max() > _FRAILTY else None
+def restore(run: Run) -> None:
+    """The modes follow from the seed and the associations' sizes, so no checkpoint holds them."""
+    _jump_between_modes(run, run.course.two_sided, _sides_of(run, dict(run.course.searched)))
 
 
-def _on_one_side(run: Run, position: int, sign: int) -> Run | None:
-    """Warmed up, unless it has no mode. It depends on the seed alone, so no checkpoint holds it."""
-    own, (kernel, metric, rule) = copy(run), run.start
-    own.kernel, own.checkpoint = kernel, None
-    course = own.course = begin(own, metric, rule, run.course.seed)
-    metric, side = course.tuning.metric, sign * np.eye(len(metric.centre))[position]
-    course.tuning, course.stages, course.caution = course.tuning._replace(side=side), _STAGES, 1
-    across, least = side @ metric.cholesky, run.start.metric.cholesky[position, position]
+def _names(run: Run, positions: list[int]) -> str:
+    parameters = run.layout.frozen.parameters
+    return listing([f"{parameters[k].submodel}: {parameters[k].term}" for k in positions])
+
+
+def _sides_of(run: Run, sizes: Mapping[int, float]) -> Callable[[Signs], Run]:
+    """A function that begins a run under some signs, and remembers it."""
+    kernel = run.start.new_kernel()
+    if kernel.holds_z:  # a frailty's coefficient can hardly move unless the subjects move with it
+        kernel = kernel.moving_z()
+    return cache(lambda signs: _begun_at(run, kernel, {k: sign * sizes[k] for k, sign in signs}))
+
+
+def _begun_at(run: Run, kernel: Kernel, associations: Mapping[int, float]) -> Run:
+    """A new run, in which these associations start at these values and keep their signs.
+
+    It starts as far from zero as the known mode is, since the valley need not lie just at zero.
+    """
+    side_run = copy(run)
+    side_run.kernel, side_run.checkpoint = kernel, None
+    course = side_run.course = begin(side_run, run.start.metric, run.start.rule, run.course.seed)
+    metric, positions, values = course.tuning.metric, list(associations), [*associations.values()]
+
+    # By the shortest move in x, so that the parameters that are tied to these move with them.
+    move = np.linalg.pinv(metric.cholesky[positions]) @ (values - metric.centre[positions])
+    metric = metric._replace(centre=metric.theta(move @ metric.axes))
+    kernel = side_run.kernel = recentred(side_run.kernel, metric, _CENTRING_STEPS)
     for chain in course.chains:
-        short = max(least - side @ metric.theta(chain.state.x), 0)
-        x = chain.state.x + short * across / (across @ across)
-        chain.state = own.kernel.state_at(metric, x, chain.state.z)
-    warm_up(own)
-    found = own.theta() @ side
-    return own if found.mean() > _APART * max(found.std(), least) else None
+        chain.state = kernel.state_at(metric, np.zeros(kernel.form.size), np.zeros(kernel.z_shape))
+
+    side = np.zeros(kernel.form.size)
+    side[positions] = np.sign(values)
+    course.tuning, course.caution = course.tuning._replace(metric=metric, side=side), 1
+    if kernel.uses_gradients:
+        course.stages = _STAGES
+    return side_run
 
 
-def _mode(own: Run) -> Mode:
-    own.discard(8)
-    own.on_chains(draw, _SHAPE_DRAWS)
-    tuning, theta = own.course.tuning, own.theta().reshape(-1, own.kernel.form.size)
-    root = tuning.metric.cholesky @ from_draws(tuning.metric.whiten(theta), len(theta) / 2)
-    return Mode(own.kernel, tuning, Metric(theta.mean(0), np.linalg.cholesky(root @ root.T)))
+def _has_a_mode(side_run: Run, position: int, rough_error: float) -> bool:
+    """Whether the chains stay apart from zero. Where they slide back to it, they do so early."""
+    warm_up(side_run, until=_TRIAL_STAGES)
+    if np.median(abs(side_run.theta()[..., position])) < rough_error:
+        return False
+    warm_up(side_run)
+    sizes = abs(side_run.theta()[..., position])
+    return bool(np.median(sizes) > _APART * max(sizes.std(), rough_error))
 
 
-def _gain(run: Run, own: Mode, other: Mode) -> float:
-    """The usual log ratio of a jump."""
-    rng, theta = np.random.default_rng(run.course.seed), run.theta()[:, ::25]
-    gains = [
-        other.particles(own.image(one, other), rng).log_density
-        - own.particles(one, rng).log_density
-        for one in np.concatenate(theta)
+def _mode_of(side_run: Run) -> tuple[Mode, float]:
+    """Also gives the log of its mass, roughly: the mean log ratio of its density to a normal's."""
+    warm_up(side_run)
+    side_run.discard(8)
+    side_run.on_chains(draw, _SHAPE_DRAWS)
+    form, tuning = side_run.kernel.form, side_run.course.tuning
+    theta = side_run.theta().reshape(-1, form.size)
+    x = tuning.metric.whiten(theta)[:, : form.population]
+    root = tuning.metric.cholesky @ from_draws(x, len(x) / 2)
+    mode = Mode(side_run.kernel, tuning, Metric(theta.mean(0), np.linalg.cholesky(root @ root.T)))
+    rng = np.random.default_rng(side_run.course.seed)
+    log_ratios = [
+        mode.particles(point, rng).log_density + np.sum(mode.shape.whiten(point) ** 2) / 2
+        for point in theta[:: len(theta) // _WEIGHT_POINTS]
     ]
-    return float(np.median(gains))
+    return mode, float(np.median(log_ratios))
 
 
-def jump_between_modes(run: Run, position: int, sign: int, resumed: bool = False) -> bool:
-    """Returns whether there are two. `sign` is of the side that has been seen less."""
-    sides = []
-    for each in (sign, -sign):
-        if (side := _on_one_side(run, position, each)) is None:
-            return False
-        sides.append(side)
-    modes = [_mode(side) for side in sides]
-    log_odds = (_gain(sides[1], *modes[::-1]) - _gain(sides[0], *modes)) / 2
-    if log_odds < 0:
-        sides.reverse()
-        modes.reverse()
-    # Most jumps to a light mode would be refused, so fewer are tried.
-    odds = np.exp(-min(abs(log_odds), 30))
-    heavy, course = modes[0]._replace(leaving=min(1, 2 * odds)), run.course
-    run.kernel = Jumping(heavy, modes[1])
+def _jump_between_modes(
+    run: Run, positions: list[int], side_of: Callable[[Signs], Run]
+) -> list[Run]:
+    """Gives the run a kernel that jumps between all the combinations of these associations'
+    signs. Returns their runs, the heaviest first."""
+    choices = [((position, 1), (position, -1)) for position in positions[:MOST_TWO_SIDED]]
+    sides = [side_of(signs) for signs in product(*choices)]
+    modes, log_masses = zip(*map(_mode_of, sides), strict=True)
+    order = np.argsort(log_masses)[::-1]
+    masses = np.exp(np.array(log_masses)[order] - max(log_masses))
+    run.kernel = Jumping([modes[k] for k in order], masses / masses.sum())
     rules = [side.course.rule for side in (run, *sides)]
     use_rule(run, max(rules, key=lambda rule: (rule.nodes, rule.entry_level)), anew=True)
-    if not resumed:
-        metric = heavy.tuning.metric
-        course.tuning = Tuning(metric, _SHORTER * heavy.tuning.step)
-        for k, chain in enumerate(course.chains):
-            # One starts in the light mode, so that R-hat shows it if the jumps fail.
-            own = sides[int(k == 0 and odds > _NEGLIGIBLE)].course
-            x = metric.whiten(own.tuning.metric.theta(own.chains[k].state.x))
-            chain.state = run.kernel.state_at(metric, x, own.chains[k].state.z)
-        run.discard(8)
-        run.on_chains(draw, _STAGES[-1])
-    return True
+    return [sides[k] for k in order]
+
+
+def _start_in_modes(run: Run, sides: list[Run]) -> None:
+    """One chain starts in each lighter mode, so that R-hat shows it if the jumps fail."""
+    course, kernel = run.course, run.kernel
+    assert isinstance(kernel, Jumping)
+    course.goal = course.until = 0
+    metric, step = kernel.modes[0].tuning[:2]
+    course.tuning = Tuning(metric, _SHORTER * step)
+    for k, chain in enumerate(course.chains):
+        number = k if k < np.sum(kernel.weights > _NEGLIGIBLE) else 0
+        mode, state = kernel.modes[number], sides[number].course.chains[k].state
+        theta = kernel.from_mode(mode, mode.tuning.metric.theta(state.x))
+        chain.state = kernel.state_at(metric, metric.whiten(theta), state.z)
+    run.discard(8)
+    run.on_chains(draw, _STAGES[-1])
 
 
 def adapt_again(run: Run) -> None:
@@ -122,3 +172,21 @@ def adapt_again(run: Run) -> None:
     course.tuning = course.tuning._replace(step=_SHORTER * course.tuning.step)
     for chain in course.chains:
         chain.state = run.kernel.state_at(course.tuning.metric, chain.state.x, chain.state.z)
+
+
+def faults(run: Run) -> list[str]:
+    """Why the kept draws cannot stand for all the modes, which R-hat would not show."""
+    if not isinstance(kernel := run.kernel, Jumping):
+        return []
+    names = _names(run, run.course.two_sided)
+    if len(run.course.two_sided) > MOST_TWO_SIDED:
+        return [
+            f"more than {MOST_TWO_SIDED} associations have a mode on each side of zero ({names}), "
+            "which is too many to weigh; leave out terms that the markers barely measure"
+        ]
+    theta = run.theta()
+    return [
+        f"no chain reached a mode that holds about {weight:.0%} of the posterior ({names})"
+        for mode, weight in zip(kernel.modes, kernel.weights, strict=True)
+        if weight > _REAL_WEIGHT and not mode.holds(theta).any()
+    ]

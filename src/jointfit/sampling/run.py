@@ -69,12 +69,14 @@ def _prepare(run: Run, values: np.ndarray) -> None:
     layout, settings, (resumed, learned) = run.layout, run.settings, run.resumed() or (None, None)
     first = layout.initial_rule(settings.quadrature, settings.nodes)
     metric = rough_metric(layout.frozen, layout.study, values)
+
+    def new_kernel() -> Kernel:
+        return _kernel_type(settings.sampler)(layout, build_target(layout, first, values))
+
     with run.timed("arrays"):
         room = outcome.room_for_whole_draws(layout)
         require_memory(layout, resumed.rule if resumed else first, settings, room)
-        run.kernel = _kernel_type(settings.sampler)(layout, build_target(layout, first, values))
-        if not layout.is_large:  # which could not spare the memory
-            run.start = Start(run.kernel, metric, first)
+        run.kernel, run.start = new_kernel(), Start(new_kernel, metric, first)
         if resumed and learned:
             run.course = resumed
             use_rule(run, resumed.rule, anew=resumed.rule != first)
@@ -84,9 +86,8 @@ def _prepare(run: Run, values: np.ndarray) -> None:
                 run.kernel = run.kernel.in_double_precision()
     with run.timed("compile"):
         run.progress.say("Compiling the model...")
-        if resumed and resumed.valley:
-            position, sign = resumed.valley
-            modes.jump_between_modes(run, position, sign, resumed=True)
+        if resumed and resumed.two_sided:
+            modes.restore(run)
         run.kernel.state_at(metric, np.zeros(len(values)), np.zeros(run.kernel.z_shape))
     with run.timed("warm-up"):
         run.course = (
@@ -120,6 +121,8 @@ def _complete(run: Run) -> Sample:
         try:
             with run.timed("sampling"):
                 if (reason := keep_draws(run, may_adapt)) is None:
+                    if modes.search(run):  # the kept draws may show what warm-up's few did not
+                        continue
                     error, better = run.auditor.assess(course.rule, run.paired())
                     if not may_adapt or run.settings.nodes or better == course.rule:
                         return _result(run, error, [])
@@ -139,12 +142,13 @@ def _complete(run: Run) -> Sample:
 def _adapt_again(run: Run, reason: str) -> None:
     course, kernel = run.course, run.kernel
     course.goal = 0
-    if course.valley:
+    if modes.search(run):
+        return
+    if course.two_sided:
         modes.adapt_again(run)
-    elif not modes.search(run):
+    else:
         if reason == SLOW and kernel.holds_z:
-            pace = run.layout.blocks.real[:, None] * 1.0
-            run.kernel = kernel.with_moves(kernel.whole_moves._replace(pace=pace))
+            run.kernel = kernel.moving_z()
         learn_from_draws(run, refine=True)
         course.stages, course.stage = [kernel.stages[-1], 2 * kernel.stages[-1]], 0
 
@@ -155,6 +159,7 @@ def _result(run: Run, error: Error, faults: list[str]) -> Sample:
         faults.append(f"{draws.diverging.sum()} transition(s) diverged")
     if not error.within():
         faults.append(f"the quadrature's error is {max(error):.3g}, over {TOLERANCE}")
+    faults += modes.faults(run)
     r_hat = outcome.subjects_r_hat(course.chains, run.layout)
     if not r_hat.max(initial=1) <= MOST_SUBJECT_R_HAT:
         faults.append(
@@ -168,7 +173,7 @@ def _result(run: Run, error: Error, faults: list[str]) -> Sample:
         "rule": asdict(course.rule),
         "quadrature_error": error._asdict(),
         "adaptations": course.adaptations,
-        "bimodal_parameter": course.valley and course.valley[0],
+        "bimodal_parameter": course.two_sided,
         "step_size": course.tuning.step.tolist(),
         "seconds": run.seconds,
         "devices": f"{run.kernel.placement.shards} {jax.devices()[0].device_kind}",

@@ -30,7 +30,7 @@ CHECKPOINT_SECONDS = 60.0
 class Start(NamedTuple):
     """Before anything has been learned from draws."""
 
-    kernel: Kernel
+    new_kernel: Callable[[], Kernel]  # a large study could not spare the memory to keep one
     metric: Metric
     rule: Rule
 

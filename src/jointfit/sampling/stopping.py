@@ -35,7 +35,7 @@ def keep_draws(run: Run, may_adapt: bool) -> str | None:
         needed = goal * 1.2 * LEAST_ESS / max(diagnostics.least_ess.min(), 1)
         slow = needed > settings.max_draws / 2 and goal >= 2 * _FIRST_DRAWS
         slow |= run.kernel.holds_z and needed > 5 * _FIRST_DRAWS
-        if may_adapt and slow and SLOW not in course.adaptations and not course.valley:
+        if may_adapt and slow and SLOW not in course.adaptations and not course.two_sided:
             return SLOW
         course.goal = min(int(np.clip(needed, 1.5 * goal, 3 * goal)), settings.max_draws)
 

@@ -45,13 +45,13 @@ def begin(run: Run, metric: Metric, rule: Rule, seed: int | None) -> Course:
     return Course(seed, rule, Tuning(metric, run.kernel.initial_step), chains, stages)
 
 
-def warm_up(run: Run) -> None:
+def warm_up(run: Run, until: int | None = None) -> None:
+    """Go through the stages that are left, or through those before `until`."""
     course = run.course
-    run.progress.begin(
-        "Warm-up", sum(course.stages[course.stage :]) * len(course.chains), share=0.3
-    )
+    stages = course.stages[:until]
+    run.progress.begin("Warm-up", sum(stages[course.stage :]) * len(course.chains), share=0.3)
     target = run.kernel.acceptance_target(course.caution)
-    while course.stage < len(course.stages):
+    while course.stage < len(stages):
         run.discard(40)
         run.save()
         steps = run.on_chains(adapt, target, course.stages[course.stage])

@@ -54,7 +54,7 @@ def identification(posterior: Posterior) -> Iterator[Check]:
             )
         for position in frozen.positions(name, "association"):
             p = frozen.parameters[position]
-            if position == posterior.record.get("bimodal_parameter"):
+            if position in np.atleast_1d(posterior.record.get("bimodal_parameter", [])):
                 positive = float(np.mean(posterior.pooled[:, position] > 0))
                 yield finding(
                     f"second mode: {name}: {p.term}",

@@ -26,6 +26,7 @@ from jointfit.sampling.kernels.kernel import (
     Metric,
     State,
     Tuning,
+    is_on_side,
     record_draws,
     side_by_side,
     state_at,
@@ -52,7 +53,7 @@ class Plan(NamedTuple):
     steps: Array
     angle: Array  # of the subjects' own move; 0 for none
     with_value: Array
-    side: Array  # a path is refused if it ends where `side @ theta` is negative
+    side: Array  # a path is refused if it ends with other signs than these
 
 
 class Noise(NamedTuple):
@@ -125,7 +126,7 @@ def _transitions(
             new, slack, gain = jax.lax.cond(kind == 0, of_subjects, along_path, old)
             new = jax.lax.cond(plan.with_value, evaluated, lambda same: same, new)
             error = gain - (new.own - old.own).sum() - (new.rest - old.rest)
-            allowed = (error < noise.threshold) & (plan.side @ metric.theta(new.x) >= 0)
+            allowed = (error < noise.threshold) & is_on_side(plan.side, metric.theta(new.x))
             whole = (kind == 1) & (allowed | (plan.step == 0))
             return old.moved_to(new, new.own - old.own + slack > 0, whole), error
 
@@ -240,7 +241,7 @@ class HMC(GradientKernel):
         step = np.minimum(path / steps, tuning.step)
         if self.holds_z and not frozen.is_nonlinear:
             angle *= rng.uniform(size=self.batch) < _COHORT_SHARE
-        side = np.zeros((self.batch, self.form.size)) + (0 if tuning.side is None else tuning.side)
+        side = self.sides(tuning)
         return Plan(step, steps, angle * bool(self.form.effects), np.ones(self.batch, bool), side)
 
     def advance(

@@ -52,7 +52,11 @@ class Tuning(NamedTuple):
     metric: Metric
     step: np.ndarray  # one for each kind of move
     reach: float = 1.0  # the widest posterior SD of x, which sets the length of a path
-    side: np.ndarray | None = None  # theta must keep `side @ theta` positive
+    side: np.ndarray | float = 0.0  # the sign that each part of theta must keep, or 0 for either
+
+
+def is_on_side(side: Array, theta: Array) -> Array:
+    return (side * theta >= 0).all(-1)
 
 
 class State(NamedTuple):
@@ -165,6 +169,11 @@ class Kernel:
         other.whole_moves, other.moves = moves, self.placement.put(moves)
         return other
 
+    def moving_z(self) -> Self:
+        """With every subject moving along theta's paths."""
+        pace = self.layout.blocks.real[:, None] * 1.0
+        return self.with_moves(self.whole_moves._replace(pace=pace))
+
     @property
     def holds_z(self) -> bool:
         """Whether theta moves alone, with z held."""
@@ -213,6 +222,10 @@ class Kernel:
         return [
             self.advance(state, tuning, rng, count) for state, rng in zip(states, rngs, strict=True)
         ]
+
+    def sides(self, tuning: Tuning) -> np.ndarray:
+        """The signs to keep, for each draw of a batch."""
+        return np.full((self.batch, self.form.size), tuning.side)
 
     def noise(self, draw: Callable[..., Any], count: int, *shape: int) -> np.ndarray:
         """For `count` draws, padded to a batch. NumPy's is cheaper than compiling JAX's."""

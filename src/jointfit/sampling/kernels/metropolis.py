@@ -20,6 +20,7 @@ from jointfit.sampling.kernels.kernel import (
     Metric,
     State,
     Tuning,
+    is_on_side,
     record_draws,
     state_at,
     taken,
@@ -46,7 +47,7 @@ def _advance(
     moves = len(masks)  # the first has an empty mask, and moves z
 
     def draw(state: State, noise: tuple[Array, ...]) -> tuple[State, Info]:
-        for_x, for_z, choices, subject_thresholds, thresholds, angles = noise
+        for_x, for_z, choices, subject_thresholds, thresholds, angles, side = noise
 
         def move(k: Array, carried: tuple[State, Array]) -> tuple[State, Array]:
             (old, rates), (sweep, kind) = carried, divmod(k, moves)
@@ -60,6 +61,7 @@ def _advance(
             change = (new.own - old.own).sum() + new.rest - old.rest
             change += 0.5 * (x @ x - old.x @ old.x) / _WIDER**2
             whole = ~on_z & (change + thresholds[sweep, kind] > 0)
+            whole &= is_on_side(side, metric.theta(x))
             rate = (each | whole).mean(dtype=float) / _SWEEPS
             return old.moved_to(new, each, whole), rates.at[kind].add(rate)
 
@@ -110,6 +112,7 @@ class Metropolis(Kernel):
             self.noise(rng.standard_exponential, count, _SWEEPS, len(self.masks)),
             # Some short moves let a subject or a block that is far from normal keep moving.
             tuning.step * np.minimum(rng.uniform(0.2, 2, (self.batch, len(self.masks))), 1),
+            self.sides(tuning),
         )
         given = self.target, tuning.metric, self.masks, self.moves.mixture
         return taken(_advance(self.program, *given, state, inputs, count), count)

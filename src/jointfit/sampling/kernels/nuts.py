@@ -1,5 +1,7 @@
 """BlackJAX's No-U-Turn sampler, on the same whitened and transported target."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +15,7 @@ from jointfit.sampling.kernels.kernel import (
     Metric,
     State,
     Tuning,
+    is_on_side,
     record_draws,
     state_at,
     taken,
@@ -52,12 +55,14 @@ def _advance(
     kernel, mass = nuts.build_kernel(), jnp.ones(state.x.size + state.z.size)
 
     def transition(start: State, noise: tuple[Array, ...]) -> tuple[State, Info]:
-        key, (step,) = noise
+        key, (step,), side = noise
         before = hmc.HMCState((start.x, start.z), start.log_density, (start.grad_x, start.grad_z))
         after, info = kernel(
             jax.random.wrap_key_data(key, impl="threefry2x32"), before, log_density, step, mass
         )
-        state = _with_gradient(program, target, metric, *after.position)
+        allowed = is_on_side(side, metric.theta(after.position[0]))
+        x, z = jax.tree.map(partial(jnp.where, allowed), after.position, before.position)
+        state = _with_gradient(program, target, metric, x, z)
         return (
             state,
             Info.of(
@@ -89,6 +94,7 @@ class NUTS(GradientKernel):
         inputs = (
             rng.integers(2**32, size=(self.batch, 2), dtype=np.uint32),
             np.tile(tuning.step, (self.batch, 1)),
+            self.sides(tuning),
         )
         return taken(
             _advance(self.program, self.target, tuning.metric, state, inputs, count), count

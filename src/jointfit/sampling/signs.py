@@ -1,0 +1,151 @@
+"""Which associations may have a second mode, of the other sign.
+
+Write a hazard's term as m + u, where m is what the markers measure of it and u is the rest. With a
+coefficient α, the events learn about α in two ways. Through m they learn its size and its sign. But
+αu is a frailty of variance α² var(u), which tells them only its size. Where the evidence for that
+frailty can outweigh the evidence from m, the posterior can have a mode on each side of zero.
+
+Chains that start side by side all fall into one of those modes, so their agreement proves nothing.
+What the markers tell is therefore measured apart from the chains' draws of α, by a score test.
+"""
+
+from collections.abc import Collection
+
+import jax
+import numpy as np
+
+from jointfit.sampling.centring import Centring
+from jointfit.sampling.kernels.kernel import Kernel, Metric
+from jointfit.structure.form import HazardForm
+from jointfit.structure.parameters import WIDTH
+
+# Chains that change an association's sign in this share of their draws weigh both sides unaided.
+_OFTEN = 0.05
+# A frailty's variance times the root of the number of events is at least its z. The valley at zero
+# is at most z²/4 deep in the log density, so below this z the chains cross it freely.
+_FELT_FRAILTY = 2.0
+_KNOWN_CORRELATION = 4.0  # posterior SDs from zero, beyond which its sign is taken as known
+# A posterior SD of this many times 1/√events shows a term that is uncertain in some other way,
+# as when it rests on a marker's fixed effect whose own sign is in doubt.
+_WIDE = 3.0
+_NUDGE = 1e-5  # of a standardised coefficient, for a derivative by differences
+_CENTRING_STEPS = 10
+
+
+def doubtful_signs(
+    kernel: Kernel, theta: np.ndarray, rough_errors: np.ndarray, searched: Collection[int]
+) -> list[int]:
+    """The positions of the associations, not yet `searched`, whose other side must be visited.
+
+    `theta` is [chain, draw, parameter], and `rough_errors` are standard errors from counts alone.
+    """
+    parameters = kernel.layout.frozen.parameters
+    crossing_rate = np.diff(theta > 0, axis=1).mean((0, 1))
+    one_sided = [
+        k
+        for k, p in enumerate(parameters)
+        if p.kind == "association" and not p.positive
+        if k not in searched and crossing_rate[k] < _OFTEN
+    ]
+    if not one_sided:
+        return []
+    draws = theta.reshape(-1, theta.shape[-1])
+    model = _TwoStageModel(kernel, draws)
+
+    def is_doubtful(position: int) -> bool:
+        sizes = abs(draws[:, position])
+        if sizes.std() > _WIDE * rough_errors[position]:
+            return True
+        frailty_z = np.mean(sizes**2) * model.frailty_z(position)
+        return bool(frailty_z > _FELT_FRAILTY and frailty_z > abs(model.measured_z(position)))
+
+    return list(filter(is_doubtful, one_sided))
+
+
+class _TwoStageModel:
+    """The model in which the hazards read each subject's mean given their markers alone.
+
+    A correlation that is barely known is 0 in it, since it could change its sign together with α.
+    """
+
+    def __init__(self, kernel: Kernel, draws: np.ndarray) -> None:
+        self.form, self.frozen, self.means = kernel.form, kernel.layout.frozen, draws.mean(0)
+        kinds = np.array([p.kind for p in self.frozen.parameters])
+        self.is_association = kinds == "association"
+        is_zero = self.is_association | (kinds == "penalised")
+        is_zero |= (kinds == "cor") & (abs(self.means) < _KNOWN_CORRELATION * draws.std(0))
+        self.metric = Metric(np.where(is_zero, 0.0, self.means), np.eye(self.form.population))
+        self.kernel = _with_fixed_means(kernel, self.metric)
+
+    def frailty_z(self, position: int) -> float:
+        """var(u) √events, for this association at 1."""
+        hazard, rng = self._hazard(position), np.random.default_rng(0)
+        x, z = np.zeros(self.form.size), np.zeros(self.kernel.z_shape)
+        *by_stratum, at_means = self._scores([*_intercepts(hazard), position], x, z)
+        events = np.sum(np.sum(by_stratum, 0) ** 2)  # the squared martingale residuals
+
+        # A subject's score is their residual times their term, so a draw of the random effects
+        # adds that residual times u. The hazard's own frailties would change the residual.
+        frailties = self.form.predictor(hazard.name).effects
+        is_drawn = ~np.isin(np.arange(self.form.varying), frailties)
+        z = is_drawn[: self.form.effects, None] * rng.standard_normal(z.shape)
+        of_centres = is_drawn[self.form.effects :].repeat(self.form.centres)
+        x[self.form.population :] = of_centres * rng.standard_normal(len(of_centres))
+        (at_draw,) = self._scores([position], x, z)
+        return float(np.sum((at_draw - at_means) ** 2) / np.sqrt(events))
+
+    def measured_z(self, position: int) -> float:
+        """The score test of this association, given the hazard's other terms. The information is
+        the outer product of the subjects' scores, so that no sampler needs a gradient."""
+        hazard = self._hazard(position)
+        terms = list(self.frozen.positions(hazard.name, "baseline", "coefficient", "association"))
+        x = np.where(self.is_association, self.means, 0.0)
+        x[position] = 0
+        scores = self._scores(terms, x, np.zeros(self.kernel.z_shape))
+        if self.form.centres:
+            # The centres' effects have seen the events, so only contrasts within a centre count.
+            centre = self.kernel.layout.features.centres
+            residuals = scores[np.isin(terms, _intercepts(hazard))].sum(0)
+            weights = np.maximum(np.bincount(centre, residuals**2), np.finfo(float).tiny)
+            means = np.array([np.bincount(centre, row * residuals) for row in scores]) / weights
+            scores = scores - means[:, centre] * residuals
+        prior_information = np.eye(len(terms)) / WIDTH**2
+        covariance = np.linalg.pinv(scores @ scores.T + prior_information, hermitian=True)
+        row = terms.index(position)
+        return float(covariance[row] @ scores.sum(1) / np.sqrt(covariance[row, row]))
+
+    def _hazard(self, position: int) -> HazardForm:
+        name = self.frozen.parameters[position].submodel
+        return next(hazard for hazard in self.form.hazards if hazard.name == name)
+
+    def _scores(self, positions: list[int], x: np.ndarray, z: np.ndarray) -> np.ndarray:
+        """The derivatives of each subject's log-likelihood, as [coefficient, subject]."""
+
+        def shares(point: np.ndarray) -> np.ndarray:
+            """The prior and the divisor for late entry are shared out equally."""
+            state = self.kernel.state_at(self.metric, point, z)
+            by_subject = self.kernel.layout.blocks.unpack(state.own)
+            return by_subject + float(state.rest) / len(by_subject)
+
+        moved = np.array([shares(x + _NUDGE * axis) for axis in self.metric.axes[positions]])
+        with np.errstate(invalid="ignore"):
+            return np.nan_to_num((moved - shares(x)) / _NUDGE, posinf=0, neginf=0)
+
+
+def _intercepts(hazard: HazardForm) -> range:
+    return hazard.levels[:: len(hazard.levels) // hazard.strata]
+
+
+def _with_fixed_means(kernel: Kernel, metric: Metric) -> Kernel:
+    """With sites for the metric's centre, which do not follow the hazards' coefficients."""
+    if (centres := kernel.coordinates.centres) is not None:
+        kernel = kernel.with_centres(centres._replace(cross=np.zeros_like(centres.cross)))
+    site = kernel.site._replace(cross=np.zeros_like(kernel.site.cross))
+    is_normal = all(marker.conjugate for marker in kernel.form.markers)
+    if (is_normal and not kernel.layout.frozen.spec.frail) or not kernel.form.effects:
+        # The transport holds such markers exactly, so the sites held only the associations.
+        flat = jax.tree.map(np.zeros_like, site)._replace(position=site.position)
+        return kernel.with_target(site=flat)
+    centring = Centring(kernel.with_target(site=site), metric)
+    centring.improve(_CENTRING_STEPS)
+    return centring.kernel
