@@ -28,7 +28,7 @@ MOST_TWO_SIDED = 3  # associations, since every combination of their signs needs
 # A side's median, in its SDs, beyond which it has a mode of its own. A mere tail gives under 1.1.
 _APART = 1.5
 _STAGES = [20, 30, 40, 60, 30]  # the draws of one side's warm-up
-_TRIAL_STAGES = 2  # after which a side that plainly has no mode is given up
+_FEWEST_STAGES = 2  # before a side is given up
 _CENTRING_STEPS = 20  # at most, to suit the subjects' sites to a side's start
 _SHAPE_DRAWS = 150  # of each chain, for a mode's mean, covariance and rough weight
 _WEIGHT_POINTS = 32  # of those draws, at which the random effects are integrated out
@@ -56,6 +56,7 @@ def search(run: Run) -> bool:
             two_sided.append(position)
     if two_sided:
         run.progress.say(f"{_names(run, two_sided)}: a mode on each side of zero. Sampling both.")
+        course.goal = course.until = 0
         _start_in_modes(run, _jump_between_modes(run, course.two_sided + two_sided, side_of))
     course.searched, course.two_sided = list(sizes.items()), course.two_sided + two_sided
     return bool(two_sided)
@@ -105,13 +106,13 @@ def _begun_at(run: Run, kernel: Kernel, associations: Mapping[int, float]) -> Ru
 
 
 def _has_a_mode(side_run: Run, position: int, rough_error: float) -> bool:
-    """Whether the chains stay apart from zero. Where they slide back to it, they do so early."""
-    warm_up(side_run, until=_TRIAL_STAGES)
-    if np.median(abs(side_run.theta()[..., position])) < rough_error:
-        return False
-    warm_up(side_run)
-    sizes = abs(side_run.theta()[..., position])
-    return bool(np.median(sizes) > _APART * max(sizes.std(), rough_error))
+    """Whether the chains stay apart from zero. The warm-up ends early if they slide back to it."""
+    for stages in range(_FEWEST_STAGES, len(side_run.course.stages) + 1):
+        warm_up(side_run, until=stages)
+        sizes = abs(side_run.theta()[..., position])
+        if np.median(sizes) < _APART * rough_error:
+            return False
+    return bool(np.median(sizes) > _APART * sizes.std())
 
 
 def _mode_of(side_run: Run) -> tuple[Mode, float]:
@@ -152,7 +153,6 @@ def _start_in_modes(run: Run, sides: list[Run]) -> None:
     """One chain starts in each lighter mode, so that R-hat shows it if the jumps fail."""
     course, kernel = run.course, run.kernel
     assert isinstance(kernel, Jumping)
-    course.goal = course.until = 0
     metric, step = kernel.modes[0].tuning[:2]
     course.tuning = Tuning(metric, _SHORTER * step)
     for k, chain in enumerate(course.chains):

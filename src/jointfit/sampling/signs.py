@@ -29,7 +29,8 @@ _KNOWN_CORRELATION = 4.0  # posterior SDs from zero, beyond which its sign is ta
 # as when it rests on a marker's fixed effect whose own sign is in doubt.
 _WIDE = 3.0
 _NUDGE = 1e-5  # of a standardised coefficient, for a derivative by differences
-_CENTRING_STEPS = 10
+_LARGEST_SCORE = 1e4  # of one subject, whose hazard may overflow on an extrapolated trajectory
+_CENTRING_STEPS = 10  # at most, to take the associations out of the subjects' sites
 
 
 def doubtful_signs(
@@ -92,7 +93,7 @@ class _TwoStageModel:
         of_centres = is_drawn[self.form.effects :].repeat(self.form.centres)
         x[self.form.population :] = of_centres * rng.standard_normal(len(of_centres))
         (at_draw,) = self._scores([position], x, z)
-        return float(np.sum((at_draw - at_means) ** 2) / np.sqrt(events))
+        return float(np.sum((at_draw - at_means) ** 2) / np.sqrt(max(events, 1)))
 
     def measured_z(self, position: int) -> float:
         """The score test of this association, given the hazard's other terms. The information is
@@ -110,7 +111,7 @@ class _TwoStageModel:
             means = np.array([np.bincount(centre, row * residuals) for row in scores]) / weights
             scores = scores - means[:, centre] * residuals
         prior_information = np.eye(len(terms)) / WIDTH**2
-        covariance = np.linalg.pinv(scores @ scores.T + prior_information, hermitian=True)
+        covariance = np.linalg.inv(scores @ scores.T + prior_information)
         row = terms.index(position)
         return float(covariance[row] @ scores.sum(1) / np.sqrt(covariance[row, row]))
 
@@ -128,8 +129,9 @@ class _TwoStageModel:
             return by_subject + float(state.rest) / len(by_subject)
 
         moved = np.array([shares(x + _NUDGE * axis) for axis in self.metric.axes[positions]])
-        with np.errstate(invalid="ignore"):
-            return np.nan_to_num((moved - shares(x)) / _NUDGE, posinf=0, neginf=0)
+        with np.errstate(all="ignore"):
+            scores = np.nan_to_num((moved - shares(x)) / _NUDGE)
+        return np.asarray(np.clip(scores, -_LARGEST_SCORE, _LARGEST_SCORE))
 
 
 def _intercepts(hazard: HazardForm) -> range:
