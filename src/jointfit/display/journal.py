@@ -21,7 +21,7 @@ from jointfit.files import replacing
 from jointfit.posterior.estimates import Estimates
 from jointfit.posterior.intervals import interval
 from jointfit.posterior.posterior import Posterior
-from jointfit.posterior.tables import in_reading_order, ratio_positions
+from jointfit.posterior.tables import effect_kind, in_reading_order, ratio_positions
 from jointfit.spec.expression import Association, associations_in
 from jointfit.spec.keywords import is_number
 from jointfit.spec.submodel import same_term
@@ -70,7 +70,7 @@ def _fitted_sd(estimates: Estimates, part: Submodel, term: str) -> np.ndarray | 
 def _unit(found: Estimates, k: int, per: Per) -> tuple[float | np.ndarray, str]:
     """What a coefficient is multiplied by, and how to say so."""
     p, frozen = found.frozen.parameters[k], found.frozen
-    if p.kind not in ("coefficient", "association") or not per:
+    if not per or not (p.kind in ("coefficient", "association") or k in ratio_positions(frozen)):
         return 1.0, ""
     sd, is_plain = _sd(found, part := frozen.submodel(p.submodel), p.term)
     if isinstance(per, str):
@@ -95,7 +95,6 @@ def estimates_of(found: Estimates, per: Per, level: float, digits: int = 2) -> p
     """The hazards first, and without their baselines. The estimates are posterior medians."""
     frozen, rows = found.frozen, []
     labels, ratios = Labels(frozen.spec), ratio_positions(frozen)
-    joint = {p.submodel for p in frozen.parameters if p.kind == "association"}
     moving = {f.text for name in frozen.spec.markers for f in frozen.spec.trajectory_factors(name)}
     references = references_of(frozen)
     for k in sorted(in_reading_order(frozen), key=lambda k: k not in ratios):
@@ -111,7 +110,8 @@ def estimates_of(found: Estimates, per: Per, level: float, digits: int = 2) -> p
         if k in ratios and numbers[1] > 0:  # "1 to 360" would hide which side of 1 it starts
             places = max(places, min(decimals(0, numbers[1]), 4))
         shown = (f"{x:z.{places}f}" if abs(x) < 1e6 else f"{x:.1e}" for x in numbers)
-        is_direct = k in ratios and p.submodel in joint and p.aliases[0] in moving
+        may_move = not p.aliases or p.aliases[0] in moving  # a shared coefficient has no one term
+        is_direct = k in ratios and effect_kind(frozen, k) == "direct" and may_move
         against, within = references.get(k, ({}, {}))
         if labels.is_given(p.term):  # the user's own words may name the reference already
             against, within = {}, against | within

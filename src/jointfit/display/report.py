@@ -103,7 +103,8 @@ def equations(frozen: FrozenModel, is_delayed: bool) -> Iterator[tuple[str, list
             for k, c in enumerate(hazard.columns[: len(hazard.columns) - len(event.smooths)])
         ]
         strata = "".join(f", for each {node.text}" for node in event.strata)
-        terms += [*(node.text for node in event.smooths), *_varying(hazard.predictors[MAIN])]
+        terms += [node.text for node in (*event.shared_terms, *event.smooths)]
+        terms += _varying(hazard.predictors[MAIN])
         lines = [
             f"log h(t) = {' + '.join(['log h₀(t − s)' if event.resets else 'log h₀(t)', *terms])}",
             *(_predictor(hazard.predictors[key]) for key in event.parameters),

@@ -19,6 +19,7 @@ from jointfit.likelihood.hazard import hazard_parts, reader
 from jointfit.likelihood.trajectory import subjects_given
 from jointfit.spec.expression import reads_marker
 from jointfit.spec.predictor import MAIN
+from jointfit.spec.sharing import multiplier_of
 from jointfit.spec.syntax import Node, literal
 from jointfit.structure.constants import HazardConstants
 from jointfit.structure.model import FrozenModel
@@ -50,8 +51,19 @@ def scale_hazards(draft: FrozenModel, study: Study, pilot: Pilot) -> Iterator[Ha
     q, n, known = draft.form.effects, len(study), len(pilot.effects.linear)
     mean, factor = np.zeros((q, n)), np.eye(q)[..., None].repeat(n, -1)
     mean[:known], factor[:known, :known] = pilot.effects.moments()
-    values, features = draft.typical_values(pilot.values), Features(draft, study)
+    values, features = _telling_values(draft, pilot), Features(draft, study)
     return (_scale_hazard(hazard, features, values, mean, factor) for hazard in draft.hazards)
+
+
+def _telling_values(draft: FrozenModel, pilot: Pilot) -> np.ndarray:
+    """Typical ones. But an unknown that multiplies a term is 1 where 0 would make it constant."""
+    values, events = draft.typical_values(pilot.values), draft.spec.events
+    for factor in (factor for event in events.values() for factor in event.factors):
+        if unknown := multiplier_of(factor, events):
+            position = draft.coefficient_of(unknown)
+            if not values[position] or any(factor in e.shared_terms for e in events.values()):
+                values[position] = 1.0
+    return values
 
 
 def _scale_hazard(
@@ -127,6 +139,10 @@ def _scale_hazard(
         flat = np.array([np.broadcast_to(term, t.shape).ravel() for term in terms])
         scaling |= learn_scaling(columns, flat, True, where)
         narrow_indicators(scaling, columns, values_of, owner, OF_A_MEAN)
+    # Alone, each must vary. With the others it may be collinear, as other hazards tell of it.
+    for term in hazard.spec.shared_terms:
+        column = Column(term.text, term.text, (Piece(term, 0),))
+        scaling |= learn_scaling([column], read(values, term).reshape(1, -1), True, where)
     override(scaling, hazard.spec.scaling, name)
     smooths = {}
     for node in hazard.spec.smooths:

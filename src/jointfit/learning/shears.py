@@ -28,7 +28,7 @@ def learn_shears(
 ) -> dict[str, Any]:
     """For each unknown, at each of its points: the regression of the terms that hold unknowns on
     the intercept and the others, and their coefficients' scales. `at_events` is [column, point]."""
-    if not hazard.spec.parameters:
+    if not (hazard.spec.parameters and hazard.columns):
         return {}
     nodes = ([n for p in c.pieces for n in associations_in(p.factor)] for c in hazard.columns)
     holds = np.array([any(Association.of(n).marker == hazard.name for n in own) for own in nodes])

@@ -110,6 +110,8 @@ def log_hazards(
         for (argument, penalised), (knots, mixing) in smooths:
             weights = (cut(subjects.values, penalised).T @ mixing).T
             total = total + truncated_cubics(read(argument), knots, weights)
+        for term in hazard.shared_terms:
+            total = total + read(term)
         results[name] = total
     return results
 
@@ -122,6 +124,7 @@ def increments(form: Form, subjects: Subjects, span: Span) -> dict[str, Array]:
         f for p in form.predictors if p.key[0] in span.at.hazards for own in p.readings for f in own
     ]
     used += [node for h in form.hazards if h.name in span.at.hazards for node, _ in h.smooths]
+    used += [node for h in form.hazards if h.name in span.at.hazards for node in h.shared_terms]
     if steps := [step for step in form.steps if any(step in f.walk() for f in used)]:
         read = reader(form, rows, span.at, live)
         gaps = {s: xp.broadcast_to(read(s.args[0]) - read(s.args[1]), live.shape) for s in steps}

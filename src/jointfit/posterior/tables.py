@@ -38,11 +38,25 @@ def summary(posterior: Estimates, level: float, everything: bool) -> pd.DataFram
 
 def ratio_positions(frozen: FrozenModel) -> list[int]:
     """Of the coefficients that are log hazard ratios."""
-    return [
-        k
-        for hazard in frozen.form.hazards
-        for k in frozen.form.predictor(hazard.name).fixed[: -len(hazard.smooths) or None]
-    ]
+    positions: list[int] = []
+    for hazard in frozen.form.hazards:
+        positions += frozen.form.predictor(hazard.name).fixed[: -len(hazard.smooths) or None]
+        positions += map(frozen.coefficient_of, frozen.shared_terms(hazard.name).values())
+    return list(dict.fromkeys(positions))
+
+
+def effect_kind(frozen: FrozenModel, position: int) -> str:
+    """Of a log hazard ratio. Where a hazard reads a marker, a covariate may act through that too,
+    so its own coefficient is only its direct effect."""
+    joint = frozen.associations_at
+    if any(position in associations for associations in joint.values()):
+        return "association"
+    users = {frozen.parameters[position].submodel} | {
+        name
+        for name in frozen.spec.events
+        if position in map(frozen.coefficient_of, frozen.shared_terms(name).values())
+    }
+    return "direct" if users & set(joint) else "total"
 
 
 def hazard_ratios(posterior: Estimates, level: float | None) -> pd.DataFrame:
@@ -51,13 +65,7 @@ def hazard_ratios(posterior: Estimates, level: float | None) -> pd.DataFrame:
     table = ratio_table(labels(frozen, rows), logs, level, "hazard_ratio")
     if level is None:
         return table
-    # A covariate may act through the markers too, which its own coefficient leaves out.
-    joint = {p.submodel for p in frozen.parameters if p.kind == "association"}
-    chosen = [frozen.parameters[k] for k in rows]
-    effects = [
-        "association" if p.kind == "association" else "direct" if p.submodel in joint else "total"
-        for p in chosen
-    ]
+    effects = [effect_kind(frozen, k) for k in rows]
     table.insert(table.columns.get_loc("mcse"), "effect", effects)
     return table.assign(p_positive=np.mean(logs > 0, 0))
 

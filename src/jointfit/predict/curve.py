@@ -195,7 +195,8 @@ def _log_hazards(
 ) -> np.ndarray:
     """[draw, value], for any one subject: whatever does not interact with the reading cancels."""
     frozen, hazard, own = posterior.frozen, posterior.frozen.hazards[k], Association.of(moving)
-    terms = ([piece.factor for piece in column.pieces] for column in hazard.columns)
+    terms = [[piece.factor for piece in column.pieces] for column in hazard.columns]
+    terms += [[term] for term in hazard.spec.shared_terms]
     factors = [
         f
         for term in terms

@@ -63,7 +63,8 @@ class Event:
         clock: `study`, or `reset` for a baseline in the time since entering the state, or since
             being at risk again after the last recurrence.
         parameters: A formula for each unknown inside an association, such as `{"knee": "~ 1"}`.
-            Its intercept needs a prior.
+            Its intercept needs a prior. One that only multiplies terms, as in `I(c * age)`, is
+            their coefficient in every hazard that names it.
         knots: The baseline's interior knots, or how many to place.
         priors: Priors by term, in the user's units, such as `{"age": "normal(0, 0.1)"}`.
         scaling: The centre and scale by term, from which default priors are made.
@@ -130,14 +131,22 @@ class Event:
                     f"Random effects in a hazard's parameter, '{name}', are not supported."
                 )
 
-    def named(self, name: str) -> "Event":
-        """Its parameters are read as parameter(name, 'knee'), so another hazard's are apart."""
-        if not self.parameters:
+    def named(
+        self, name: str, owners: Mapping[str, str] | None = None, shared: tuple[Node, ...] = ()
+    ) -> "Event":
+        """Its parameters are read as parameter(name, 'knee'), so another hazard's are apart. The
+        `owners` are of those that it may borrow, and `shared` become its `shared_terms`."""
+        if not (self.parameters or owners or self.shared_terms):
             return self
-        other = copy(self)
-        vars(other).update(_parsed=self._parse(name))
+        other, owners = copy(self), {**(owners or {}), **dict.fromkeys(self.parameters, name)}
+        vars(other).update(_parsed=self._parse(owners), shared_terms=shared)
         vars(other).pop("factors", None)
         return other
+
+    @cached_property
+    def shared_terms(self) -> tuple[Node, ...]:
+        """Those whose coefficient is an unknown inside them. Only the whole model can tell."""
+        return ()
 
     @property
     def resets(self) -> bool:
@@ -160,12 +169,12 @@ class Event:
 
     @cached_property
     def _parsed(self) -> Formula:
-        return self._parse("")
+        return self._parse(dict.fromkeys(self.parameters, ""))
 
-    def _parse(self, owner: str) -> Formula:
+    def _parse(self, owners: Mapping[str, str]) -> Formula:
         readings = {
             name: Node("call", PARAMETER, (Node("name", owner), Node("text", name)), text=name)
-            for name in self.parameters
+            for name, owner in owners.items()
         }
         return parse_formula(self.formula, readings)
 
@@ -209,7 +218,8 @@ class Event:
     @property
     def terms(self) -> tuple[Term, ...]:
         """The terms with ordinary coefficients, the intercept included."""
-        apart = [(node,) for node in self._whole("strata") + self._whole("cluster") + self.smooths]
+        others = self._whole("strata") + self._whole("cluster") + self.smooths + self.shared_terms
+        apart = [(node,) for node in others]
         return tuple(
             tuple(
                 replace(f, value=FACTOR) if f.calls("strata") and len(f.args) == 1 else f
@@ -240,7 +250,9 @@ class Event:
     @cached_property
     def factors(self) -> list[Node]:
         in_terms = [factor for own in self.predictors.values() for factor in own.factors]
-        return list(dict.fromkeys([*in_terms, *self._whole("strata"), *self.smooths]))
+        return list(
+            dict.fromkeys([*in_terms, *self._whole("strata"), *self.smooths, *self.shared_terms])
+        )
 
     @property
     def columns(self) -> list[str]:
@@ -265,7 +277,7 @@ class Event:
             check_expression(node.args[0], functions, markers)
         for name in self.parameters:
             check_factors(self.predictors[name].factors, functions)
-        for factor in self.predictors[MAIN].factors:
+        for factor in (*self.predictors[MAIN].factors, *self.shared_terms):
             if factor.calls(SMOOTH, "strata", "offset"):
                 what = (
                     "An offset in a hazard"

@@ -33,6 +33,7 @@ from jointfit.spec.keywords import (
     is_number,
 )
 from jointfit.spec.marker import Marker
+from jointfit.spec.sharing import with_unknowns
 from jointfit.spec.states import States
 from jointfit.spec.syntax import Node
 from jointfit.spec.tables import (
@@ -79,7 +80,7 @@ class ModelSpec:
         freeze(self, "labels", str, '{"bilirubin": "Bilirubin (mg/dL)"}')
         self._check_settings()
         self._check_names()
-        events = {name: event.named(name) for name, event in self.events.items()}
+        events = with_unknowns(self.events)
         object.__setattr__(self, "events", MappingProxyType(events))
         owners = [*self.markers, *self.frail, *(name for name in events if events[name].parameters)]
         for marker in self.markers.values():
@@ -249,6 +250,16 @@ class ModelSpec:
     @property
     def filters(self) -> dict[str, Node]:
         return {table: parse_filter(text) for table, text in self.rows.items()}
+
+    @property
+    def event_filters(self) -> dict[str, Node]:
+        """For the events that read only some of the subjects' rows."""
+        tables = ("visits", "subjects")
+        return {k: test for k, test in self.filters.items() if k in self.events and k not in tables}
+
+    def record_of(self, event: str) -> tuple[Surv, Node | None]:
+        """Two events with the same record read the same outcome."""
+        return self.events[event].surv, self.event_filters.get(event)
 
     @property
     def dated(self) -> bool:

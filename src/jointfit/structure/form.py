@@ -41,6 +41,7 @@ class HazardForm(NamedTuple):
     strata: int
     levels: range  # for each stratum, the Intercept and then the baseline's coefficients
     smooths: tuple[tuple[Node, range], ...]  # the argument, and the penalised coefficients
+    shared_terms: tuple[Node, ...]  # which hold their own coefficients
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from jointfit.catalog.associations import FUNCTIONALS, RANDOM
+from jointfit.catalog.associations import FUNCTIONALS, PARAMETER, RANDOM
 from jointfit.spec.expression import Association, associations_in, data_parts, reads_marker
 from jointfit.spec.model import ModelSpec
+from jointfit.spec.sharing import multiplicands, multiplier_of
+from jointfit.spec.syntax import Node
 from jointfit.structure.constants import Constants
 from jointfit.structure.coordinates import Coordinates, coordinates_of
 from jointfit.structure.effects import PRODUCT_UP_TO, Effects, effect_basis
@@ -86,6 +88,12 @@ class FrozenModel:
         linear = [RANDOM, *(name for name, f in FUNCTIONALS.items() if not f.on_response_scale)]
         events = self.spec.events.values()
         readers = [[f for f in term if reads_marker(f)] for e in events for term in e.terms]
+        for name in self.spec.events:
+            for term, unknown in self.shared_terms(name).items():
+                parts = (part for part in multiplicands(term) if reads_marker(part))
+                readers.append(
+                    [p for p in parts if not (p.calls(PARAMETER) and Association.of(p) == unknown)]
+                )
         curved = [node for e in events for node in e.smooths]
         if self.new_centre:
             curved += [f for e in events for bar in e.random for term in bar.terms for f in term]
@@ -131,6 +139,26 @@ class FrozenModel:
             for name, e in self.spec.events.items()
         }
 
+    def shared_terms(self, hazard: str) -> dict[Node, Association]:
+        """A hazard's terms that have a shared coefficient, each with that unknown."""
+        events = self.spec.events
+        pairs = ((term, multiplier_of(term, events)) for term in events[hazard].shared_terms)
+        return {term: unknown for term, unknown in pairs if unknown}
+
+    def coefficient_of(self, unknown: Association) -> int:
+        """The position of an unknown's intercept among the parameters."""
+        return self.form.predictor(unknown.marker, unknown.effect).fixed[0]
+
+    @cached_property
+    def associations_at(self) -> dict[str, set[int]]:
+        """For each hazard that has any: the positions of its associations' coefficients."""
+        positions = {name: set(self.positions(name, "association")) for name in self.spec.events}
+        for name, own in positions.items():
+            for term, unknown in self.shared_terms(name).items():
+                if len(associations_in(term)) > 1:  # one is the unknown itself
+                    own.add(self.coefficient_of(unknown))
+        return {name: own for name, own in positions.items() if own}
+
     @cached_property
     def _built(self) -> tuple[Form, tuple[Parameter, ...]]:
         parameters = ParameterList()
@@ -140,6 +168,10 @@ class FrozenModel:
             hazards.append(parameters.add_hazard(hazard))
             if not self.draft:
                 apply_priors(parameters, [hazard], ())
+        for hazard in self.hazards:
+            for term, unknown in self.shared_terms(hazard.name).items():
+                position = parameters.coefficients[unknown.marker, unknown.effect][0]
+                parameters.centre_shared_term(hazard, term.text, position)
         scalars, blocks = len(parameters), self.all_effects.blocks
         parameters.add_effects(self.all_effects, self.effect_basis, self.spec.centre)
         if not self.draft:

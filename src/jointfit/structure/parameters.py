@@ -130,7 +130,7 @@ class ParameterList(list[Parameter]):
         level = 0.0 if hazard.baseline.power_law else -np.log(constants.follow_up)
         start, curves = len(self), []
         # A term's centre moves with an unknown inside it, and the intercept must be free to follow.
-        width = 2 * WIDTH * (5 if hazard.spec.parameters else 1)
+        width = 2 * WIDTH * (5 if hazard.spec.parameters or hazard.spec.shared_terms else 1)
         for suffix, events in zip(hazard.strata, constants.events, strict=True):
             default = prior("normal", level, width)
             intercept = self.add(
@@ -164,8 +164,25 @@ class ParameterList(list[Parameter]):
             for k in members:
                 self[k].shrunk_by, self[k].kind, self[k].shown = (sd,), "penalised", False
         return HazardForm(
-            name, hazard.spec.baseline, hazard.censoring, len(hazard.strata), levels, tuple(smooths)
+            name,
+            hazard.spec.baseline,
+            hazard.censoring,
+            len(hazard.strata),
+            levels,
+            tuple(smooths),
+            hazard.spec.shared_terms,
         )
+
+    def centre_shared_term(self, hazard: FrozenHazard, term: str, position: int) -> None:
+        """Let the intercepts follow a shared coefficient, as they follow the hazard's own."""
+        centre, scale, *_ = scale_of(hazard.constants.scaling, term)
+        coefficient = self[position]
+        if coefficient.centres or coefficient.positive:  # its own coordinate is not a plain one
+            return
+        coefficient.scale = min(coefficient.scale, 1 / scale)
+        for p in self:
+            if p.submodel == hazard.name and p.kind == "baseline" and "Intercept" in p.aliases:
+                p.centres[position] = p.centres.get(position, 0.0) + centre
 
     def add_effects(self, effects: Effects, basis: np.ndarray, centre: str | None) -> None:
         for effect, size in zip(effects, np.linalg.norm(basis, axis=1), strict=True):
