@@ -11,6 +11,7 @@ from jointfit.data.audit import Audit, audit
 from jointfit.data.calendar import origin_days
 from jointfit.data.centres import read_centres, require_suitable_centres
 from jointfit.data.clock import on_the_clock, settled_orders
+from jointfit.data.event_rows import only_event_rows
 from jointfit.data.events import read_events
 from jointfit.data.guards.doubt import Fitted, Reading
 from jointfit.data.guards.run import guard_study, guard_tables
@@ -38,7 +39,7 @@ def assemble(
     """For validation, `fitted` holds the model's constants, and `confirmed` adds to its own."""
     require_clear_formulas(spec)
     wanted = Wanted.of(spec)
-    sources = link(wanted, visits, subjects)
+    sources = only_event_rows(wanted, link(wanted, visits, subjects))
     passed = guard_tables(spec, sources, confirmed)
     counts = {name: Counter[str]() for name in ("subjects", *spec.markers)}
     for name, count in sources.filtered.items():
@@ -79,7 +80,9 @@ def _read(spec: ModelSpec, sources: Sources) -> tuple[Study, dict[str, Counter[s
             spec, sources, name, records.upper, spec.late_visits
         )
     outcomes = {
-        name: spells.last_row(name) if past else spells.column(name, True)[spells.is_last]
+        name: spells.last_row(name)
+        if past or spec.event_filters
+        else spells.column(name, True)[spells.is_last]
         for event in spec.events.values()
         for node in event.surv.parts
         for name in columns_in(node)
@@ -113,10 +116,10 @@ def categorical_columns(spec: ModelSpec, study: Study) -> list[str]:
     return sorted(c.name for c in held if is_text(c.values) or c.name in declared)
 
 
-def _levels(study: Study, sources: Sources, column: str) -> set[str]:
+def _levels(spec: ModelSpec, study: Study, sources: Sources, column: str) -> set[str]:
     """A status may take a value only before a subject's last row."""
     table = sources.subjects.table
-    if study.past and column in study.outcomes:
+    if (study.past or spec.event_filters) and column in study.outcomes:
         return set(labels(pd.unique(table.values(column))))
     return observed_levels(study, column)
 
@@ -124,7 +127,7 @@ def _levels(study: Study, sources: Sources, column: str) -> set[str]:
 def _require_matches(spec: ModelSpec, study: Study, sources: Sources) -> None:
     for root in spec.expressions:
         for node, column, text in compared_texts(root):
-            values = _levels(study, sources, column)
+            values = _levels(spec, study, sources, column)
             if text not in values:
                 raise InputError(
                     f"In {node.text}, '{text}' matches nothing: '{column}' has the values "
@@ -144,7 +147,7 @@ def _require_information(
                     "estimated. Check its Surv() and the initial state, or remove it."
                 )
             node = event.surv.status or event.surv.parts[-1]
-            values = sorted(_levels(study, sources, columns_in(node)[0]))
+            values = sorted(_levels(spec, study, sources, columns_in(node)[0]))
             raise InputError(
                 f"No subject has the event '{name}': {node.text} matches nothing among the values "
                 f"{listing(values, 12)}. A hazard cannot be estimated without events."

@@ -10,7 +10,7 @@ import pandas as pd
 from jointfit.catalog.functions import FACTOR
 from jointfit.catalog.splines import rounded
 from jointfit.data.episodes import observed_episodes
-from jointfit.data.paths import STATE, gaps_of, state_path
+from jointfit.data.paths import STATE, began_after, gaps_of, state_path
 from jointfit.data.profile import held_columns
 from jointfit.data.study import NO_EVENT, Study
 from jointfit.data.wanted import factor_columns
@@ -135,6 +135,11 @@ def _described(spec: ModelSpec, study: Study, style: type[_Exact]) -> dict[str, 
             "events tied with another": int(counts[counts > 1].sum()),
             "censorings tied with an event": int(np.isin(records.exit[censored], times).sum()),
         }
+        if name in spec.event_filters:
+            sections[name]["rows"] = spec.event_filters[name].text
+        for column in (column for column in spec.events[name].columns if column in spec.timed):
+            if unknown := int(began_after(spec, study, column).sum()):
+                sections[name][f"entered later, with {column} as {spec.origin or 0:g}"] = unknown
         if study.past:
             subject, start, stop = observed_episodes(spec, study, name)[0]
             sections[name] |= {
@@ -231,7 +236,7 @@ def _status_reading(
         return
     columns = columns_in(status)
     values = labels(study.outcomes[columns[0]])
-    if study.past or len(columns) > 1 or len(set(values)) > 12:
+    if study.past or spec.event_filters or len(columns) > 1 or len(set(values)) > 12:
         yield f"an event where {status.text}"
         return
     for meaning, where in (("event", has_event), ("no event", ~has_event)):

@@ -44,7 +44,14 @@ def _groups(spec: ModelSpec, early: list[str]) -> list[list[str]]:
     groups: dict[object, list[str]] = {}
     for (name, event), source in zip(spec.events.items(), spec.states.sources, strict=True):
         clock = event.resets and (name if event.recurrent else True)
-        key = (name in early, source, event.recurrent, clock, event.surv[:2])
+        key = (
+            name in early,
+            source,
+            event.recurrent,
+            clock,
+            event.surv[:2],
+            spec.record_of(name)[1],
+        )
         groups.setdefault(key, []).append(name)
     return list(groups.values())
 

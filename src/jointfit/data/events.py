@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from jointfit.data.cleaning.cells import read_ids
+from jointfit.data.event_rows import require_rows, stacked_rows_advice
 from jointfit.data.paths import STATE, state_path
 from jointfit.data.records import Spells
 from jointfit.data.sources import Sources, one_per_group
@@ -66,7 +67,8 @@ def _walk(spec: ModelSpec, sources: Sources, initial: np.ndarray, outcomes: Rows
     subject, claimed = keys.real.astype(int), np.zeros((len(names), len(keys)), bool)
     claimed[outcomes.columns["hazard"], moment] = True
     targets = np.array(states.targets)
-    same_outcome = np.array([[a.surv == b.surv for a in events] for b in events])
+    records = [spec.record_of(name) for name in names]
+    same_outcome = np.array([[a == b for a in records] for b in records])
     same_outcome &= stated_transitions(spec, sources.subjects.table) is None
     same_outcome |= targets[:, None] == targets
     rank = np.arange(len(keys)) - np.searchsorted(subject, subject)
@@ -108,8 +110,14 @@ def _refuse_tie(spec: ModelSpec, sources: Sources, a: str, b: str, subjects: np.
             " If the later one is a last row of no length, end the rows at "
             f"{time.text} + 0.5 * ({time.text} == {start.text}), in every Surv()."
         )
-    if (time, status) == (later, other) and not stated_transitions(spec, sources.subjects.table):
-        remedy = f"Give each its own status, as in {status.text} == 1 & trans == 2."
+    if spec.record_of(a)[1] != spec.record_of(b)[1]:
+        remedy += (
+            f" If the rows of '{a}' are of progression-free survival, which counts '{b}' too, "
+            f"leave those events out of its status, as in ({status.text}) & EVNTDESC != 'Death'."
+        ) * bool(ends[b])
+    elif (time, status) == (later, other) and not stated_transitions(spec, sources.subjects.table):
+        remedy = f"Give each its own status, as in {status.text} == 1 & trans == 2. "
+        remedy += stacked_rows_advice(spec, sources.subjects.table, a)
     elif ends[b] and not ends[a] and time != later:
         remedy += (
             f" If {status.text} is a flag of progression-free survival, which counts '{b}' too, "
@@ -167,6 +175,7 @@ def read_events(spells: Spells, landmark: np.ndarray | None = None) -> Told:
         spells, path, exit_time if landmark is None else np.minimum(exit_time, landmark)
     )
     for k, own in () if is_new else watched.items():
+        _require_own_rows(spells, path, k, own.gaps, exit_time)
         past = past._replace(gaps=past.gaps.plus(_unwatched(spec, path, k, own.until, exit_time)))
     return Told(records, past, {k: own.until for k, own in watched.items()})
 
@@ -192,17 +201,51 @@ def _unwatched(
     return _tagged(Rows(subject, until[subject], {"stop": exit_time[subject]}), hazard)
 
 
+def _require_own_rows(
+    spells: Spells, path: Rows, hazard: int, gaps: Rows, exit_time: np.ndarray
+) -> None:
+    """The rows that an event's filter keeps have to cover the time at risk of it."""
+    spec, name = spells.spec, list(spells.spec.events)[hazard]
+    if name not in spec.event_filters:
+        return
+    at_risk = spec.states.acts_in(path.columns[STATE])[hazard] & (path.ends(exit_time) > path.time)
+    require_rows(spec, spells.sources, name, path.subject[at_risk])
+    if not any(event.recurrent for event in spec.events.values()):
+        ends = np.stack([np.nextafter(gaps.time, np.inf), gaps.columns["stop"]])
+        states = (path.at(STATE, gaps.subject, t) for t in ends)
+        spells.sources.refuse(
+            gaps.subject[np.any([spec.states.acts_in(state)[hazard] for state in states], 0)],
+            f"The rows of '{name}' leave a gap in its time at risk",
+            "Add the missing row: in a gap, the state is unknown.",
+        )
+
+
 def _require_stated_states(spells: Spells, path: Rows, end: np.ndarray) -> None:
     """A column that names each row's state has to agree with the events."""
-    (table, subject), names = spells.sources.subjects, np.array(spells.spec.states.names, object)
-    if FROM not in table or not set(stated := read_ids(table.cells(FROM))) & set(names):
+    spec, (table, subject) = spells.spec, spells.sources.subjects
+    start, names = spells.start[spells.of_row], np.array(spec.states.names, object)
+    reached = names[path.at(STATE, subject, np.nextafter(start, np.inf))]
+
+    def require(stated: np.ndarray, expected: np.ndarray, fault: str, remedy: str) -> None:
+        if (wrong := (stated != expected) & ~pd.isna(stated) & (start < end[subject])).any():
+            fault = fault.replace("{stated}", stated[wrong][0])
+            fault = fault.replace("{expected}", expected[wrong][0])
+            spells.sources.refuse(subject[wrong], f"{fault} ({table.rows(wrong)})", remedy)
+
+    impossible = "The path is impossible: '%s' is '{stated}' where the events lead to '{expected}'"
+    if FROM in table and set(stated := read_ids(table.cells(FROM))) & set(names):
+        remedy = f'Correct the rows, add any missing transition, or set initial_state = "{FROM}".'
+        require(stated, reached, impossible % FROM, remedy)
+    if (node := spec.initial_column) is None:
         return
-    start = spells.start[spells.of_row]
-    found = names[path.at(STATE, subject, np.nextafter(start, np.inf))]
-    if (wrong := (found != stated) & ~pd.isna(stated) & (start < end[subject])).any():
-        spells.sources.refuse(
-            subject[wrong],
-            f"The path is impossible: '{FROM}' is '{stated[wrong][0]}' where the events lead to "
-            f"'{found[wrong][0]}'",
-            f'Correct the rows, add any missing transition, or set initial_state = "{FROM}".',
-        )
+    known = ~np.any([pd.isna(table.values(column)) for column in columns_in(node)], 0)
+    stated = np.full(len(subject), None, object)
+    stated[known] = labels(on_columns(node, lambda column: table.values(column)[known], {}))
+    initial = names[path.at(STATE, subject, np.full(len(subject), -1e300))]
+    # The column holds each row's own state, or repeats the first: whichever more rows agree with.
+    if (stated == reached).sum() >= (stated == initial).sum():
+        remedy = "Correct the state or the status, or add any missing transition."
+        require(stated, reached, impossible % node.text, remedy)
+    else:
+        fault = f"{node.text} repeats the initial state, but is '{{stated}}' after '{{expected}}'"
+        require(stated, initial, fault, "Correct it, or add any missing transition.")

@@ -10,6 +10,7 @@ import pandas as pd
 from jointfit.data.agreement import require_agreement
 from jointfit.data.centres import centre_numbers, read_centres
 from jointfit.data.clock import on_the_clock, subject_times
+from jointfit.data.event_rows import only_event_rows, rows_of_event
 from jointfit.data.events import Told, read_events, recorded_events
 from jointfit.data.guards.doubt import Fitted, Reading
 from jointfit.data.guards.run import guard_study, guard_tables
@@ -67,7 +68,8 @@ def read_history(
         wanted = replace(Wanted.of(spec, outcomes), new=True)
         if isinstance(landmark, str) and landmark != LAST and not wanted.reads(landmark):
             wanted = replace(wanted, uses=wanted.uses | {landmark: {Use.TERM}})
-        sources = without_empty_rows(spec, on_the_clock(wanted, link(wanted, visits, subjects)))[0]
+        sources = only_event_rows(wanted, link(wanted, visits, subjects))
+        sources = without_empty_rows(spec, on_the_clock(wanted, sources))[0]
         return sources, list(_outcomes(spec, sources)) if outcomes and not spec.has_history else []
 
     try:
@@ -99,9 +101,9 @@ def read_history(
         gone = event_time <= study.records.exit
         cause[gone], notes[gone] = k, f"had the event '{list(spec.events)[k]}' by the landmark"
     for where, text in _assumptions(spec, study, told) if told else ():
-        _add(notes, where & (cause == NO_EVENT), text)
+        add_note(notes, where & (cause == NO_EVENT), text)
     if spec.centre:
-        _add(notes, centre_numbers(spec, study, fitted.centres) < 0, f"a new {spec.centre}")
+        add_note(notes, centre_numbers(spec, study, fitted.centres) < 0, f"a new {spec.centre}")
     return History(study, cause, notes)
 
 
@@ -121,7 +123,7 @@ def _assumptions(spec: ModelSpec, study: Study, told: Told) -> Iterator[tuple[np
     yield in_gap(past_of(study).gaps, everyone, landmark), "in a gap: taken to end at the landmark"
 
 
-def _add(notes: np.ndarray, where: np.ndarray, note: str) -> None:
+def add_note(notes: np.ndarray, where: np.ndarray, note: str) -> None:
     notes[where] = [f"{old}; {note}" if old else note for old in notes[where]]
 
 
@@ -132,12 +134,12 @@ class _Outcome(NamedTuple):
 
 
 def _outcomes(spec: ModelSpec, sources: Sources) -> Iterator[_Outcome]:
-    table, subject = sources.subjects
-    for k, event in enumerate(spec.events.values()):
+    for k, (name, event) in enumerate(spec.events.items()):
         stop, status = event.surv.upper or event.surv.exit, event.surv.status
         columns = [c for node in (stop, status) if node for c in columns_in(node)]
-        if event.role == "censoring" or not all(c in table for c in columns):
+        if event.role == "censoring" or not all(c in sources.subjects.table for c in columns):
             continue
+        table, subject = sources.subjects.take(rows_of_event(spec, sources, name))
         known = ~np.any([pd.isna(table.values(c)) for c in columns], axis=0)
         if not known.any() or is_text(time := on_columns(stop, table.values, spec.functions)):
             continue

@@ -7,7 +7,7 @@ import numpy as np
 
 from jointfit.data.study import Past, Rows, Study
 from jointfit.spec.model import ModelSpec
-from jointfit.spec.states import STAYS
+from jointfit.spec.states import ANY, STAYS
 
 STATE, ZERO = "state", "zero"
 _JUST_AFTER_ZERO = 1e-30  # before any time at which a hazard is evaluated, yet with a finite log
@@ -84,6 +84,26 @@ def read_before_event(spec: ModelSpec, column: str, initial: np.ndarray) -> np.n
     readers = [k for k, event in enumerate(spec.events.values()) if column in event.columns]
     states = [state for k in readers for state in spec.states.leading_to(k, [spec.timed[column]])]
     return np.isin(initial, states)
+
+
+def began_after(spec: ModelSpec, study: Study, column: str) -> np.ndarray:
+    """By subject: whether they entered with this time_of()'s transition behind them, at a time
+    that is not known, and a hazard reads it."""
+    states, hazard, initial = spec.states, spec.timed[column], past_of(study).initial
+    if states.targets[hazard] == STAYS:
+        return np.zeros(len(study), bool)
+    behind = (initial == states.targets[hazard]) | ~states.can_happen(initial)[hazard]
+    return np.asarray(behind & read_before_event(spec, column, initial))
+
+
+def entered_mid_stay(spec: ModelSpec, study: Study, name: str, origin: float) -> np.ndarray:
+    """By subject: whether they entered late, in a state that others are seen to come to, and this
+    transition's clock runs from a start of that stay which is not known."""
+    source = spec.states.sources[list(spec.events).index(name)]
+    has_clock = spec.events[name].resets and source != ANY and source in spec.states.targets
+    return np.asarray(
+        has_clock & (past_of(study).initial == source) & (study.records.entry > origin)
+    )
 
 
 def _time_before_any(spec: ModelSpec, column: str, initial: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from jointfit.data.cleaning.cells import read_ids
+from jointfit.data.event_rows import rows_of_event, stacked_rows_advice
 from jointfit.data.records import FIRST_DAY, Spells, as_time, require_indicator
 from jointfit.data.study import Rows
 from jointfit.data.table import Table
@@ -40,11 +41,11 @@ def watch(spells: Spells, names: list[str], is_new: bool) -> dict[str, Watched]:
     spec, sources = spells.spec, spells.sources
     (table, subject), found = sources.subjects, {}
     for name in names:
-        surv = spec.events[name].surv
+        surv, rows = spec.events[name].surv, rows_of_event(spec, sources, name)
         assert surv.status is not None
         for column in () if is_new else columns_in(surv.status):
-            sources.require_complete(column, table.values(column), subject)
-        known, found[name] = _filled(table, surv.status), np.zeros(len(subject), bool)
+            sources.require_complete(column, table.values(column)[rows], subject[rows])
+        known, found[name] = rows & _filled(table, surv.status), np.zeros(len(subject), bool)
         if known.any():
             status = on_columns(surv.status, table.take(known).values, spec.functions)
             require_indicator(surv, status)
@@ -59,6 +60,7 @@ def _tell_apart(
 ) -> None:
     """Keep each transition's events to its own rows."""
     subject, flagged = spells.sources.subjects.subject, np.any(list(found.values()), 0)
+    _require_one_source(spells, source)
     for name, status in found.items():
         if pair := spells.spec.events[name].transition:
             status &= (source == pair[0]) & (target == pair[1])
@@ -70,11 +72,35 @@ def _tell_apart(
         )
     rows = pd.DataFrame({"spell": spells.of_row, "source": source, "target": target})
     count = rows.groupby(["spell", "source"])["target"].transform("nunique")
+    short = (count < count.groupby(source).transform("max")).to_numpy()
+    if (miswritten := short & (pd.isna(target) | rows.duplicated(keep=False).to_numpy())).any():
+        spells.sources.refuse(
+            subject[miswritten],
+            f"'{TO}' is empty or repeated within a stay "
+            f"({spells.sources.subjects.table.rows(miswritten)})",
+            "Each of a stay's rows names another state that it could lead to: correct the cell.",
+        )
     spells.sources.refuse(
-        subject[count < count.groupby(source).transform("max")],
+        subject[short],
         "A stay lacks the row of a transition that other stays in its state have",
         "Everyone in a state is at risk of every transition out of it: add the rows.",
     )
+
+
+def _require_one_source(spells: Spells, source: np.ndarray) -> None:
+    """A stay's rows start together, and so in one state."""
+    (table, subject), codes = spells.sources.subjects, pd.factorize(source)[0]
+    differing = pd.Series(codes).groupby(spells.of_row).transform("nunique").to_numpy() > 1
+    if differing.any():
+        first = spells.of_row == spells.of_row[differing][0]
+        cells = ("empty" if pd.isna(cell) else f"'{cell}'" for cell in pd.unique(source[first]))
+        spells.sources.refuse(
+            subject[differing],
+            f"'{FROM}' is {' and '.join(cells)} in rows that start at the same time "
+            f"({table.rows(differing)})",
+            "Each of a stay's rows names the state that it is in: correct the cell. If one stay "
+            "has no length, move its end by half a day.",
+        )
 
 
 def _require_agreeing_copies(
@@ -90,7 +116,8 @@ def _require_agreeing_copies(
     spells.sources.refuse(
         subject[rows][status & np.isin(keys, keys[~status])],
         f"Rows with the same times disagree on {node.text}",
-        "Keep one. If each is the row of one transition, add the columns 'from' and 'to'.",
+        "Keep one. If each is the row of one transition, add the columns 'from' and 'to'. "
+        + stacked_rows_advice(spells.spec, table, name),
     )
 
 
@@ -98,13 +125,16 @@ def _watched(spells: Spells, name: str, status: np.ndarray, is_new: bool) -> Wat
     spec, sources = spells.spec, spells.sources
     (table, subject), surv = sources.subjects, spec.events[name].surv
     entry, text = spells.start[np.roll(spells.is_last, 1)], surv.exit.text
-    known = _filled(table, surv.exit)
+    is_own, is_filtered = rows_of_event(spec, sources, name), name in spec.event_filters
+    known = is_own & _filled(table, surv.exit)
     sources.refuse(
         subject[~known & status], f"'{name}' happened, but '{text}' is empty", "Fill it in."
     )
     if not is_new:  # dropping them would keep only those who had the event
         fault = f"'{text}' is empty where '{name}' did not happen"
-        sources.refuse(subject[~known], fault, "Give the time up to which it was watched for.")
+        sources.refuse(
+            subject[is_own & ~known], fault, "Give the time up to which it was watched for."
+        )
     stop = np.empty(0)
     if known.any():
         stop = on_columns(surv.exit, table.take(known).values, spec.functions)
@@ -126,10 +156,11 @@ def _watched(spells: Spells, name: str, status: np.ndarray, is_new: bool) -> Wat
         spans.subject[1:][apart & (after < spans.time[:-1])],
         f"The rows of '{name}' overlap",
         "Keep one row for each subject, or write Surv(start, stop, status) with each row starting "
-        "where the last one stops. Times are on the study's clock, even if the hazard's resets.",
+        "where the last one stops. Times are on the study's clock, even if the hazard's resets. "
+        + stacked_rows_advice(spec, table, name),
     )
     has_gaps = any(event.recurrent for event in spec.events.values())
-    if not has_gaps:
+    if not has_gaps and not is_filtered:  # its rows may cover only the stays in its own state
         remedy = (
             "Each row must start where the one before it stops: in a gap, the state is unknown."
         )
@@ -149,4 +180,8 @@ def _watched(spells: Spells, name: str, status: np.ndarray, is_new: bool) -> Wat
     until, counts = entry.copy(), stated & (runs_on | (stop > start))
     np.maximum.at(until, subject[counts], stop[counts])
     gaps = Rows(spans.subject[:-1], spans.time[:-1], {"stop": after}).where(apart)
+    if is_filtered:  # its first row may start after the subject's entry
+        opening = spans.where(np.diff(spans.subject, prepend=-1) > 0)
+        before = Rows(opening.subject, entry[opening.subject], {"stop": opening.columns["start"]})
+        gaps = gaps.plus(before.where(before.columns["stop"] > before.time))
     return Watched(events, gaps, until)

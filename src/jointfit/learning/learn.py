@@ -104,7 +104,7 @@ def unscaled(spec: ModelSpec, study: Study, levels: Mapping[str, list[str]]) -> 
     for name, event in spec.events.items():
         for node in (node for factor in event.factors for node in factor.walk()):
             learned = node.calls(FACTOR, *BASES) or is_learned(node, spec.functions)
-            if learned and set(columns_in(node)) & set(spec.counted):
+            if learned and set(columns_in(node)) & set(spec.from_history):
                 raise InputError(
                     f"The levels, knots or scale of '{node.text}' come from data. Give "
                     "constants=fit.constants, or write it with comparisons or pmin()."

@@ -23,6 +23,7 @@ from jointfit.likelihood.incidence import Future, future_of, incidences
 from jointfit.likelihood.trajectory import Subjects, subjects_given
 from jointfit.posterior.intervals import described, require_room, tabulated, weighted_interval
 from jointfit.predict.conditional import TOLERANCE, each_subject
+from jointfit.predict.history_notes import with_history_notes
 from jointfit.predict.populations import with_differences
 from jointfit.predict.scenarios import Scenarios, with_values
 from jointfit.quadrature.time import Rule
@@ -186,6 +187,7 @@ def risk_table(
     scenarios: Scenarios | None = None,
 ) -> pd.DataFrame:
     """`horizons` is [horizon, subject]."""
+    history = with_history_notes(draws.frozen, history)
     study, labels = history.study, _labels(draws.frozen, wanted)
     if (early := (horizons < study.records.exit).any(0) & ~history.ended).any():
         raise InputError(

@@ -12,6 +12,7 @@ from jointfit.data.study import Rows, Study, unrolled
 from jointfit.errors import InputError
 from jointfit.latent.draws import Draws
 from jointfit.posterior.intervals import each_draw, interval, require_room
+from jointfit.predict.history_notes import with_history_notes
 from jointfit.predict.patients import by_subject, head_of, risk_draws
 from jointfit.structure.model import FrozenModel
 
@@ -131,6 +132,7 @@ def waiting_table(
         flat = found.swapaxes(1, 2).reshape(count, -1)
         return each_draw(head_of(history, {"event": events}, levels), flat, "time")
     columns = dict(zip(("time", "lower", "upper"), found, strict=True))
+    history = with_history_notes(draws.frozen, history)
     table = by_subject(history, {"event": events}, levels, columns | {"ahead": found[0] - start})
     late = pd.Series([f"not reached by {time:.4g}" for time in end.repeat(len(found[0]))])
     table["note"] = table["note"].mask(

@@ -1,5 +1,7 @@
 """A simulated study's events, in the columns that each Surv() reads."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 
@@ -14,12 +16,34 @@ from jointfit.spec.syntax import Node
 
 
 def outcome_columns(spec: ModelSpec, plan: Plan) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """For each row of the subjects table, the planned row that it comes from, and its outcome."""
+    """For each row of the subjects table, the planned row that it comes from, and its outcome.
+    Events with a filter get rows of their own, which are stacked."""
+    filters = [spec.event_filters.get(name) for name in spec.events]
+    tests = list(dict.fromkeys(filter(None, filters)))
+    if not tests:
+        return _columns_of(spec, plan, range(len(filters)))
+    blocks = [
+        _columns_of(spec, plan, [k for k, own in enumerate(filters) if own in (None, test)])
+        for test in tests
+    ]
+    planned = np.concatenate([rows for rows, _ in blocks])
+    block = np.arange(len(blocks)).repeat([len(rows) for rows, _ in blocks])
+    stacked = pd.concat([pd.DataFrame(columns) for _, columns in blocks], ignore_index=True)
+    columns = {str(name): stacked[name].to_numpy() for name in stacked}
+    columns |= solve_indicators(spec, tests, block)
+    order = np.argsort(plan.subject_rows.subject[planned], kind="stable")
+    return planned[order], {name: values[order] for name, values in columns.items()}
+
+
+def _columns_of(
+    spec: ModelSpec, plan: Plan, hazards: Sequence[int]
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """The same, of the rows that these hazards share."""
     study, planned, events = plan.study, plan.subject_rows, list(spec.events.values())
     (entry, exit_time, upper, cause), all_events = study.records, study.events
     groups: dict[Node, list[int]] = {}
-    for k, event in enumerate(events):
-        groups.setdefault(event.surv.exit, []).append(k)
+    for k in hazards:
+        groups.setdefault(events[k].surv.exit, []).append(k)
     # Events with times of their own take a row for each subject, unless they recur.
     by_row = [
         k
@@ -73,11 +97,10 @@ def outcome_columns(spec: ModelSpec, plan: Plan) -> tuple[np.ndarray, dict[str, 
             f"Simulating events with different times from {listing(twice)} is not supported."
         )
     columns = {name: values for part in parts for name, values in part.items()}
-    if len(keys) > begun.sum() and spec.surv.entry:
+    if (len(keys) > begun.sum() or spec.event_filters) and spec.surv.entry:
         columns |= solve(spec, spec.surv.entry, rows.time)
-    ambiguous = len({(e.transition[0], e.surv) for e in events if e.transition}) < sum(
-        bool(e.transition) for e in events
-    )
+    outcomes = [(e.transition[0], e.surv) for k in hazards if (e := events[k]).transition]
+    ambiguous = len(set(outcomes)) < len(outcomes)
     if any(e.transition for e in events) and (
         ambiguous or FROM in plan.subjects.columns.str.casefold()
     ):

@@ -145,10 +145,10 @@ def _subjects_table(frozen: FrozenModel, plan: Plan) -> pd.DataFrame:
     if not spec.events:
         return plan.subjects.reset_index(drop=True)
     row, columns = outcome_columns(spec, plan)
-    table = _passing(spec, "subjects", plan.subjects.iloc[row].reset_index(drop=True))
+    table = plan.subjects.iloc[row].reset_index(drop=True)
     spelt = {name.casefold(): name for name in table}
     table = table.assign(**{spelt.get(name.casefold(), name): own for name, own in columns.items()})
-    subject = plan.subject_rows.subject[row]
+    table, subject = _passing(spec, "subjects", table), plan.subject_rows.subject[row]
     if plan.origins is None:
         return table
     origins = plan.origins.iloc[subject]

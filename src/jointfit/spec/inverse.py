@@ -77,6 +77,13 @@ def solve(spec: ModelSpec, root: Node, wanted: np.ndarray) -> dict[str, np.ndarr
     return {node.value: values}
 
 
+def _single_tests(node: Node) -> list[Node]:
+    """What an expression joins with and, or and not."""
+    if node.calls("&", "|", "!", "I"):
+        return [test for arg in node.args for test in _single_tests(arg)]
+    return [node]
+
+
 def solve_indicators(
     spec: ModelSpec, nodes: list[Node], which: np.ndarray, filler: str = "censored"
 ) -> dict[str, np.ndarray]:
@@ -87,7 +94,8 @@ def solve_indicators(
         "other" if any(part.calls("!=", "!") for node in nodes for part in node.walk()) else filler
     )
     for name in dict.fromkeys(name for node in nodes for name in columns_in(node)):
-        parts = [part for node in nodes if name in columns_in(node) for part in node.walk()]
+        tests = (test for node in nodes for test in _single_tests(node) if name in columns_in(test))
+        parts = [part for test in tests for part in test.walk()]
         texts = list(dict.fromkeys(part.value for part in parts if part.kind == "text"))
         numbers = [
             part.value + step for step in (0, 1, -1) for part in parts if part.kind == "number"

@@ -52,24 +52,29 @@ def _reading(node: Node, column: str) -> Iterator[Node]:
             yield from _reading(arg, column)
 
 
+def count_terms(
+    frozen: FrozenModel, column: str, counts: np.ndarray
+) -> list[tuple[str, np.ndarray]]:
+    """Each expression of a previous() alone: its hazard, and its values at these counts."""
+    return [
+        (hazard.name, hazard.coding.evaluate(part, {column: counts}.__getitem__))
+        for hazard in frozen.hazards
+        for factor in hazard.spec.factors
+        for part in _reading(argument(factor), column)
+    ]
+
+
 def count_shapes(frozen: FrozenModel) -> dict[str, tuple[int, ...]]:
     """By hazard: how many values of each count it can tell apart, or 1 if it does not read it."""
     sizes, reads = [], []
     for column in frozen.spec.counted:
         counts = np.arange(frozen.constants.highest_counts[column] + 1.0)
-        parts = [
-            (h, part)
-            for h in frozen.hazards
-            for f in h.spec.factors
-            for part in _reading(argument(f), column)
-        ]
-        values = np.array(
-            [h.coding.evaluate(part, {column: counts}.__getitem__) for h, part in parts], object
-        )
+        terms = count_terms(frozen, column, counts)
+        values = np.array([of_term for _, of_term in terms], object)
         sizes.append(
             2 + int(np.flatnonzero((values[:, 1:] != values[:, :-1]).any(0)).max(initial=-1))
         )
-        reads.append({hazard.name for hazard, _ in parts})
+        reads.append({hazard for hazard, _ in terms})
     return {
         name: tuple(size if name in own else 1 for size, own in zip(sizes, reads, strict=True))
         for name in frozen.events
