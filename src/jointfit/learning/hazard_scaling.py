@@ -13,6 +13,7 @@ from jointfit.catalog.splines import penalised_basis
 from jointfit.data.episodes import observed_episodes
 from jointfit.data.study import Study
 from jointfit.errors import InputError, listing
+from jointfit.learning.jumps import require_continuous
 from jointfit.learning.pilot import Pilot
 from jointfit.learning.shears import learn_shears
 from jointfit.likelihood.hazard import hazard_parts, reader
@@ -124,6 +125,7 @@ def _scale_hazard(
         return np.broadcast_to(data, shape).ravel()
 
     owner = np.broadcast_to(subject, shape).ravel()
+    require_continuous(hazard.spec.factors, features.frozen.spec.functions, partial(read, values))
     every = columns_at(values).reshape(len(predictor.own), np.prod(shape))
     matrix, z = np.split(every, [len(hazard.columns)])
     scaling = learn_scaling(hazard.columns, matrix, True, where)
