@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import jaxlib
 import numpy as np
 import pytest
-from support import cohort, model_of
+from support import MARKER_TRUTH, at_parameters, cohort, model_of
 
 import jointfit as jf
 from jointfit.arrays import cache
@@ -33,10 +33,10 @@ def times_a_global(x):
 
 
 def applying(function):
-    """The function in compiled code, and a list that grows each time that is traced."""
-    traces, form = [], replace(EMPTY, functions=(("f", function),))
+    """The function in compiled code, as each new fit calls it, and a list of its traces."""
+    traces, functions = [], (("f", function),)
     program = compiled(lambda form, x: traces.append(1) or dict(form.functions)["f"](x))
-    return lambda: program(form, X).tolist(), traces
+    return lambda: program(replace(EMPTY, functions=functions), X).tolist(), traces
 
 
 def test_a_function_that_reads_a_global(monkeypatch):
@@ -71,6 +71,20 @@ def test_a_second_fit_follows_the_changed_global(monkeypatch):
     first = association()
     monkeypatch.setitem(globals(), "FACTOR", 2.0)
     assert 2 * association()["mean"] == pytest.approx(first["mean"], abs=6 * first["mcse"])
+
+
+def test_a_fit_refuses_a_function_that_has_changed_since(monkeypatch, tmp_path):
+    tables = cohort(40, 1, lambda t, m, s: -3.5 + m)
+    model = model_of("f(value(m))", baseline="exponential", functions={"f": times_a_global})
+    truth = {"m": MARKER_TRUTH, "death": {"Intercept": -3.5, "f(value(m))": 1}}
+    fit = at_parameters(model, tables, truth)
+    fit.export(path := tmp_path / "model.nc")
+    assert len(jf.load(path, {"f": lambda x: x}).population_trajectory([1])) == 1
+    monkeypatch.setitem(globals(), "FACTOR", 2.0)
+    for changed in (fit, jf.load(path, {"f": jnp.tanh})):
+        assert len(changed.hazard_ratios()) == 1
+        with pytest.raises(jf.InputError, match=r"'f\(value\(m\)\)' does not compute what it did"):
+            changed.predict(*tables, landmark=1, horizon=2)
 
 
 def count_of_programs(*statics):

@@ -4,7 +4,8 @@ import functools
 import re
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -28,12 +29,19 @@ _MOST_IN_MEMORY = 24  # programs of one function; each takes memory maps, which 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")  # in a function's repr; Windows writes it in capitals
 
 
-class _Built(NamedTuple):
+@dataclass
+class _Built:
     program: Callable[..., Any]
     digests: Sequence[tuple[Call, bytes]] = ()  # of the user's functions, as it was compiled
+    checked_for: Form | None = None
 
-    def is_current(self) -> bool:
-        return all(call.digest() == digest for call, digest in self.digests)
+    def suits(self, form: Form) -> bool:
+        """Tracing is too slow for every call, so it is done once for each fit, which has a form
+        object of its own. A fit refuses a function that changes later."""
+        if form is not self.checked_for and any(c.digest() != then for c, then in self.digests):
+            return False
+        self.checked_for = form
+        return True
 
 
 def _with_form(static: Any, form: Form) -> Any:
@@ -61,7 +69,7 @@ def _build(
         lowered = program.lower(*arguments)
         if placement.mesh is None:
             program = kept(lowered.as_text() + repr(shapes), lowered.compile, arguments)
-        return _Built(program, [(call, call.digest()) for call in calls.values()])
+        return _Built(program, [(call, call.digest()) for call in calls.values()], form)
     if placement.mesh is not None:
         return _Built(jitted(static))
     name = f"{function.__module__}.{function.__qualname__}"
@@ -83,7 +91,9 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         with jax.enable_x64(True):
             with lock:
                 built = programs.pop((static, shapes), None)
-                if built is None or not built.is_current():
+                if built is None or not built.suits(
+                    static[0] if isinstance(static, tuple) else static
+                ):
                     built = _build(function, static, arguments, shapes)
                 programs[static, shapes] = built
                 if len(programs) > _MOST_IN_MEMORY:

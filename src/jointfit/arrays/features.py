@@ -14,6 +14,7 @@ from jointfit.data.study import Covariates, Rows, Study
 from jointfit.spec.expression import Association, reads_marker
 from jointfit.spec.nonlinear import LEAF, RATE
 from jointfit.spec.predictor import MAIN
+from jointfit.spec.user_functions import require_same_functions
 from jointfit.structure.form import Key
 from jointfit.structure.model import FrozenModel
 from jointfit.terms.coding import Coding, Piece, Product, product_text, require_finite
@@ -48,6 +49,7 @@ class Features:
     """In every method, `subject` is [row] and `t` is [node, row or 1]."""
 
     def __init__(self, frozen: FrozenModel, study: Study) -> None:
+        require_same_functions(frozen.spec, frozen.constants.function_values)
         self.frozen, self.study = frozen, (study := capped(study, frozen.constants.highest_counts))
         self.lines = {
             m.name: self._line(m.coding, study.markers[m.name].covariates) for m in frozen.markers

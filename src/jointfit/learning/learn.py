@@ -23,6 +23,7 @@ from jointfit.spec.expression import columns_in, is_learned
 from jointfit.spec.model import ModelSpec
 from jointfit.spec.predictor import MAIN
 from jointfit.spec.tables import with_date_orders
+from jointfit.spec.user_functions import function_values
 from jointfit.structure.constants import Constants, MarkerConstants
 from jointfit.structure.model import FrozenModel
 from jointfit.structure.predictors import FrozenMarker
@@ -91,6 +92,7 @@ def with_constants(spec: ModelSpec, study: Study, constants: Mapping[str, Any]) 
             changing=changing_columns(spec, study),
             end=float(study.records.upper.max()),
             centres=_centres(spec, study),
+            function_values=function_values(spec),
             profile=own.profile or profile_of(spec, study),
         )
         _ = frozen.form
@@ -156,6 +158,7 @@ def _draft(spec: ModelSpec, study: Study, levels: Mapping[str, list[str]]) -> Fr
         events={name: hazard_constants(spec, name, study, origin) for name in spec.events},
         centres=_centres(spec, study),
         highest_counts=highest,
+        function_values=function_values(spec),
     )
     return FrozenModel(spec, constants, draft=True)
 

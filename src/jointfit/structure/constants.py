@@ -47,6 +47,7 @@ class Constants:
     events: dict[str, HazardConstants]
     centres: list[str] = field(default_factory=list)
     highest_counts: dict[str, int] = field(default_factory=dict)  # by the column of previous()
+    function_values: dict[str, list[float | None]] = field(default_factory=dict)  # of the user's
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -64,4 +65,5 @@ class Constants:
             events={name: HazardConstants(**part) for name, part in own["events"].items()},
             centres=own.get("centres", []),
             highest_counts=own.get("highest_counts", {}),
+            function_values=own.get("function_values", {}),
         )  # type: ignore[misc]
