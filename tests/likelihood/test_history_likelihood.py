@@ -139,7 +139,7 @@ def test_late_entry_in_either_state():
     histories = [[(0.8, 1.5, "ill"), (1.5, 2, "dead")], [(1.2, 3, "no")], [(0, 1, "dead")]]
     first, (visits, rows) = ["well", "ill", "well"], tables(histories)
     model, rows["first"] = (
-        model_of(hazards, initial_state="first", origin=0),
+        model_of(hazards, initial_state="first", origin=0, confirmed=["unknown_onset"]),
         np.array(first)[rows["id"] - 1],
     )
     training = study_of(hazards, 60)

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jointfit.catalog.splines import rounded
+from jointfit.data.event_rows import are_stacked, require_rows, rows_of_event, stacked_rows_advice
 from jointfit.data.sources import Linked, Sources, one_per_group
 from jointfit.data.status import advice_on_status
 from jointfit.data.study import NO_EVENT, Covariates, Records, Rows
@@ -51,13 +52,30 @@ class Spells(NamedTuple):
         )
         spells = cls(spec, sources, of_row, keys.real.astype(int), keys.imag)
         # A multi-state table may have a row for each transition. Its own reader checks them.
-        if not sources.one_table and not spec.has_history:
+        if not (sources.one_table or spec.has_history or are_stacked(spec)):
             sources.refuse(
                 spells.subject[counts > 1],
                 f"An id appears more than once in {table.title}",
-                "Keep one row each. For covariates that change, write Surv(start, stop, status).",
+                "Keep one row each. For covariates that change, write Surv(start, stop, status)."
+                + "".join(f" {stacked_rows_advice(spec, table, n)}" for n in list(spec.events)[:1]),
             )
         return spells
+
+    def of_event(self, name: str) -> "Spells":
+        """With only the rows that this competing hazard reads: one for each spell."""
+        spec, sources = self.spec, self.sources
+        if name not in spec.event_filters:
+            return self
+        require_rows(spec, sources, name, self.subject)
+        rows = rows_of_event(spec, sources, name)
+        counts = np.bincount(self.of_row[rows], minlength=len(self.subject))
+        sources.refuse(
+            self.subject[(counts == 0) | ((counts > 1) & (not sources.one_table))],
+            f"The rows of '{name}' are repeated, or unlike those of the other events",
+            stacked_rows_advice(spec, sources.subjects.table, name),
+        )
+        own_sources = replace(sources, subjects=sources.subjects.take(rows))
+        return self._replace(sources=own_sources, of_row=self.of_row[rows])
 
     @property
     def is_last(self) -> np.ndarray:
@@ -154,7 +172,9 @@ def without_empty_rows(spec: ModelSpec, sources: Sources) -> tuple[Sources, int]
     (table, subject), surv = sources.subjects, spec.surv
     statuses = [event.surv.status for event in spec.events.values() if event.surv.status]
     names = [c for node in (surv.entry, surv.exit, *statuses) if node for c in columns_in(node)]
-    if spec.has_history or not (surv.entry and statuses and all(name in table for name in names)):
+    if spec.has_history or are_stacked(spec):
+        return sources, 0
+    if not (surv.entry and statuses and all(name in table for name in names)):
         return sources, 0
     start, stop = (on_columns(n, table.values, spec.functions) for n in (surv.entry, surv.exit))
     if is_text(start) or is_text(stop):
@@ -186,11 +206,21 @@ def read_records(spells: Spells) -> Records:
     def refuse(where: np.ndarray, fault: str, remedy: str) -> None:
         sources.refuse(subject[where], fault, remedy)
 
-    stop = as_time(surv.exit, spells.evaluate(surv.exit, may_be_missing=surv.upper is not None))
+    of_events = [spells.of_event(name) for name in spec.events]
+    stop, *other_stops = (
+        as_time(surv.exit, own.evaluate(surv.exit, may_be_missing=surv.upper is not None))
+        for own in of_events[: None if are_stacked(spec) else 1]
+    )
+    refuse(
+        np.any([np.zeros(len(stop), bool), *(other != stop for other in other_stops)], 0),
+        f"'{surv.exit.text}' differs between the events' rows",
+        "Competing hazards share their times. If follow-up goes on after an event, give it a "
+        "'transition', or set recurrent = true.",
+    )
     if surv.upper is None:
         cause, upper = _causes(spells), stop
     else:
-        upper = as_time(surv.upper, spells.evaluate(surv.upper, may_be_missing=True))
+        upper = as_time(surv.upper, of_events[0].evaluate(surv.upper, may_be_missing=True))
         sources.require_complete(
             f"{surv.exit.text}' or '{surv.upper.text}", np.fmin(stop, upper), subject
         )
@@ -260,7 +290,7 @@ def _causes(spells: Spells) -> np.ndarray:
     cause = np.full(len(spells.subject), NO_EVENT)
     for k, event in enumerate(spells.spec.events.values()):
         assert event.surv.status is not None
-        status = spells.evaluate(event.surv.status)
+        status = spells.of_event(names[k]).evaluate(event.surv.status)
         require_indicator(event.surv, status)
         twice = (status == 1) & (cause != NO_EVENT)
         if twice.any():

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jointfit.data.cleaning.cells import read_ids
+from jointfit.data.event_rows import rows_of_event, stacked_rows_advice
 from jointfit.data.guards.doubt import Doubt
 from jointfit.data.guards.limits import SIDES, on_scale_of
 from jointfit.data.sources import Sources
@@ -46,14 +47,26 @@ def _measured(column: str, kinds: list[str]) -> str:
     return f"(is.na({column}) | {column} %in% c({', '.join(map(repr, sorted(kinds)))}))"
 
 
+def _one_for_each_event(spec: ModelSpec, sources: Sources, column: str) -> bool:
+    """Whether the events' own filters leave each of them one kind of row."""
+    kinds = pd.Series(read_ids(sources.subjects.table.cells(column)))
+    return all(kinds[rows_of_event(spec, sources, name)].nunique() <= 1 for name in spec.events)
+
+
 def mixed_tests(spec: ModelSpec, sources: Sources) -> Iterator[Doubt]:
     for key, table, name, counts in _kinds(spec, sources):
         if name.upper() != _DTYPE and len(counts) > 1:
+            advice = ""
+            if key == "subjects" and len(spec.events) > 1:
+                if _one_for_each_event(spec, sources, name):
+                    continue
+                advice = " " + stacked_rows_advice(spec, table, next(iter(spec.events)))
             yield Doubt(
                 key,
                 f"{table.describe(name)} has {listing(counts.index)}, and they would all be read "
                 "as one quantity.",
-                f"Choose one, as in {_filter_line(spec, key, f'{name} == {counts.index[0]!r}')}",
+                f"Choose one, as in {_filter_line(spec, key, f'{name} == {counts.index[0]!r}')}"
+                + advice,
             )
 
 

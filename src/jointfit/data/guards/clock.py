@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from jointfit.data.guards.doubt import Doubt, Reading
+from jointfit.data.guards.histories import follows_history
 from jointfit.data.guards.visit_labels import per_visit_term, term_for_labels
 from jointfit.data.study import Rows
 from jointfit.data.wanted import factor_columns
@@ -61,7 +62,9 @@ def computed_from_time(reading: Reading) -> Iterator[Doubt]:
         if not term and (at_visits or not _outlasts_changes(rows, x, study.records.exit)):
             term = _shared_curve(rows, x, spec.time)
         term = term or _near_line(rows, x, spec.time)
-        if term := term or as_label:
+        term = term or as_label
+        # A row's start looks like the clock, but in a history it is the time of the last event.
+        if term and all(doubt.about != name for doubt in follows_history(reading)):
             yield Doubt(
                 name,
                 f"'{name}' is computed from the clock, '{spec.time}'. As a column it would be held "

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jointfit.data.guards.doubt import Doubt, Reading, rank_correlation
+from jointfit.data.guards.histories import counts_of_the_future
 from jointfit.data.guards.levels import is_slip_for
 from jointfit.data.paths import state_after
 from jointfit.data.status import WORDS_FOR_DEATH, names_censoring
@@ -79,6 +80,7 @@ def misspelt_status(reading: Reading) -> Iterator[Doubt]:
 
 
 def copy_of_outcome(reading: Reading) -> Iterator[Doubt]:
+    yield from counts_of_the_future(reading)
     study, (entry, _, end, cause) = reading.study, reading.study.records
     has_event = cause != NO_EVENT
     terms = {c for e in reading.spec.events.values() for f in e.factors for c in columns_in(f)}
