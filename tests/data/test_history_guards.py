@@ -65,6 +65,7 @@ def of_illness(terms, in_rows=False, **options):
         "onset * ill",
         "(12 * onset).round(1)",
         "log(onset)",
+        "age + onset",
         "(onset < 1) * 1",
     ],
 )

@@ -108,6 +108,18 @@ def _is_ordered_by(values: np.ndarray, times: np.ndarray, entry: np.ndarray) -> 
     return with_times > _SAME_RANKS and 1 - with_times < (1 - with_entry) / 4
 
 
+def _adds_time(values: np.ndarray, times: np.ndarray, others: list[np.ndarray]) -> bool:
+    """Whether the values are other covariates plus these times, as an age at illness is. The
+    partial correlation of the baseline age with the times is then -1, so its sign tells the two
+    apart."""
+    if is_text(values) or not np.isfinite(values).all() or len(values) < len(others) + _FEWEST:
+        return False
+    design, both = np.column_stack([np.ones(len(times)), *others]), np.column_stack([values, times])
+    left = both - design @ np.linalg.lstsq(design, both, rcond=None)[0]
+    is_explained = (left.std(0) <= 1e-6 * np.abs(both).max(0)).any()
+    return bool(not is_explained and np.corrcoef(left.T)[0, 1] > _SAME_RANKS)
+
+
 def _copied_time(spec: ModelSpec, study: Study, column: _Column, name: str) -> str | None:
     """What a column holds after each of these events, if that is one of their times."""
     events, at_risk_from = at_risk_again(study, list(spec.events).index(name))
@@ -128,6 +140,14 @@ def _copied_time(spec: ModelSpec, study: Study, column: _Column, name: str) -> s
     for meaning, own, times in candidates:
         if _is_ordered_by(values[own], times[own], entry[own]):
             return meaning
+    others = [
+        covariate[events.subject[first]]
+        for other, covariate in study.covariates.fixed.items()
+        if other != column.name and not is_text(covariate) and np.isfinite(covariate).all()
+    ]
+    since_entry = (events.time - entry)[first]
+    if not column.changes and _adds_time(values[first], since_entry, others):
+        return f"another covariate plus the time of '{name}'"
     return None
 
 
