@@ -77,7 +77,8 @@ def test_a_total_effect_stands_beside_a_direct_one_of_the_other_sign(tmp_path):
     truth = {"m": marker, "death": {"Intercept": -3, "treated": -0.8, "value(m)": 1}}
     fit = fitted(model, simulated(model, truth, 300))
     fit.report(tmp_path / "r.html")
-    row = re.search(r"treated: 1 against 0.*?</tr>", (tmp_path / "r.html").read_text("utf-8"), re.S)
+    page = (tmp_path / "r.html").read_text("utf-8")
+    row = re.search(r"<td>treated: 1 against 0.*?</tr>", page, re.S)
     time, difference, lower, *_ = map(float, re.findall(r">(-?[\d.]+)<", row[0]))
     assert lower > 0
     assert fit.hazard_ratios().set_index("term").loc["treated", "hazard_ratio"] < 1
