@@ -26,6 +26,14 @@ def from_format_1(model: dict[str, Any], constants: dict[str, Any], functions: A
     constants["profile"] = _profile(ModelSpec.from_dict(model, functions), constants)
 
 
+def from_format_4(spec: ModelSpec, constants: dict[str, Any]) -> None:
+    """Up to format 4, a positive column was plausible from 0. Changes the constants in place."""
+    ranges = constants["profile"]["ranges"]
+    for key, (least, _) in _ranges(spec, constants).items():
+        if key in ranges and ranges[key][0] == 0 and least > 0 and ranges[key] != [0, 1]:
+            ranges[key][0] = least
+
+
 def _with_single_bars(formula: str, constants: dict[str, Any]) -> str:
     """`||` left the columns of one spline or factor correlated with each other."""
     for node in parse(formula).walk():
@@ -38,8 +46,8 @@ def _with_single_bars(formula: str, constants: dict[str, Any]) -> str:
     return formula
 
 
-def _profile(spec: ModelSpec, constants: dict[str, Any]) -> dict[str, Any]:
-    """From the means and SDs that an export holds. A fit's is then made from its own data."""
+def _ranges(spec: ModelSpec, constants: dict[str, Any]) -> dict[str, list[float]]:
+    """From the means and SDs that an export holds. A fit's are then made from its own data."""
     ranges = {}
     for part in (*constants["markers"].values(), *constants["events"].values()):
         for term, (centre, scale, _) in part["scaling"].items():
@@ -52,9 +60,13 @@ def _profile(spec: ModelSpec, constants: dict[str, Any]) -> dict[str, Any]:
             column, values = measured(spec, marker.response, means)
             ranges[f"{column} of {name}"] = plausible_range(values, 1.0)
     given = {term for part in spec.submodels.values() for term in part.scaling}
+    return {key: both for key, both in ranges.items() if key not in given}
+
+
+def _profile(spec: ModelSpec, constants: dict[str, Any]) -> dict[str, Any]:
     compared = constants.pop("compared")
     return {
-        "ranges": {key: both for key, both in ranges.items() if key not in given},
+        "ranges": _ranges(spec, constants),
         "levels": {
             c: sorted(map(fingerprint, own)) for c, own in compared.items() if len(own) <= 30
         },
