@@ -158,3 +158,31 @@ def test_a_cohort_from_the_model_itself_passes(options, truth):
     tables = model.simulate(people(2000), truth, visits=[0, 0.5, 1, 2, 3], follow_up=4, seed=1)[:2]
     estimates = at_parameters(model, tables, truth)._estimates
     assert not list(unlikely_measurements(estimates, assemble(model, *tables)[0]))
+
+
+def test_one_visit_given_twice_is_doubted(exported):
+    visits, subjects = patient("bilirubin", lambda y: y)
+    twice = visits.iloc[[0, 1, 2, 3, 3]]
+    with pytest.raises(jf.InputError, match="exact copies for subjects 4, first at year 1.996"):
+        exported.predict(twice, subjects, **ASKED)
+
+
+def test_a_covariate_that_is_held_is_noted():
+    model = pbc_model("value(bili)").update(
+        markers={"bili": "log(bilirubin) ~ year + ascites + (year | id)"}
+    )
+    visits = VISITS.dropna(subset="ascites")
+    parameters = pbc_parameters("value(bili)", 1.35, 1.1)
+    parameters["bili"]["ascites"] = 0.3
+    risks = at_parameters(model, (visits, SUBJECTS), parameters).predict(
+        *patient("bilirubin", lambda y: y), **ASKED
+    )
+    assert risks["note"].item() == "'ascites' is held at its value at the landmark"
+
+
+@pytest.mark.filterwarnings("ignore::jointfit.errors.ConvergenceWarning")
+@pytest.mark.parametrize("name", ["fit.nc", "model.nc"])
+def test_a_file_of_an_earlier_release_doubts_a_child(name, request):
+    stored = jf.load(request.config.rootpath / "tests/posterior/stored/format_4" / name)
+    with pytest.raises(jf.InputError, match="unlike_study: age"):
+        stored.predict(*patient("age", lambda age: 5.0, slice(None), 1), **ASKED)

@@ -102,6 +102,8 @@ def read_history(
         cause[gone], notes[gone] = k, f"had the event '{list(spec.events)[k]}' by the landmark"
     for where, text in _assumptions(spec, study, told) if told else ():
         add_note(notes, where & (cause == NO_EVENT), text)
+    for column in fitted.profile.get("changing_shares", ()):
+        add_note(notes, cause == NO_EVENT, f"'{column}' is held at its value at the landmark")
     if spec.centre:
         add_note(notes, centre_numbers(spec, study, fitted.centres) < 0, f"a new {spec.centre}")
     return History(study, cause, notes)

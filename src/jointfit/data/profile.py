@@ -19,6 +19,7 @@ from jointfit.spec.model import ModelSpec
 
 _FEWEST_IN_A_LEVEL = 3
 _MOST_LEVELS = 30
+_FEWEST_REPLICATES = 0.01  # of the rows
 _BLUR = 0.1  # of a range's width
 _NEAR_ZERO = 0.05  # of a column's median
 _LEAST_RATIO = 2.0  # half of the study's least value is plausible, even if most subjects have it
@@ -158,6 +159,22 @@ def visit_gaps(visits: Rows) -> tuple[np.ndarray, np.ndarray]:
     return gap[own], visits.subject[1:][own]
 
 
+def copies(visits: Rows) -> np.ndarray:
+    """Marks each row that repeats an earlier one's subject, time and response."""
+    if not ((np.diff(visits.subject) == 0) & (np.diff(visits.time) == 0)).any():
+        return np.zeros(len(visits.time), bool)
+    table = pd.DataFrame({"id": visits.subject, "t": visits.time, "y": visits.columns[RESPONSE]})
+    return np.asarray(table.duplicated())
+
+
+def _has_replicates(visits: Rows) -> bool:
+    """Whether a second reading at one visit, which may equal the first, is nothing unusual."""
+    tied = (np.diff(visits.subject) == 0) & (np.diff(visits.time) == 0)
+    return RESPONSE in visits.columns and bool(
+        tied.sum() > _FEWEST_REPLICATES * len(tied) or copies(visits).any()
+    )
+
+
 def _compared(spec: ModelSpec) -> Iterator[str]:
     return (column for root in spec.expressions for _, column, _ in compared_texts(root))
 
@@ -184,6 +201,12 @@ def profile_of(spec: ModelSpec, study: Study) -> dict[str, Any]:
             long_gaps[name] = _two_digits(max(5 * np.median(gap), 1.25 * first.max()), np.ceil)
     times = [study.records.entry, *(marker.visits.time for marker in study.markers.values())]
     first = min(own.min(initial=np.inf) for own in times)
+    entry = study.records.entry
+    # How long before their entry subjects were measured, as at a screening visit.
+    lead = max(
+        ((entry[m.visits.subject] - m.visits.time).max(initial=0) for m in study.markers.values()),
+        default=0.0,
+    )
     return {
         "earliest": _two_digits(first - (study.records.exit.max() - first) / 4, np.floor),
         "ranges": ranges,
@@ -191,6 +214,9 @@ def profile_of(spec: ModelSpec, study: Study) -> dict[str, Any]:
         "usual": usual,
         "levels": levels,
         "long_gaps": long_gaps,
+        "replicated": [name for name, m in study.markers.items() if _has_replicates(m.visits)],
+        "longest_lead": _two_digits(2 * lead, np.ceil),
+        "enter_late": bool(np.ptp(entry) > 0),
         "changing_shares": changing_shares(spec, study),
         "distinct": [
             a.name

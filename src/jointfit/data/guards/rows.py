@@ -7,6 +7,7 @@ import pandas as pd
 
 from jointfit.catalog.families import FAMILIES
 from jointfit.data.guards.doubt import Doubt, Reading
+from jointfit.data.profile import copies
 from jointfit.data.study import RESPONSE
 
 
@@ -16,6 +17,16 @@ def repeated_rows(reading: Reading) -> Iterator[Doubt]:
         y = pd.factorize(visits.columns[RESPONSE])[0]
         same_visit = (np.diff(visits.subject) == 0) & (np.diff(visits.time) == 0)
         if not same_visit.any():
+            continue
+        if reading.fitted and name not in reading.fitted.profile.get("replicated", [name]):
+            if (again := copies(visits)).any():
+                yield Doubt(
+                    name,
+                    f"Rows of '{name}' are exact copies for "
+                    f"{reading.subjects(visits.subject[again])}, first at {reading.spec.time} "
+                    f"{visits.time[again][0]:.4g}. The study had no such rows.",
+                    "Copies would pass for precise measurements: keep one row of each.",
+                )
             continue
         runs = np.flatnonzero(np.append(True, ~same_visit | (np.diff(y) != 0)))
         first = np.flatnonzero(np.append(True, ~same_visit)[runs])
