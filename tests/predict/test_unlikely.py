@@ -181,8 +181,18 @@ def test_a_covariate_that_is_held_is_noted():
 
 
 @pytest.mark.filterwarnings("ignore::jointfit.errors.ConvergenceWarning")
-@pytest.mark.parametrize("name", ["fit.nc", "model.nc"])
+@pytest.mark.parametrize("name", ["format_4/fit.nc", "format_1_of_0.2.0/model.nc"])
 def test_a_file_of_an_earlier_release_doubts_a_child(name, request):
-    stored = jf.load(request.config.rootpath / "tests/posterior/stored/format_4" / name)
+    stored = jf.load(request.config.rootpath / "tests/posterior/stored" / name)
     with pytest.raises(jf.InputError, match="unlike_study: age"):
         stored.predict(*patient("age", lambda age: 5.0, slice(None), 1), **ASKED)
+
+
+def test_an_earlier_exports_ranges_no_longer_start_at_zero(fit):
+    from jointfit.posterior.migrations import from_format_4
+
+    constants = fit.constants
+    ranges = constants["profile"]["ranges"] = {"age": [0, 110], "albumin of alb": [0, 15]}
+    from_format_4(fit.model, constants)
+    assert 5 < ranges["age"][0] < SUBJECTS["age"].min()
+    assert 0.5 < ranges["albumin of alb"][0] < VISITS["albumin"].min()

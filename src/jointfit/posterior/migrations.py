@@ -1,12 +1,15 @@
 """What earlier releases stored, as this one would have stored it."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from jointfit.catalog.families import FAMILIES
-from jointfit.data.profile import fingerprint, plausible_range
+from jointfit.data.profile import fingerprint, plausible_range, profile_of
+from jointfit.data.study import Study
+from jointfit.posterior.estimates import Estimates
 from jointfit.spec.formula import parse_formula, term_text
 from jointfit.spec.inverse import measured
 from jointfit.spec.model import ModelSpec
@@ -30,8 +33,17 @@ def from_format_4(spec: ModelSpec, constants: dict[str, Any]) -> None:
     """Up to format 4, a positive column was plausible from 0. Changes the constants in place."""
     ranges = constants["profile"]["ranges"]
     for key, (least, _) in _ranges(spec, constants).items():
-        if key in ranges and ranges[key][0] == 0 and least > 0 and ranges[key] != [0, 1]:
-            ranges[key][0] = least
+        if key in ranges and least > 0 and ranges[key] != [0, 1]:
+            ranges[key][0] = max(ranges[key][0], least)
+
+
+def with_what_the_study_shows(estimates: Estimates, study: Study) -> Estimates:
+    """A fit holds its data, so all that the guards need can be learned from them anew."""
+    from jointfit.posterior.surprise_limits import learned_limits  # which imports JAX
+
+    frozen = estimates.frozen.with_constants(profile=profile_of(estimates.frozen.spec, study))
+    estimates = replace(estimates, frozen=frozen)
+    return replace(estimates, record=estimates.record | learned_limits(estimates, study))
 
 
 def _with_single_bars(formula: str, constants: dict[str, Any]) -> str:
@@ -54,9 +66,11 @@ def _ranges(spec: ModelSpec, constants: dict[str, Any]) -> dict[str, list[float]
             if term.replace(".", "_").isidentifier() and term != spec.time:
                 ranges[term] = plausible_range(centre + scale * _SDS)
     for name, marker in spec.markers.items():
-        if not (FAMILIES[marker.family].discrete or marker.offsets or marker.scaling):
+        family = FAMILIES[marker.family]
+        may_be_zero = family.discrete or family.has_zeros or marker.known
+        if not (may_be_zero or marker.offsets or marker.scaling):
             centre, scale = constants["markers"][name]["response"]
-            means = FAMILIES[marker.family].mean(centre + scale * _SDS, ())
+            means = family.link.inverse(centre + scale * _SDS)
             column, values = measured(spec, marker.response, means)
             ranges[f"{column} of {name}"] = plausible_range(values, 1.0)
     given = {term for part in spec.submodels.values() for term in part.scaling}

@@ -3,7 +3,6 @@
 import io
 import json
 from collections.abc import Mapping
-from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,12 +13,11 @@ import xarray as xr
 from jointfit import seal
 from jointfit.catalog.splines import rounded
 from jointfit.data.audit import Audit, completed
-from jointfit.data.profile import profile_of
 from jointfit.data.study import Covariates, Measurements, Past, Records, Rows, Study
 from jointfit.errors import InputError
 from jointfit.files import SavedBesideError, Standing, place_for, replacing
 from jointfit.posterior.estimates import Estimates
-from jointfit.posterior.migrations import from_format_1
+from jointfit.posterior.migrations import from_format_1, from_format_4, with_what_the_study_shows
 from jointfit.posterior.posterior import Posterior
 from jointfit.posterior.screening import require_self_contained
 from jointfit.sampling.convergence import Diagnostics
@@ -201,10 +199,10 @@ def _read_estimates(tree: Any, functions: UserFunctions, spec_type: type[ModelSp
         )
     if tree.attrs["jointfit_format"] == 1:
         from_format_1(model, constants, {name: functions[name] for name in names})
-    frozen = FrozenModel(
-        spec_type.from_dict(model, {name: functions[name] for name in names}),
-        Constants.from_dict(constants),
-    )
+    spec = spec_type.from_dict(model, {name: functions[name] for name in names})
+    if tree.attrs["jointfit_format"] <= 4:
+        from_format_4(spec, constants)
+    frozen = FrozenModel(spec, Constants.from_dict(constants))
     columns = {
         (variable.dims[-1].removesuffix("[term]"), term): variable.values[..., k]
         for variable in tree["posterior"].data_vars.values()
@@ -221,9 +219,9 @@ def _with_subjects(estimates: Estimates, tree: Any) -> Posterior:
     effects = tree["random_effects"]
     study = _read_study(tree, estimates.frozen.spec, json.loads(tree.attrs["levels"]))
     audit = Audit(json.loads(tree.attrs["audit"]))
+    if tree.attrs["jointfit_format"] <= 4:
+        estimates = with_what_the_study_shows(estimates, study)
     if tree.attrs["jointfit_format"] == 1:
-        frozen = estimates.frozen.with_constants(profile=profile_of(estimates.frozen.spec, study))
-        estimates = replace(estimates, frozen=frozen)
         audit = completed(estimates.frozen.spec, study, audit.sections)
     return Posterior(
         **vars(estimates),
