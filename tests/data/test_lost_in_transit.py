@@ -75,6 +75,17 @@ def test_any_text_comes_back_from_our_csv(tmp_path):
     assert study.covariates.fixed["+arm"].tolist() == levels * 4
 
 
+def test_a_text_file_that_has_lost_only_its_last_few_subjects(tmp_path):
+    visits, subjects = small_study(200)
+    subjects.loc[197:, "end"] = 8
+    lines = visits.to_csv(index=False).splitlines(keepends=True)
+    (path := tmp_path / "v.csv").write_text("".join(lines[:-12]))
+    with pytest.raises(jf.InputError, match=r"last 2 subjects .*\(subjects 199, 200\).* cut short"):
+        model_of().audit(path, subjects)
+    subjects.loc[198:, "end"] = 0.1  # who are too recent to have a result
+    assert model_of().audit(path, subjects)["m"]["subjects with none"] == 2
+
+
 @pytest.mark.parametrize("version", [5, 8])
 def test_a_transport_file_cut_at_a_records_end(version, tmp_path):
     subjects = small_study(200)[1].assign(arm="seven c")  # rows of 39 bytes

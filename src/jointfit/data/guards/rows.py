@@ -8,7 +8,11 @@ import pandas as pd
 from jointfit.catalog.families import FAMILIES
 from jointfit.data.guards.doubt import Doubt, Reading
 from jointfit.data.profile import copies
-from jointfit.data.study import RESPONSE
+from jointfit.data.study import RESPONSE, Rows
+
+_MANY_LOST = 10  # subjects at the end of a file, who need only have been due one visit
+_CHANCE_OF_MANY = 1e-9  # that so many subjects with no row would come last in a whole file
+_CHANCE_OF_FEW = 1e-4  # the same of a few, who have been followed for longer
 
 
 def repeated_rows(reading: Reading) -> Iterator[Doubt]:
@@ -48,6 +52,27 @@ def repeated_rows(reading: Reading) -> Iterator[Doubt]:
             )
 
 
+def _usual_time(visits: Rows, number: int) -> float:
+    """Of subjects' first visit, which has the number 0, or of a later one."""
+    position = np.arange(len(visits.time)) - np.searchsorted(visits.subject, visits.subject)
+    times = visits.time[position == number]
+    return float(np.median(times)) if len(times) else np.inf if number else 0.0
+
+
+def _is_cut(reading: Reading, marker: str, lost: np.ndarray, share_with_none: float) -> bool:
+    """Whether chance and recent recruitment both fail to explain why `lost` have no row."""
+    study, chance = reading.study, share_with_none ** len(lost)
+    visits, followed = study.markers[marker].visits, study.records.upper[lost]
+    if len(lost) >= max(_MANY_LOST, min(len(study) / 20, 500)):
+        is_due = not study.outcomes or np.median(followed) > _usual_time(visits, 0)
+        return bool(chance < _CHANCE_OF_MANY and is_due)
+    # A few may be waiting for their first results, but not once a second visit is due.
+    is_due = (
+        reading.fitted is None and bool(study.outcomes) and followed.min() > _usual_time(visits, 1)
+    )
+    return bool(chance < _CHANCE_OF_FEW and is_due)
+
+
 def cut_short(reading: Reading) -> Iterator[Doubt]:
     """A file in the order of its subjects that ends early leaves the last of them no row."""
     sources, study = reading.sources, reading.study
@@ -56,24 +81,15 @@ def cut_short(reading: Reading) -> Iterator[Doubt]:
     n = len(study)
     for name, (table, subject) in sources.visits.items():
         seen = np.bincount(subject, minlength=n) > 0
-        if seen.sum() < 20 or (~seen).sum() < max(10, min(n / 20, 500)):
+        if seen.sum() < 20 or seen.all():
             continue
         as_listed, as_text = pd.unique(sources.subjects.subject), np.argsort(study.ids.astype(str))
         for order in (np.arange(n), as_listed, as_text, np.arange(n)[::-1]):
             last = np.flatnonzero(seen[order])[-1]
-            lost, by_chance = order[last + 1 :], (last + 2 - seen.sum()) / (last + 3)
-            if order[last] != subject[-1] or len(lost) < max(10, min(n / 20, 500)):
+            lost, share_with_none = order[last + 1 :], (last + 2 - seen.sum()) / (last + 3)
+            if order[last] != subject[-1] or not len(lost):
                 continue
-            # The latest recruits may not have been followed until a first visit.
-            first = study.markers[name].visits
-            due = (
-                np.median(first.time[np.diff(first.subject, prepend=-1) > 0])
-                if len(first.time)
-                else 0
-            )
-            if by_chance ** len(lost) < 1e-9 and (
-                not study.outcomes or np.median(study.records.upper[lost]) > due
-            ):
+            if _is_cut(reading, name, lost, share_with_none):
                 yield Doubt(
                     name,
                     f"The last {len(lost)} subjects have no row of '{name}' in {table.title} "
