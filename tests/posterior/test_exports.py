@@ -77,4 +77,4 @@ def test_the_origin_is_round_unless_many_share_it(first_entries, origin):
     subjects = on_the_scale_of_age()[1]
     subjects.loc[: len(first_entries) - 1, "entry"] = first_entries
     model = jf.JointModel(events={"death": jf.Event("Surv(entry, end, died) ~ treated", "weibull")})
-    assert model.constants(subjects)["origin"] == origin
+    assert model.update(confirmed=["outlier"]).constants(subjects)["origin"] == origin
