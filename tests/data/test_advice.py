@@ -47,6 +47,7 @@ def trial_visits(weeks, days_off, unscheduled, n=150):
         ([0, 4, 8, 12, 24], 0, 0.02, "avisit"),
         ([0, 4, 8, 12, 24], 3, 0, "avisit"),
         ([0, 4, 8, 12, 24], 7, 0, "factor(week)"),
+        ([0, 1, 2, 3, 4], 7, 0.02, "avisit"),
         ([0, 2, 4, 6, 8, 12, 16], 7, 0.1, "avisit"),
     ],
 )

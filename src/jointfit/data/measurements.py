@@ -206,14 +206,14 @@ def _response(
         outside = ~(np.isfinite(y) & family.in_support(y, known))
     if outside.any():
         column = columns_in(node)[0]
-        limit = ""
+        if_zero = ""
         if "lower" in family.known and (rows.columns[column][outside] == 0).any():
             example = on_scale_of(node, "LIMIT")
-            limit = f' If 0 means too small to measure, set lower = "{example}" in the marker.'
+            if_zero = f' If 0 means too small to measure, set lower = "{example}" in the marker.'
         raise InputError(
             f"The {marker.family} marker '{name}' takes {family.support}, but '{node.text}' is "
             f"not one in {source.table.rows(outside)}, where '{column}' is "
             f"{listing(map(label, rows.columns[column][outside]))}. Correct these values, or "
-            f"choose another transformation or family.{limit}"
+            f"choose another transformation or family.{if_zero}"
         )
     return y.astype(float), known

@@ -79,7 +79,8 @@ def mode_and_curvature(kernel: Kernel, rough: Metric, z: np.ndarray | None = Non
     if not np.isfinite([value, *gradient]).all():
         raise InputError(
             "The likelihood or its gradient is not finite at the starting values. "
-            "Check that every function in the hazard is defined for all values of the trajectory."
+            "Check that every function in the formulas is defined for all values that it can be "
+            "given, and that any offset is on the scale of the link."
         )
     for _ in range(20):
         bends, directions = np.linalg.eigh(curvature(kernel, rough, x, z))
@@ -158,5 +159,5 @@ def dispersed_start(kernel: Kernel, metric: Metric, rng: np.random.Generator) ->
         if np.sum(state.log_density) > centre - 2 * (x @ x + np.vdot(z, z)):
             return state
     raise InputError(
-        "No starting point with a finite likelihood was found. Check the hazard's functions."
+        "No starting point with a finite likelihood was found. Check the formulas' functions."
     )

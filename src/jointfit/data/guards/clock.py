@@ -54,15 +54,15 @@ def computed_from_time(reading: Reading) -> Iterator[Doubt]:
         x, term = rows.columns[name], None
         # A start-stop row begins when a covariate changes, so only visits can show a label.
         at_visits = study.covariates.paths.get(name) is not changing[name]
-        as_label = term_for_labels(rows, x, spec.time) if at_visits else None
-        if is_text(x) or name in factor_columns(spec.expressions):
+        is_category = is_text(x) or name in factor_columns(spec.expressions)
+        as_label = term_for_labels(rows, x, spec.time, is_category) if at_visits else None
+        if is_category:
             term = as_label
         if not term and not is_text(x) and np.isfinite(x).all():
             term = _exact_term(rows, x, spec.time, fixed)
         if not term and (at_visits or not _outlasts_changes(rows, x, study.records.exit)):
             term = _shared_curve(rows, x, spec.time)
-        term = term or _near_line(rows, x, spec.time)
-        term = term or as_label
+        term = term or _near_line(rows, x, spec.time) or as_label
         # A row's start looks like the clock, but in a history it is the time of the last event.
         if term and all(doubt.about != name for doubt in follows_history(reading)):
             yield Doubt(

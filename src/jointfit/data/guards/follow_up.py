@@ -10,10 +10,12 @@ from jointfit.data.guards.times import time_units
 from jointfit.data.study import NO_EVENT
 from jointfit.spec.event import Surv
 from jointfit.spec.expression import columns_in, is_text
+from jointfit.spec.tables import DAYS_IN
 
 _FEWEST_APART = 3  # subjects. One or two are a matter for `outlier`.
 _LEAST_FACTOR = 4  # from months to weeks is 4.3
 _CHANCE = 1e-5  # of a pattern in sound data
+_MOST_SUBJECTS = 5000  # whose schedules are looked at
 _MOST_CANDIDATES = 400  # for the time at which the study closed
 
 _FEWEST_EVENTS = 20
@@ -83,17 +85,25 @@ def _after_the_close(length: np.ndarray, has_event: np.ndarray, has_events: bool
         and censored < expected_censored / (1.5 * _LEAST_FACTOR)
         and pdtr(censored, expected_censored / 2) < _CHANCE
         # An extension of the study, for some, leaves the rate of events as it was.
-        and (events < expected_events / 3 or not (has_events or expected_events))
+        and (events < expected_events / _LEAST_FACTOR or not (has_events or expected_events))
     )
     if is_another_unit and late.mean() > 0.5:
-        # Those who die or are lost just after an operation are a short group too, of another shape.
-        quantiles = [np.quantile(length[group], [0.25, 0.5, 0.9]) for group in (late, ~late)]
-        factors = quantiles[0] / np.maximum(quantiles[1], 1e-9 * close)
-        is_another_unit = (
-            factors.max() < 2 * factors.min()
-            and abs(has_event[late].mean() - has_event[~late].mean()) < 0.2
-        )
+        is_another_unit = _are_one_shape(length, has_event, late)
     return late if is_another_unit else nobody
+
+
+def _are_one_shape(length: np.ndarray, has_event: np.ndarray, late: np.ndarray) -> bool:
+    """Those who die or are lost just after an operation are a short group too. So it has to be
+    the others in miniature, and either large or shorter by just the days in a year."""
+    long, short = (np.quantile(length[group], [0.25, 0.5, 0.9]) for group in (late, ~late))
+    if not short.all():
+        return False
+    factors = long / short
+    return bool(
+        factors.max() < 2 * factors.min()
+        and abs(has_event[late].mean() - has_event[~late].mean()) < 0.2
+        and (late.mean() < 0.7 or np.isclose(np.median(factors), DAYS_IN["years"], rtol=0.3))
+    )
 
 
 def _far_from_visits(reading: Reading) -> Iterator[np.ndarray]:
@@ -134,7 +144,8 @@ def _far_from_visits(reading: Reading) -> Iterator[np.ndarray]:
 
 def _has_hurried_visits(subject: np.ndarray, time: np.ndarray, count: int) -> np.ndarray:
     """Whose first three visits take a small part of the time that most subjects' do."""
-    keys = np.unique((subject + 1j * time)[np.isfinite(time)])
+    sampled = np.isfinite(time) & (subject % -(-count // _MOST_SUBJECTS) == 0)
+    keys = np.unique(subject[sampled] + 1j * time[sampled])
     owner, time = keys.real.astype(int), keys.imag
     first = np.flatnonzero(np.diff(owner, prepend=-1)[:-2] > 0)
     first = first[owner[first + 2] == owner[first]]

@@ -38,6 +38,9 @@ _MEDIAN_SE = 1.2533  # times the SE of a mean
 # From conventional to SI units: bilirubin, glucose, cholesterol, urate, creatinine, and others.
 _FACTORS = (17.1, 18, 18.016, 38.67, 59.48, 88.4, 88.57, 7.5, 6, 6.945)
 _MOST_DECIMALS = 4
+_LEAST_EXCESS = 0.25  # of a pattern among the marked, since marking them selects for a little
+_MARKED = 0.7  # of a subject's values with a pattern. By chance a few of them fit another.
+_SHIFT_AT_FIRST = 0.7  # of the shift between two groups, which a unit has from the first visit
 _NEARBY = 1.5  # the ratio within which two values are of about one size
 
 
@@ -50,7 +53,7 @@ class Apart(NamedTuple):
 
 def mixed_units(reading: Reading) -> Iterator[Doubt]:
     for column in _quantities(reading):
-        relative = np.log(relative_to_groups(reading, column))
+        relative = np.log(relative_to_groups(reading, _unrounded(column)))
         level = pd.Series(relative).groupby(column.subject).mean()
         apart = (
             _by_place(reading, level)
@@ -88,6 +91,16 @@ def _quantities(reading: Reading) -> Iterator[Held]:
             yield column._replace(subject=subject, values=values)
 
 
+def _unrounded(column: Held) -> Held:
+    """Each value spread over the step to which it was rounded, so that the steps are no valleys."""
+    distinct, position = np.unique(column.values, return_inverse=True)
+    gaps = np.diff(distinct, prepend=0)
+    steps = np.minimum(gaps, np.append(gaps[1:], np.inf))
+    steps = np.minimum(steps, 2 * np.median(gaps))[position]
+    shifts = np.random.default_rng(0).uniform(-0.5, 0.5, len(position))
+    return column._replace(values=column.values + steps * shifts)
+
+
 def _robust_sd(values: np.ndarray) -> float:
     return float(_MAD_TO_SD * np.median(np.abs(values - np.median(values))))
 
@@ -120,7 +133,7 @@ def _by_valley(column: Held, relative: np.ndarray, level: pd.Series) -> Apart | 
     few = _smaller_group(level.to_numpy(), _SEPARATION)
     if few is not None:
         shift, at_first = (x[few].median() - x[~few].median() for x in (level, first))
-        if at_first / shift < 0.7:  # they drew apart, as those who respond to a treatment do
+        if at_first / shift < _SHIFT_AT_FIRST:  # they drew apart, as responders do
             few = None
     if few is None and len(column.values) > len(level):
         few = _smaller_group(last.to_numpy(), _SEPARATION_AT_A_VISIT)
@@ -177,7 +190,8 @@ def _chance_of_valley(distance: np.ndarray, peak: float) -> float:
 
 def _is_multiple(values: np.ndarray, step: float, room: float = 0.0) -> np.ndarray:
     """Single precision moves a value by up to a part in ten million."""
-    return np.asarray(np.abs(values - step * np.round(values / step)) <= room + 2e-7 * values)
+    nearest = step * np.maximum(np.round(values / step), 1)
+    return np.asarray(np.abs(values - nearest) <= room + np.minimum(2e-7 * values, step / 100))
 
 
 def _step_of(values: np.ndarray, share: float) -> float:
@@ -186,12 +200,19 @@ def _step_of(values: np.ndarray, share: float) -> float:
     return next((step for step in steps if _is_multiple(values, step).mean() >= share), 0.0)
 
 
+def _has_significant_digits(values: np.ndarray) -> bool:
+    """Whether all are rounded to so many digits. A tenth of them then end in a 0 by chance."""
+    leading = values / 10.0 ** np.floor(np.log10(values))
+    step = _step_of(leading, 0.99)
+    return bool(step and _is_multiple(leading, 10 * step).mean() < 0.2)
+
+
 def _by_rounding(column: Held, level: pd.Series) -> Apart | None:
     """A skewed column hides a second group in its tail. But values that were rounded to 0.1 mg/dL
     are multiples of 1.71 µmol/L, and a laboratory that works in µmol/L gives whole numbers."""
     values = column.values
     step, finest = _step_of(values, 0.55) or _step_of(values, 0.1), _step_of(values, 1.0)
-    if not step:
+    if not step or _has_significant_digits(values):
         return None
     off_the_step = ~_is_multiple(values, step)
     # Each pattern, and whether rounding to significant digits could give it.
@@ -210,6 +231,9 @@ def _by_rounding(column: Held, level: pd.Series) -> Apart | None:
         if abs(shift) < max(np.log(_LEAST_FACTOR), _ROUNDING_SDS * spread):
             continue
         subjects = level.index[marked].to_numpy()
+        theirs = np.isin(column.subject, subjects)
+        if _is_one_pile(values[theirs]) or _is_one_pile(values[~theirs]):
+            continue
         # Significant digits never give the larger values more decimals.
         error = _MEDIAN_SE * level.std() * np.sqrt(1 / marked.sum() + 1 / (~marked).sum())
         finer_and_larger = pattern is off_the_step and shift > _CLEAR_Z * error
@@ -218,9 +242,14 @@ def _by_rounding(column: Held, level: pd.Series) -> Apart | None:
     return None
 
 
+def _is_one_pile(values: np.ndarray) -> bool:
+    """As at a detection limit, which is a round number whatever the other values are."""
+    return bool(np.unique(values, return_counts=True)[1].max() > max(2, len(values) / 2))
+
+
 def _marked_subjects(column: Held, pattern: np.ndarray) -> pd.Series:
     """Those who have the pattern in nearly all of their values."""
-    return pd.Series(pattern).groupby(column.subject).mean() > 0.7
+    return pd.Series(pattern).groupby(column.subject).mean() > _MARKED
 
 
 def _follows_subjects(
@@ -237,13 +266,17 @@ def _follows_subjects(
     # How often the pattern comes by chance: among the others' values just below, or just above.
     sizes, has = others["value"].to_numpy(), np.append(0, np.cumsum(others["has"]))
     chance = np.zeros(len(shared))
+    prior = 1.0 if may_be_digits else 0.5  # the chance where the others have no such value
     for below, above in ((_NEARBY, 1), (1, _NEARBY)):
         first = np.searchsorted(sizes, shared["value"] / below)
         last = np.searchsorted(sizes, shared["value"] * above, "right")
-        chance = np.maximum(chance, (has[last] - has[first] + 0.5) / (last - first + 1))
+        chance = np.maximum(chance, (has[last] - has[first] + prior) / (last - first + 1))
     # One value of each subject is not evidence, since it is what marked them.
     again = shared["subject"].duplicated().to_numpy()
     if not again.any():
         return False
     hits, tries = shared["has"].to_numpy()[again].sum(), again.sum()
-    return bool(bdtrc(hits - 1, tries, chance[again].mean()) < _CHANCE**2)
+    expected = chance[again].mean()
+    return bool(
+        hits / tries > expected + _LEAST_EXCESS and bdtrc(hits - 1, tries, expected) < _CHANCE**2
+    )

@@ -9,18 +9,23 @@ _FEWEST_ROWS = 30  # below this, a stage that worsens could follow the clock by 
 _FEWEST_IN_A_VISIT = 3
 _MOST_VISITS = 50  # as many as per_visit() takes
 _MOST_LABELS = 500  # each unscheduled visit may have its own, such as "Unscheduled 4.01"
+_MOST_NUMBERS = 20  # a number with more values is a measurement, such as a growing child's height
 # A label whose middle half of times is this share of everyone's, or more, has no time of its own.
-_WIDEST_VISIT = 0.5
+_WIDEST_VISIT = 0.65
+_LEAST_OF_NEXT = 0.25  # of the next label's rows. Attendance falls with time.
 _LEAST_SCHEDULED = 0.7  # of the rows, which leaves room for "Unscheduled" and "End of treatment"
 _LEAST_CHANGING = 0.8  # of the subjects seen twice. A dose by protocol changes in one arm only.
 _LEAST_AGREEMENT = 0.85  # with the clock. A stage of disease reaches about half of this.
+_LEAST_NEW_LABELS = 0.9  # of successive visits
+_LEAST_AGREEMENT_IF_NEW = 0.5  # as when weekly visits are a week off schedule
 _ROUNDING = 0.1  # of the shortest gap between visits
 
 
-def term_for_labels(rows: Rows, labels: np.ndarray, clock: str) -> str | None:
+def term_for_labels(rows: Rows, labels: np.ndarray, clock: str, is_category: bool) -> str | None:
     """The term that stands for these labels, if the clock all but tells which one a row has."""
     codes, distinct = pd.factorize(labels)
-    if len(codes) < _FEWEST_ROWS or not 2 <= len(distinct) <= _MOST_LABELS:
+    most = _MOST_LABELS if is_category else _MOST_NUMBERS
+    if len(codes) < _FEWEST_ROWS or not 2 <= len(distinct) <= most:
         return None
     planned = _planned_times(rows.time, codes)
     scheduled = np.isin(codes, planned.index)
@@ -31,7 +36,11 @@ def term_for_labels(rows: Rows, labels: np.ndarray, clock: str) -> str | None:
     changes = (by_subject.max() > by_subject.min())[by_subject.size() > 1]
     if not len(changes) or changes.mean() < _LEAST_CHANGING:
         return None
-    if _agreement(time, visit, planned.to_numpy()) < _LEAST_AGREEMENT:
+    # A stage lasts for several visits, whereas each visit has a label of its own.
+    is_next = np.diff(rows.subject[scheduled]) == 0
+    never_lasts = is_category and np.mean(np.diff(visit)[is_next] != 0) > _LEAST_NEW_LABELS
+    least = _LEAST_AGREEMENT_IF_NEW if never_lasts and len(planned) > 2 else _LEAST_AGREEMENT
+    if _agreement(time, visit, planned.to_numpy()) < least:
         return None
     if len(planned) == 2:
         switch = (np.quantile(time[visit == 0], 0.95) + np.quantile(time[visit == 1], 0.05)) / 2
@@ -56,7 +65,9 @@ def _planned_times(time: np.ndarray, codes: np.ndarray) -> pd.Series:
     spread = by_label.quantile(0.75) - by_label.quantile(0.25)
     whole_spread = np.subtract(*np.quantile(time, [0.75, 0.25]))
     is_visit = (by_label.size() >= _FEWEST_IN_A_VISIT) & (spread <= _WIDEST_VISIT * whole_spread)
-    return by_label.median()[is_visit].sort_values()
+    planned = by_label.median()[is_visit].sort_values()
+    sizes = by_label.size()[planned.index]
+    return planned[sizes >= _LEAST_OF_NEXT * sizes.shift(-1, fill_value=0)]
 
 
 def _agreement(time: np.ndarray, visit: np.ndarray, planned: np.ndarray) -> float:
