@@ -165,6 +165,9 @@ def test_a_bad_cell_of_from_is_named(cell):
     rows.loc[0, "from"] = cell
     with pytest.raises(jf.InputError, match=f"'from' is '?{cell or 'empty'}.*subjects 0\\."):
         model.audit(rows)
+    rows.loc[rows["id"] < 9, "from"] = "Well"
+    with pytest.raises(jf.InputError, match="'from' is 'Well', which is none of the states"):
+        model.audit(rows)
 
 
 def test_a_late_entrant_who_is_already_ill_has_no_time_of_illness():

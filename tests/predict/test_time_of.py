@@ -5,9 +5,11 @@ import pandas as pd
 import pytest
 from histories import MARKER, table_of
 from scipy import integrate, stats
+from starlette.testclient import TestClient
 from support import Likelihood, assert_recovers, at_parameters, fitted
 
 import jointfit as jf
+from jointfit.serve.app import build
 
 ONSET, EARLY, LATE = 0.4, 0.1, 0.3  # the baselines' rates
 # By term: its coefficient, the baseline's clock and shape, and the term at t after an onset at s.
@@ -232,6 +234,17 @@ def test_the_whole_path_with_a_time_of_illness(tmp_path):
     arguments = dict(zip(("visits", "subjects"), patient, strict=True), landmark=0, horizon=3)
     risks = jf.load(tmp_path / "model.nc").predict(**arguments)["risk"]
     assert risks.tolist() == pytest.approx(fit.predict(**arguments)["risk"].tolist(), abs=0.005)
+
+
+@pytest.mark.slow
+def test_the_calculator_follows_the_time_of_illness(tmp_path):
+    predictor(*illness_and_death(QUICK)).export(tmp_path / "model.nc")
+    client = TestClient(build(tmp_path / "model.nc"), "http://127.0.0.1:8000")
+    patients = [{"landmark": 1, "events": e} for e in ([], [{"event": "onset", "time": 0.9}])]
+    answer = client.post("/predict", json={"patients": patients, "horizon": [3]}).json()
+    lives = stays_ill(QUICK, 0.9, 1, 3)
+    expected = [*states_from_well(QUICK, 1, 3), 0, lives, 1 - lives]
+    assert [row["estimate"] for row in answer["states"]] == pytest.approx(expected, abs=0.001)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from jointfit.data.records import FIRST_DAY, Spells, as_time, require_indicator
 from jointfit.data.study import Rows
 from jointfit.data.table import Table
 from jointfit.data.wanted import FROM, TO
+from jointfit.errors import listing
 from jointfit.spec.expression import columns_in, on_columns
 from jointfit.spec.model import ModelSpec
 from jointfit.spec.syntax import Node
@@ -65,7 +66,13 @@ def _tell_apart(
         if pair := spells.spec.events[name].transition:
             status &= (source == pair[0]) & (target == pair[1])
     if (lost := flagged & ~np.any(list(found.values()), 0)).any():
-        a, b = source[lost][0], target[lost][0]
+        a, b, states = source[lost][0], target[lost][0], spells.spec.states
+        if a not in states.names:
+            spells.sources.refuse(
+                subject[source == a],
+                f"'{FROM}' is {a!r}, which is none of the states {listing(states.names, 20)}",
+                "Correct it, or add the transitions out of that state.",
+            )
         remedy = f"Add one, or to count it as a censoring, add & {TO} != '{b}' to each status."
         spells.sources.refuse(
             subject[lost], f"No event is the transition from '{a}' to '{b}'", remedy
@@ -93,7 +100,7 @@ def _require_one_source(spells: Spells, source: np.ndarray) -> None:
     differing = pd.Series(codes).groupby(spells.of_row).transform("nunique").to_numpy() > 1
     if differing.any():
         first = spells.of_row == spells.of_row[differing][0]
-        cells = ("empty" if pd.isna(cell) else f"'{cell}'" for cell in pd.unique(source[first]))
+        cells = ("empty" if pd.isna(cell) else repr(cell) for cell in pd.unique(source[first]))
         spells.sources.refuse(
             subject[differing],
             f"'{FROM}' is {' and '.join(cells)} in rows that start at the same time "

@@ -10,10 +10,15 @@ from jointfit.catalog.families import FAMILIES
 from jointfit.data.profile import fingerprint, plausible_range, profile_of
 from jointfit.data.study import Study
 from jointfit.posterior.estimates import Estimates
+from jointfit.spec.event import Event
 from jointfit.spec.formula import parse_formula, term_text
 from jointfit.spec.inverse import measured
 from jointfit.spec.model import ModelSpec
+from jointfit.spec.sharing import multiplier_of
+from jointfit.spec.submodel import same_term
 from jointfit.spec.syntax import parse
+from jointfit.structure.parameters import WIDTH
+from jointfit.terms.scaling import scale_of
 
 _SDS = np.array([-3.0, 0.0, 3.0])
 
@@ -27,6 +32,19 @@ def from_format_1(model: dict[str, Any], constants: dict[str, Any], functions: A
         )
     constants["model"] = json.dumps(described)
     constants["profile"] = _profile(ModelSpec.from_dict(model, functions), constants)
+
+
+def keep_own_coefficients(model: dict[str, Any], constants: dict[str, Any]) -> None:
+    """Up to format 4, a term such as I(c * x) had a coefficient beside its unknown. It keeps one if
+    it has a prior, so its default prior is written into the model. Changes the model in place."""
+    events = {name: Event(**table).named(name) for name, table in model.get("events", {}).items()}
+    for name, event in events.items():
+        scaling = constants["events"][name]["scaling"]
+        for term in (f.text for f in event.factors if multiplier_of(f, events)):
+            if term in scaling and not any(same_term(term, given) for given in event.priors):
+                _, scale, inflation, _ = scale_of(scaling, term)
+                priors = model["events"][name].setdefault("priors", {})
+                priors[term] = f"normal(0, {WIDTH * inflation / scale!r})"
 
 
 def from_format_4(spec: ModelSpec, constants: dict[str, Any]) -> None:

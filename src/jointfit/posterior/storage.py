@@ -17,7 +17,12 @@ from jointfit.data.study import Covariates, Measurements, Past, Records, Rows, S
 from jointfit.errors import InputError
 from jointfit.files import SavedBesideError, Standing, place_for, replacing
 from jointfit.posterior.estimates import Estimates
-from jointfit.posterior.migrations import from_format_1, from_format_4, with_what_the_study_shows
+from jointfit.posterior.migrations import (
+    from_format_1,
+    from_format_4,
+    keep_own_coefficients,
+    with_what_the_study_shows,
+)
 from jointfit.posterior.posterior import Posterior
 from jointfit.posterior.screening import require_self_contained
 from jointfit.sampling.convergence import Diagnostics
@@ -199,6 +204,8 @@ def _read_estimates(tree: Any, functions: UserFunctions, spec_type: type[ModelSp
         )
     if tree.attrs["jointfit_format"] == 1:
         from_format_1(model, constants, {name: functions[name] for name in names})
+    if tree.attrs["jointfit_format"] <= 4:
+        keep_own_coefficients(model, constants)
     spec = spec_type.from_dict(model, {name: functions[name] for name in names})
     if tree.attrs["jointfit_format"] <= 4:
         from_format_4(spec, constants)
