@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from histories import MARKER, table_of
+from histories import CASES, MARKER, model_of, study_of, table_of, truth_of
 from scipy import integrate, stats
 from starlette.testclient import TestClient
 from support import Likelihood, assert_recovers, at_parameters, fitted
@@ -206,6 +206,30 @@ def test_a_time_is_remembered_through_later_states():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "reader", "earlier"),
+    [
+        ("reversible", "late", "onset"),
+        ("counted", "flare", "flare"),
+        ("two clocks", "flare", "flare"),
+    ],
+)
+def test_a_time_with_no_effect_changes_no_prediction(case, reader, earlier):
+    """Reset clocks are then followed by slot, and not by age, through loops and counts."""
+    hazards, term = CASES[case], f"time_of({earlier})"
+    plain, truth, tables = model_of(hazards), truth_of(hazards), study_of(hazards)[:2]
+    timed = plain.update(events={reader: f"{plain.events[reader].formula} + {term}"})
+    past = table_of([(0, 0.6, "ill" if earlier == "onset" else "flare"), (0.6, 1, "no")])
+    counts = [
+        at_parameters(model, tables, values).expected_events(None, past, landmark=1, horizon=3)
+        for model, values in ((plain, truth), (timed, truth | {reader: truth[reader] | {term: 0}}))
+    ]
+    assert counts[1]["estimate"].tolist() == pytest.approx(
+        counts[0]["estimate"].tolist(), rel=0.003, abs=0.002
+    )
+
+
+@pytest.mark.slow
 def test_the_whole_path_with_a_time_of_illness(tmp_path):
     model, truth = illness_and_death("time_of(onset)")
     terms = {"onset": "treated + value(m)", "late": "time_of(onset) + value(m)"}
@@ -241,7 +265,8 @@ def test_the_calculator_follows_the_time_of_illness(tmp_path):
     predictor(*illness_and_death(QUICK)).export(tmp_path / "model.nc")
     client = TestClient(build(tmp_path / "model.nc"), "http://127.0.0.1:8000")
     patients = [{"landmark": 1, "events": e} for e in ([], [{"event": "onset", "time": 0.9}])]
-    answer = client.post("/predict", json={"patients": patients, "horizon": [3]}).json()
+    question = {"patients": patients, "horizon": [3], "parts": ["states"]}
+    answer = client.post("/predict", json=question).json()
     lives = stays_ill(QUICK, 0.9, 1, 3)
     expected = [*states_from_well(QUICK, 1, 3), 0, lives, 1 - lives]
     assert [row["estimate"] for row in answer["states"]] == pytest.approx(expected, abs=0.001)

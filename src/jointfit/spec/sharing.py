@@ -55,7 +55,8 @@ def _coefficients(events: Mapping[str, Event]) -> set[Association]:
 
 def _declared_once(events: dict[str, Event]) -> dict[str, Event]:
     """A coefficient that several events list under one name belongs to the first of them."""
-    coefficients, owners = _coefficients({n: e.named(n) for n, e in events.items()}), {}
+    coefficients = _coefficients({name: event.named(name) for name, event in events.items()})
+    owners: dict[str, str] = {}
 
     def priors_of(event: Event, unknown: str) -> dict[str, str]:
         return {term: text for term, text in event.priors.items() if term.startswith(f"{unknown}[")}
