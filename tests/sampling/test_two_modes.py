@@ -27,7 +27,8 @@ def model_of(formula="Surv(end, died) ~ value(m)", priors=PRIORS, **options):
 
 def with_twins(y, rows):
     """Each subject gets a twin with the opposite marker, so the likelihood is even in the sign."""
-    visits = pd.DataFrame({"id": np.arange(2 * len(y)), "t": 0.0, "y": np.r_[y, -y]})
+    ids, times = np.indices((2 * len(y), y.shape[1])).reshape(2, -1)
+    visits = pd.DataFrame({"id": ids, "t": times / 10, "y": np.ravel([y, -y])})
     return visits, pd.concat([rows, rows.assign(id=rows["id"] + len(y))], ignore_index=True)
 
 
@@ -35,7 +36,7 @@ def mirrored(n=150):
     rng = np.random.default_rng(0)
     end = rng.exponential(size=n) / np.exp(-1 + 1.6 * rng.normal(size=n))
     subjects = pd.DataFrame({"id": np.arange(n), "end": np.minimum(end, 20), "died": end < 20})
-    return with_twins(3.2 * rng.normal(size=n), subjects.assign(centre=subjects["id"] % 6))
+    return with_twins(3.2 * rng.normal(size=(n, 1)), subjects.assign(centre=subjects["id"] % 6))
 
 
 def fitted(model=None, study=None, **settings):
@@ -72,7 +73,8 @@ def test_a_mode_that_is_narrow_is_not_taken_for_the_only_one():
         rows += [(subject, *pair) for pair in zip(np.append(0, stop[:-1]), stop, strict=True)]
     rows = pd.DataFrame(rows, columns=["id", "start", "stop"]).eval("fell = stop < 1")
     model = model_of("Surv(start, stop, fell) ~ value(m)", recurrent=True)
-    assert_weights_follow_the_prior(fitted(model, with_twins(3.2 * rng.normal(size=n), rows)))
+    y = rng.normal(size=(n, 1)) + 3 * rng.normal(size=(n, 2))
+    assert_weights_follow_the_prior(fitted(model, with_twins(y, rows)))
 
 
 @pytest.mark.slow
