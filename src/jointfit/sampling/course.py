@@ -34,6 +34,7 @@ _COUNTERS = (
     "seconds",
     "searched",
     "two_sided",
+    "known_mode",
 )
 
 
@@ -59,9 +60,10 @@ class Course:
     caution: int = 0
     adaptations: list[str] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
-    # The position and the size of each association whose other side of zero has been visited.
-    searched: list[tuple[int, float]] = field(default_factory=list)
-    two_sided: list[int] = field(default_factory=list)  # the positions of those with a mode there
+    # Positions of the associations whose other side was visited, and of those with a mode there.
+    searched: list[int] = field(default_factory=list)
+    two_sided: list[int] = field(default_factory=list)
+    known_mode: list[Any] = field(default_factory=list)  # the metric from which they were found
 
 
 def identity(layout: Layout, settings: Settings) -> dict[str, str]:

@@ -4,9 +4,9 @@ A term that the markers barely measure acts as a frailty, whose sign the events 
 path crosses the valley at zero often enough to weigh the two sides, so each is warmed up alone.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from copy import copy
-from functools import cache
+from functools import cache, partial
 from itertools import product
 
 import numpy as np
@@ -16,6 +16,7 @@ from jointfit.sampling.adaptation import from_draws
 from jointfit.sampling.chain import draw
 from jointfit.sampling.kernels.jumps import Jumping, Mode
 from jointfit.sampling.kernels.kernel import Kernel, Metric, Tuning
+from jointfit.sampling.outcome import common_draws
 from jointfit.sampling.recentring import recentred
 from jointfit.sampling.running import Run
 from jointfit.sampling.signs import doubtful_signs
@@ -25,10 +26,11 @@ Signs = tuple[tuple[int, int], ...]
 """The positions of some associations, each with the sign that it must keep."""
 
 MOST_TWO_SIDED = 3  # associations, since every combination of their signs needs a warm-up
-# A side's median, in its SDs, beyond which it has a mode of its own. A mere tail gives under 1.1.
-_APART = 1.5
+# A chain's median, in its side's SDs, that shows a mode there. A mere tail gives about 0.8.
+_APART = 1.75
 _STAGES = [20, 30, 40, 60, 30]  # the draws of one side's warm-up
-_FEWEST_STAGES = 2  # before a side is given up
+_HELD = 0.02  # the share of their usual moves that its associations make in the first stage
+_FIRST_REACH = 0.4  # of the paths after that: a full swing from a far start could pass the valley
 _CENTRING_STEPS = 20  # at most, to suit the subjects' sites to a side's start
 _SHAPE_DRAWS = 150  # of each chain, for a mode's mean, covariance and rough weight
 _WEIGHT_POINTS = 32  # of those draws, at which the random effects are integrated out
@@ -45,26 +47,29 @@ def search(run: Run) -> bool:
     course, theta = run.course, run.theta()
     kernel = run.kernel.modes[0].kernel if isinstance(run.kernel, Jumping) else run.kernel
     rough_errors = np.diag(run.start.metric.cholesky)
-    sizes = dict(course.searched)
-    if not (doubtful := doubtful_signs(kernel, theta, rough_errors, sizes)):
+    if not (doubtful := doubtful_signs(kernel, theta, rough_errors, course.searched)):
         return False
-    sizes |= {k: float(np.median(abs(theta[..., k]))) for k in doubtful}
-    side_of, two_sided = _sides_of(run, sizes), []
+    # One chain's medians, since the chains may be in different modes.
+    known_mode = course.tuning.metric._replace(centre=np.median(theta[0], axis=0))
+    side_of, two_sided = _sides_of(run, known_mode), []
     for position in doubtful:
-        sign = 1 if np.median(theta[..., position]) < 0 else -1
+        sign = 1 if known_mode.centre[position] < 0 else -1
         if _has_a_mode(side_of(((position, sign),)), position, rough_errors[position]):
             two_sided.append(position)
     if two_sided:
         run.progress.say(f"{_names(run, two_sided)}: a mode on each side of zero. Sampling both.")
         course.goal = course.until = 0
         _start_in_modes(run, _jump_between_modes(run, course.two_sided + two_sided, side_of))
-    course.searched, course.two_sided = list(sizes.items()), course.two_sided + two_sided
+        course.two_sided += two_sided
+        course.known_mode = [part.tolist() for part in known_mode]
+    course.searched += doubtful
     return bool(two_sided)
 
 
 def restore(run: Run) -> None:
-    """The modes follow from the seed and the associations' sizes, so no checkpoint holds them."""
-    _jump_between_modes(run, run.course.two_sided, _sides_of(run, dict(run.course.searched)))
+    """The modes follow from the seed and the one that was known, so no checkpoint holds them."""
+    known_mode = Metric(*map(np.array, run.course.known_mode))
+    _jump_between_modes(run, run.course.two_sided, _sides_of(run, known_mode))
 
 
 def _names(run: Run, positions: list[int]) -> str:
@@ -72,47 +77,59 @@ def _names(run: Run, positions: list[int]) -> str:
     return listing([f"{parameters[k].submodel}: {parameters[k].term}" for k in positions])
 
 
-def _sides_of(run: Run, sizes: Mapping[int, float]) -> Callable[[Signs], Run]:
+def _sides_of(run: Run, known_mode: Metric) -> Callable[[Signs], Run]:
     """A function that begins a run under some signs, and remembers it."""
     kernel = run.start.new_kernel()
     if kernel.holds_z:  # a frailty's coefficient can hardly move unless the subjects move with it
         kernel = kernel.moving_z()
-    return cache(lambda signs: _begun_at(run, kernel, {k: sign * sizes[k] for k, sign in signs}))
+    return cache(partial(_mirrored_run, run, kernel, known_mode))
 
 
-def _begun_at(run: Run, kernel: Kernel, associations: Mapping[int, float]) -> Run:
-    """A new run, in which these associations start at these values and keep their signs.
+def _mirrored_run(run: Run, kernel: Kernel, known_mode: Metric, signs: Signs) -> Run:
+    """A new run, in which some associations keep these signs.
 
-    It starts as far from zero as the known mode is, since the valley need not lie just at zero.
+    It starts at the known mode's mirror image, since the valley need not lie just at zero.
     """
+    form, side = kernel.form, np.zeros(kernel.form.size)
+    for position, sign in signs:
+        side[position] = sign
+    flips = np.where(side * known_mode.centre < 0, -1.0, 1.0)
+    flips[form.population :] = 0  # the centres' coordinates are standard normal in any mode
+    metric = Metric(flips * known_mode.centre, flips[: form.population, None] * known_mode.cholesky)
+
     side_run = copy(run)
     side_run.kernel, side_run.checkpoint = kernel, None
     course = side_run.course = begin(side_run, run.start.metric, run.start.rule, run.course.seed)
-    metric, positions, values = course.tuning.metric, list(associations), [*associations.values()]
-
-    # By the shortest move in x, so that the parameters that are tied to these move with them.
-    move = np.linalg.pinv(metric.cholesky[positions]) @ (values - metric.centre[positions])
-    metric = metric._replace(centre=metric.theta(move @ metric.axes))
     kernel = side_run.kernel = recentred(side_run.kernel, metric, _CENTRING_STEPS)
-    for chain in course.chains:
-        chain.state = kernel.state_at(metric, np.zeros(kernel.form.size), np.zeros(kernel.z_shape))
-
-    side = np.zeros(kernel.form.size)
-    side[positions] = np.sign(values)
-    course.tuning, course.caution = course.tuning._replace(metric=metric, side=side), 1
+    course.caution = 1
     if kernel.uses_gradients:
         course.stages = _STAGES
+
+    # The first stage nearly holds the associations, while the other parameters come to suit them.
+    across = metric.cholesky[np.flatnonzero(side)]
+    narrowing = np.eye(form.population) - (1 - _HELD) * np.linalg.pinv(across) @ across
+    narrow = metric._replace(cholesky=metric.cholesky @ narrowing)
+    course.tuning = Tuning(narrow, kernel.initial_step, side=side)
+    for chain in course.chains:
+        chain.state = kernel.state_at(narrow, np.zeros(form.size), np.zeros(kernel.z_shape))
+    warm_up(side_run, until=1)
+    for chain in course.chains:
+        x = metric.whiten(narrow.theta(np.asarray(chain.state.x)))
+        chain.state = kernel.state_at(metric, x, chain.state.z)
+    course.tuning = course.tuning._replace(metric=metric, reach=_FIRST_REACH)
     return side_run
 
 
 def _has_a_mode(side_run: Run, position: int, rough_error: float) -> bool:
-    """Whether the chains stay apart from zero. The warm-up ends early if they slide back to it."""
-    for stages in range(_FEWEST_STAGES, len(side_run.course.stages) + 1):
-        warm_up(side_run, until=stages)
-        sizes = abs(side_run.theta()[..., position])
-        if np.median(sizes) < _APART * rough_error:
+    """Whether any chain stays apart from zero. The warm-up ends early if all slide back to it."""
+    course = side_run.course
+    for stage in range(course.stage, len(course.stages)):
+        metric = course.tuning.metric  # that of this stage's draws, which may renew it
+        warm_up(side_run, until=stage + 1)
+        sizes = abs(metric.theta(common_draws(course.chains).x)[..., position])
+        if (farthest := np.median(sizes, axis=1).max()) < rough_error:
             return False
-    return bool(np.median(sizes) > _APART * sizes.std())
+    return bool(farthest > _APART * max(sizes.std(), rough_error))
 
 
 def _mode_of(side_run: Run) -> tuple[Mode, float]:
