@@ -237,7 +237,7 @@ def surprises(draws: Draws, study: Study) -> dict[str, Surprise]:
         subject = study.markers[marker.name].visits.subject
         if not len(subject) or marker.family.ordered or marker.spec.family == "bernoulli":
             continue
-        whole = Surprise(*np.zeros((2, len(subject))), np.zeros(len(study)))
+        whole = Surprise(np.zeros(len(subject)), np.zeros(len(subject)), np.zeros(len(study)))
         for suited, members in draws.by_centre(study):
             rows = np.isin(subject, members)
             with np.errstate(all="ignore"):
