@@ -15,7 +15,7 @@ from jointfit.errors import listing
 from jointfit.sampling.adaptation import from_draws
 from jointfit.sampling.chain import draw
 from jointfit.sampling.kernels.jumps import Jumping, Mode
-from jointfit.sampling.kernels.kernel import Kernel, Metric, Tuning
+from jointfit.sampling.kernels.kernel import Kernel, Metric, Tuning, is_on_side
 from jointfit.sampling.outcome import common_draws
 from jointfit.sampling.recentring import recentred
 from jointfit.sampling.running import Run
@@ -34,6 +34,7 @@ _FIRST_REACH = 0.4  # of the paths after that: a full swing from a far start cou
 _CENTRING_STEPS = 20  # at most, to suit the subjects' sites to a side's start
 _SHAPE_DRAWS = 150  # of each chain, for a mode's mean, covariance and rough weight
 _WEIGHT_POINTS = 32  # of those draws, at which the random effects are integrated out
+_HOPELESS = 20.0  # a shortfall in a side's log mass that no error of the rough estimate explains
 _NEGLIGIBLE = 1e-3  # a rough weight below which no chain starts in a mode
 _REAL_WEIGHT = 0.02  # and one above which the kept draws must visit it
 _SHORTER = 0.75  # steps, for the far tail, where the hazard is steepest
@@ -54,7 +55,9 @@ def search(run: Run) -> bool:
     side_of, two_sided = _sides_of(run, known_mode), []
     for position in doubtful:
         sign = 1 if known_mode.centre[position] < 0 else -1
-        if _has_a_mode(side_of(((position, sign),)), position, rough_errors[position]):
+        side_run = side_of(((position, sign),))
+        has_a_mode = _has_a_mode(side_run, position, rough_errors[position])
+        if has_a_mode and (course.two_sided or _may_have_weight(side_run, run)):
             two_sided.append(position)
     if two_sided:
         run.progress.say(f"{_names(run, two_sided)}: a mode on each side of zero. Sampling both.")
@@ -132,20 +135,31 @@ def _has_a_mode(side_run: Run, position: int, rough_error: float) -> bool:
     return bool(farthest > _APART * max(sizes.std(), rough_error))
 
 
+def _may_have_weight(side_run: Run, run: Run) -> bool:
+    """Whether a side's mass comes anywhere near that of the run's draws.
+
+    Chains can also stay apart from zero because they are stuck, far out in a steep hazard's tail.
+    """
+    draws, side = run.theta(), side_run.course.tuning.side
+    known = draws[~is_on_side(side, draws)]
+    log_mass = _mode_at(run.kernel, run.course.tuning, known, run.course.seed)[1]
+    return not _mode_of(side_run)[1] < log_mass - _HOPELESS
+
+
 def _mode_of(side_run: Run) -> tuple[Mode, float]:
-    """Also gives the log of its mass, roughly: the mean log ratio of its density to a normal's."""
-    warm_up(side_run)
-    side_run.discard(8)
-    side_run.on_chains(draw, _SHAPE_DRAWS)
-    form, tuning = side_run.kernel.form, side_run.course.tuning
-    theta = side_run.theta().reshape(-1, form.size)
-    x = tuning.metric.whiten(theta)[:, : form.population]
+    draws, course = np.concatenate(side_run.theta()), side_run.course
+    return _mode_at(side_run.kernel, course.tuning, draws, course.seed)
+
+
+def _mode_at(kernel: Kernel, tuning: Tuning, draws: np.ndarray, seed: int) -> tuple[Mode, float]:
+    """Also gives the log of its mass, roughly: the usual log ratio of its density to a normal's."""
+    x = tuning.metric.whiten(draws)[:, : kernel.form.population]
     root = tuning.metric.cholesky @ from_draws(x, len(x) / 2)
-    mode = Mode(side_run.kernel, tuning, Metric(theta.mean(0), np.linalg.cholesky(root @ root.T)))
-    rng = np.random.default_rng(side_run.course.seed)
+    mode = Mode(kernel, tuning, Metric(draws.mean(0), np.linalg.cholesky(root @ root.T)))
+    rng = np.random.default_rng(seed)
     log_ratios = [
-        mode.particles(point, rng).log_density + np.sum(mode.shape.whiten(point) ** 2) / 2
-        for point in theta[:: len(theta) // _WEIGHT_POINTS]
+        mode.particles(theta, rng).log_density + np.sum(mode.shape.whiten(theta) ** 2) / 2
+        for theta in draws[:: max(len(draws) // _WEIGHT_POINTS, 1)]
     ]
     return mode, float(np.median(log_ratios))
 
@@ -157,6 +171,10 @@ def _jump_between_modes(
     signs. Returns their runs, the heaviest first."""
     choices = [((position, 1), (position, -1)) for position in positions[:MOST_TWO_SIDED]]
     sides = [side_of(signs) for signs in product(*choices)]
+    for side_run in sides:
+        warm_up(side_run)
+        side_run.discard(8)
+        side_run.on_chains(draw, _SHAPE_DRAWS)
     modes, log_masses = zip(*map(_mode_of, sides), strict=True)
     order = np.argsort(log_masses)[::-1]
     masses = np.exp(np.array(log_masses)[order] - max(log_masses))
