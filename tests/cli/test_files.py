@@ -114,7 +114,7 @@ def test_the_cache_is_private_and_bounded(home, tmp_path, monkeypatch):
     before = os.umask(0o002)
     try:
         (stale := cache.folder() / "stale").write_bytes(bytes(1_000_000))
-        jf.load(home / "fit.nc").population_trajectory(np.arange(7))
+        jf.load(home / "fit.nc").population_trajectory(np.arange(7), {"main": {"lab": "main"}})
     finally:
         os.umask(before)
     assert stat.S_IMODE(cache.folder().stat().st_mode) == 0o700

@@ -99,11 +99,12 @@ def test_a_subject_who_is_usual_unmeasured_or_far_from_the_population(t, y):
     def survived(a, b):
         return -total(-4, 1.3, 0, 4)(a, b)
 
-    risk = model.predict(*patient(t, y), landmark=4, horizon=5)["risk"].item()
+    asked = {"landmark": 4, "confirmed": ["unlike_study"]}
+    risk = model.predict(*patient(t, y), horizon=5, **asked)["risk"].item()
     assert risk == pytest.approx(
         on_a_grid(t, y, survived, lambda a, b: -np.expm1(-total(-4, 1.3, 4, 5)(a, b))), abs=0.002
     )
-    forecast = model.forecast(*patient(t, y), landmark=4, times=5).iloc[0]
+    forecast = model.forecast(*patient(t, y), times=5, **asked).iloc[0]
     spread = (forecast["upper"] - forecast["lower"]) / 4
     assert forecast["mean"] == pytest.approx(
         on_a_grid(t, y, survived, lambda a, b: a + 5 * b), abs=4 * spread / 256**0.5

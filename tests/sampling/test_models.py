@@ -33,9 +33,8 @@ def test_most_events_at_one_time(data, baseline):
     tied = subjects.assign(
         end=subjects["end"].mask((subjects["died"] == 1) & (subjects["id"] % 5 > 0), 6.0)
     )
-    fit = model_of("value(m)", baseline=baseline, late_visits="drop").fit(
-        visits, tied, seed=1, progress=False
-    )
+    model = model_of("value(m)", baseline=baseline, late_visits="drop", confirmed=["coarse_times"])
+    fit = model.fit(visits, tied, seed=1, progress=False)
     assert fit.converged
     assert (np.diff(fit.constants["events"]["death"]["baseline"]["knots"]) > 0).all()
 

@@ -11,7 +11,7 @@ from jointfit.errors import listing
 # A Weibull hazard of shape 0.5 falls this far only after 100 times the study's length. A trajectory
 # that keeps falling takes the hazard there within a few.
 _FAR_BELOW = 0.1
-# A smaller share of survivors adds little to a population's restricted mean, or to a patient's risk.
+# Fewer survivors add little to a population's restricted mean, or to a patient's risk.
 _FEWEST_SURVIVORS = 0.005
 _LEAST_CHANCE_OF_SURVIVING = 0.05
 
