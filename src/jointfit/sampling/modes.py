@@ -155,7 +155,9 @@ def _mode_at(kernel: Kernel, tuning: Tuning, draws: np.ndarray, seed: int) -> tu
     """Also gives the log of its mass, roughly: the usual log ratio of its density to a normal's."""
     x = tuning.metric.whiten(draws)[:, : kernel.form.population]
     root = tuning.metric.cholesky @ from_draws(x, len(x) / 2)
-    mode = Mode(kernel, tuning, Metric(draws.mean(0), np.linalg.cholesky(root @ root.T)))
+    # By QR, since chains that are stuck leave root @ root.T too near to singular for Cholesky.
+    upper = np.linalg.qr(root.T, mode="r")
+    mode = Mode(kernel, tuning, Metric(draws.mean(0), upper.T * np.sign(np.diag(upper))))
     rng = np.random.default_rng(seed)
     log_ratios = [
         mode.particles(theta, rng).log_density + np.sum(mode.shape.whiten(theta) ** 2) / 2
