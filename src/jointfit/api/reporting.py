@@ -15,7 +15,7 @@ from jointfit.data.audit import shareable
 from jointfit.display import diagnostics, estimates
 from jointfit.display.journal import estimates_of
 from jointfit.display.labels import Labels
-from jointfit.display.report import equations, picture, render
+from jointfit.display.report import Picture, equations, picture, render
 from jointfit.display.text import decimals
 from jointfit.errors import InputError
 from jointfit.files import replacing, require_writable
@@ -56,7 +56,7 @@ def _notes_on_totals(totals: Totals, labels: Labels) -> list[str]:
     return notes + [f"In the total effects, {note}." for note in dict.fromkeys(assumed)]
 
 
-def _curves(fit: Predictor, posterior: Posterior) -> tuple[list[tuple[str, str]], list[str]]:
+def _curves(fit: Predictor, posterior: Posterior) -> tuple[list[tuple[str, Picture]], list[str]]:
     pictures, notes, labels = [], [], Labels(fit.model)
     for k, event in enumerate(fit.model.events):
         for node in readings_of(posterior, k):
@@ -145,7 +145,7 @@ def _in_brief(posterior: Posterior, totals: Totals) -> list[str]:
     return lines
 
 
-def _survival(fit: Predictor) -> tuple[list[tuple[str, str]], list[str]]:
+def _survival(fit: Predictor) -> tuple[list[tuple[str, Picture]], list[str]]:
     """The picture, or the reason that there is none."""
     if not fit.model.events or fit.model.has_history:
         return [], []
@@ -156,7 +156,7 @@ def _survival(fit: Predictor) -> tuple[list[tuple[str, str]], list[str]]:
         return [], [f"The model's survival curve is not drawn. {error}"]
 
 
-def _trajectories(fit: Predictor) -> tuple[list[tuple[str, str]], list[str]]:
+def _trajectories(fit: Predictor) -> tuple[list[tuple[str, Picture]], list[str]]:
     """The pictures of the markers' means, or the reason that there are none."""
     if not fit.model.markers:
         return [], []
@@ -172,7 +172,7 @@ def _trajectories(fit: Predictor) -> tuple[list[tuple[str, str]], list[str]]:
     return pictures, []
 
 
-def _estimate_pictures(fit: Predictor) -> Iterator[tuple[str, str]]:
+def _estimate_pictures(fit: Predictor) -> Iterator[tuple[str, Picture]]:
     model = fit.model
     if model.centre:
         yield (

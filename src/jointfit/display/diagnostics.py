@@ -79,7 +79,7 @@ def _running_mean(x: pd.Series, y: pd.Series) -> pd.DataFrame:
 def residuals(
     events: pd.DataFrame, periods: pd.DataFrame, markers: pd.DataFrame, clock: str
 ) -> Figure:
-    figure, grid = panels(3 * (events["event"].nunique() + markers["marker"].nunique()))
+    figure, grid = panels(3 * (events["event"].nunique() + markers["marker"].nunique()), 3)
     axes = iter(grid)
     for event, rows in events.groupby("event", sort=False):
         total = rows["cox_snell"].to_numpy()

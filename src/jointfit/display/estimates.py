@@ -64,7 +64,7 @@ def baseline(table: pd.DataFrame, clock: str, what: str) -> Figure:
 
 
 def traces(values: np.ndarray, names: Sequence[str]) -> Figure:
-    figure, grid = panels(len(names))
+    figure, grid = panels(len(names), 3)
     figure.set_figheight(figure.get_figheight() * 0.6)
     for axes, draws, title in zip(grid, np.moveaxis(values, -1, 0), names, strict=True):
         for k, chain in enumerate(draws):
@@ -79,7 +79,7 @@ def traces(values: np.ndarray, names: Sequence[str]) -> Figure:
 def trajectories(measured: pd.DataFrame, fitted: pd.DataFrame, clock: str) -> Figure:
     """One panel for each subject and marker."""
     groups = list(fitted.groupby(["marker", "id"], sort=False))
-    figure, grid = panels(len(groups))
+    figure, grid = panels(len(groups), 3)
     first: dict[str, Axes] = {}
     for axes, ((marker, subject), rows) in zip(grid, groups, strict=True):
         own = measured[(measured["marker"] == marker) & (measured["id"] == subject)]
@@ -116,7 +116,7 @@ def population(
     groups = list(table.assign(difference=is_difference).groupby([*by, "difference"], sort=False))
     order = list(dict.fromkeys(keys[:-1] for keys, _ in groups))
     groups.sort(key=lambda group: order.index(group[0][:-1]))
-    figure, grid = panels(len(groups), 2 if is_difference.any() else 3)
+    figure, grid = panels(len(groups))
     for axes, ((*keys, difference), rows) in zip(grid, groups, strict=True):
         rows = rows if difference else measured(rows)
         for k, (scenario, own) in enumerate(rows.groupby("scenario", sort=False), int(difference)):

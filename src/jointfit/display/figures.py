@@ -16,12 +16,14 @@ from matplotlib.transforms import offset_copy
 MODEL, DATA, MUTED = "#1f6fb2", "#222222", "#8a8a8a"
 # Okabe and Ito's colours, which readers with colour blindness can tell apart.
 SERIES = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_LOG_SCALE = "(log scale)"
 
 
-def panels(count: int, columns: int = 3) -> tuple[Figure, list[Axes]]:
+def panels(count: int, columns: int = 2) -> tuple[Figure, list[Axes]]:
+    """Two panels side by side fill a page's width, with their text still legible."""
     columns = min(count, columns)
     rows = ceil(count / columns)
-    width = 5.6 if count == 1 else 4.0
+    width = 4.8 if count == 1 else 4.0
     figure, grid = plt.subplots(
         rows,
         columns,
@@ -44,6 +46,14 @@ def plain(text: object) -> str:
 def name(axes: Axes, title: object = "", x: object = "", y: object = "") -> None:
     axes.set_title(plain(fill(str(title), 46)), fontsize="medium", loc="left")
     axes.set(xlabel=plain(fill(str(x), 60)), ylabel=plain(fill(str(y), 34)))
+    _name_log_scales(axes)
+
+
+def _name_log_scales(axes: Axes) -> None:
+    for axis, gap in ((axes.xaxis, " "), (axes.yaxis, "\n")):
+        text = axis.get_label_text()
+        if axis.get_scale() == "log" and not text.endswith(_LOG_SCALE):
+            axis.set_label_text(f"{text}{gap}{_LOG_SCALE}".strip())
 
 
 def band(axes: Axes, table: pd.DataFrame, x: str, y: str, colour: Any = MODEL, **line: Any) -> None:
@@ -108,6 +118,7 @@ def ratio_axis(axes: Axes, which: str = "y") -> None:
         axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axis.set_major_formatter("{x:g}")
     axis.set_minor_locator(NullLocator())
+    _name_log_scales(axes)
 
 
 def mark(figure: Figure, converged: bool) -> Figure:

@@ -79,9 +79,9 @@ def centres(table: pd.DataFrame, column: str) -> Figure:
         axes.plot(rows["mean"], y, "o", color=MODEL, markersize=4 if named else 1)
         axes.axvline(0, color=MUTED, linewidth=0.8)
         if named:
-            axes.set_yticks(y, map(plain, rows["centre"]), fontsize="x-small")
+            axes.set_yticks(y, map(plain, rows["centre"]), fontsize="small")
             figure.set_figheight(
-                max(figure.get_figheight(), (1 + 0.14 * len(y)) * -(-len(grid) // 3))
+                max(figure.get_figheight(), (1 + 0.17 * len(y)) * -(-len(grid) // 2))
             )
         name(
             axes,

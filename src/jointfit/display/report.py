@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterator
 from importlib.resources import files
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import pandas as pd
@@ -20,6 +20,8 @@ from jointfit.structure.predictors import FrozenHazard, FrozenMarker, LinearPred
 from jointfit.terms.coding import Column
 
 _EVEN = ("mean", "sd", "lower", "upper", "risk difference", "observed", "replicated")
+# At these scales, a figure's labels of 10 points are 13 pixels high, and no less than 10.
+_PIXELS_AN_INCH, _FEWEST_PIXELS_AN_INCH = 94, 72
 
 
 def _varying(predictor: LinearPredictor, mark: str = "") -> list[str]:
@@ -131,12 +133,18 @@ def equations(frozen: FrozenModel, is_delayed: bool) -> Iterator[tuple[str, list
         )
 
 
-def picture(figure: Figure) -> str:
-    """A data URL. A bitmap cannot carry script, whatever its labels say."""
-    buffer = io.BytesIO()
+class Picture(NamedTuple):
+    source: str  # a data URL. A bitmap cannot carry script, whatever its labels say.
+    width: int  # in the page's pixels
+    least_width: int  # in a narrower place it is scrolled, and not shrunk further
+
+
+def picture(figure: Figure) -> Picture:
+    buffer, inches = io.BytesIO(), figure.get_figwidth()
     figure.savefig(buffer, format="png", dpi=130)
     plt.close(figure)
-    return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
+    source = "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
+    return Picture(source, round(inches * _PIXELS_AN_INCH), round(inches * _FEWEST_PIXELS_AN_INCH))
 
 
 def _texts(row: dict[str, Any]) -> list[str]:
