@@ -1,7 +1,5 @@
 """Small studies, and direct access to the likelihood, for the tests."""
 
-import os
-import shutil
 from pathlib import Path
 
 import jax
@@ -25,9 +23,6 @@ from jointfit.sampling.target import build_target, gradient, log_density
 from jointfit.simulate.parameter_values import from_names
 
 MODELS = Path(__file__).parents[1] / "benchmarks" / "models"
-BROWSER = os.environ.get("CHROMIUM") or next(
-    filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
-)
 LINE = "y ~ t + (t | id)"
 
 

@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
-from support import BROWSER, cohort, fitted, model_of, simulated
+from browsers import browser, emulate
+from support import cohort, fitted, model_of, simulated
 
 from jointfit.cli.main import run
 
@@ -53,22 +53,27 @@ def test_it_has_every_part(report):
     assert "<script" not in page
 
 
-@pytest.mark.skipif(BROWSER is None, reason="needs Chromium on PATH, or in CHROMIUM")
 def test_in_a_browser_at_phone_width(report):
-    noise, requests = [], []
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=BROWSER)
-        page = browser.new_page(viewport={"width": 360, "height": 740})
-        for event in ("console", "pageerror", "dialog"):
-            page.on(event, lambda what: noise.append(what))
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto(report.as_uri())
-        assert f"arm[{LEVEL}]" in page.inner_text("body")
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360
-        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-        browser.close()
-    assert noise == []
-    assert [url for url in requests if not url.startswith("data:")] == [report.as_uri()]
+    with browser("chromium") as driver:
+        emulate(driver, 360, 740)
+        driver.get(report.as_uri())
+        assert f"arm[{LEVEL}]" in driver.execute_script("return document.body.innerText")
+        assert driver.execute_script("return document.documentElement.scrollWidth") <= 360
+        assert driver.execute_script("return [...document.images].every(i => i.naturalWidth > 0)")
+        assert driver.execute_script("return performance.getEntriesByType('resource')") == []
+        assert driver.get_log("browser") == []
+
+
+@pytest.mark.parametrize(("window", "least"), [(1280, 10.5), (360, 10)])
+def test_labels_in_its_figures_are_legible(report, window, least):
+    """A label has 10 points, and a figure is saved with 130 dots to the inch."""
+    with browser("chromium") as driver:
+        emulate(driver, window, 740)
+        driver.get(report.as_uri())
+        shares = driver.execute_script(
+            "return [...document.images].map(i => i.width / i.naturalWidth)"
+        )
+    assert round(min(shares) * 130 * 10 / 72, 1) >= least
 
 
 def test_a_total_effect_stands_beside_a_direct_one_of_the_other_sign(tmp_path):

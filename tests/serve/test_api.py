@@ -1,6 +1,7 @@
 """The calculator's API, in this process. The model's parameters are known, so nothing is fitted."""
 
 import json
+import mimetypes
 
 import h5py
 import numpy as np
@@ -94,7 +95,28 @@ def test_each_slip_has_its_cell(client):
     assert found == dict.fromkeys(cells, "slip") | {("covariates", "age"): "doubt"}
     old = PATIENT | {"covariates": {"age": 200, "arm": "new"}}
     assert [ask(client, old, confirmed=own).status_code for own in (False, True)] == [422, 200]
-    assert ask(client, ahead=[1, 99]).json()["detail"][0]["loc"] == ["ahead", 1]
+    assert ask(client, ahead=[98, 99]).json()["detail"][1]["loc"] == ["ahead", 1]
+    partly = ask(client, ahead=[1, 99])
+    assert risks(partly) == risks(ask(client, ahead=[1]))
+    assert [notice["loc"] for notice in partly.json()["notices"]] == [["ahead", 1]]
+
+
+def test_a_key_confirms_one_doubt(client):
+    patient = {"covariates": {"age": 200, "arm": "new"}, "visits": [*VISITS, {"t": 2, "y": 1e-4}]}
+    first, second = (doubt["key"] for doubt in ask(client, patient).json()["detail"])
+    assert [d["key"] for d in ask(client, patient, confirmed=[first]).json()["detail"]] == [second]
+    answer = ask(client, patient, confirmed=[first, second]).json()
+    assert [notice["type"] for notice in answer["notices"]] == ["confirmed"] * 2
+
+
+def test_a_limit_is_told_in_plain_words(client):
+    for patient, said in (
+        (PATIENT | {"visits": VISITS * 60}, "At most 100 can be used, and there are 120."),
+        (PATIENT | {"landmark": "9" * 300}, "This is too long: write at most 200 characters."),
+        (PATIENT | {"weight": 70}, "The model has nothing of this name."),
+    ):
+        (slip,) = ask(client, patient).json()["detail"]
+        assert (slip["msg"], len(slip["loc"])) == (said, 3)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +150,7 @@ def test_rows_that_add_no_measurement(client):
         return ask(client, PATIENT | {"visits": [*VISITS, *rows]})
 
     assert risks(with_rows({"t": 4, "y": ""}, {"t": "", "y": None})) == risks(ask(client))
-    for rows, said in ((VISITS, "exact copies"), ([{"t": -18, "y": 2}], "long before")):
+    for rows, said in ((VISITS[1:], "copy"), ([{"t": -1, "y": 2}], "before follow-up")):
         (slip,) = with_rows(*rows).json()["detail"]
         assert slip["type"] == "doubt"
         assert said in slip["msg"]
@@ -227,11 +249,40 @@ def test_the_gate(client):
     assert ask(closed).status_code == 200  # by its cookie
 
 
+def test_without_a_token_a_proxy_is_refused(client):
+    for headers in (
+        {"x-forwarded-for": "127.0.0.9"},
+        {"forwarded": "for=127.0.0.9"},
+        {"via": "1.1 proxy"},
+        {"origin": "https://risk.example"},
+    ):
+        assert client.get("/model", headers=headers).status_code == 403
+    linked = {"referer": "https://mail.example/", "sec-fetch-site": "cross-site"}
+    assert client.get("/", headers=linked).status_code == 200
+
+
+def test_a_named_host_with_a_port_and_the_documents_security(path):
+    client = client_of(build(path, TOKEN, ["Risk.example:8443"]))
+    headers = {"host": "risk.example:8443", "authorization": f"Bearer {TOKEN}"}
+    described = client.get("/openapi.json", headers=headers).json()
+    assert described["components"]["securitySchemes"]["HTTPBearer"]["scheme"] == "bearer"
+    assert described["paths"]["/predict"]["post"]["security"] == [{"HTTPBearer": []}]
+    assert described["servers"] == [{"url": "."}]
+
+
+def test_scripts_keep_their_type_whatever_the_system_says(client, monkeypatch):
+    mimetypes.init()
+    monkeypatch.setitem(mimetypes.types_map, ".js", "text/plain")
+    assert client.get("/page.js").headers["content-type"].startswith("text/javascript")
+    assert client.get("/app.py").status_code == 404
+
+
 def test_another_address_needs_a_token(path, capsys, monkeypatch):
     monkeypatch.delenv("JOINTFIT_TOKEN", raising=False)
     monkeypatch.setattr("socket.create_server", lambda *_, **__: pytest.fail("it listened"))
     assert run(["serve", str(path), "--host", "0.0.0.0"]) == 2
     assert "JOINTFIT_TOKEN" in capsys.readouterr().err
+    assert run(["serve", str(path), "--allow-host", "risk.example"]) == 2
 
 
 def test_of_a_fit_it_opens_only_what_an_export_holds(monkeypatch, request):

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jointfit.arrays.abandoning import stop_if_abandoned
 from jointfit.arrays.cache import kept
 from jointfit.arrays.devices import Placement
 from jointfit.arrays.user_calls import Call, recording
@@ -84,6 +85,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def run(static: Any, *arguments: Any) -> Any:
+        stop_if_abandoned()
         leaves, tree = jax.tree.flatten(arguments)
         leaves = [x if hasattr(x, "dtype") else np.asarray(x) for x in leaves]
         arguments = jax.tree.unflatten(tree, leaves)

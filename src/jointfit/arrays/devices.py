@@ -1,5 +1,6 @@
 """Where the blocks of subjects live, and how a function is run over them."""
 
+import contextvars
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -96,6 +97,8 @@ def in_threads(work: Callable[[Any], T], jobs: Sequence[Any]) -> Iterator[T]:
     if threads < 2:
         yield from map(work, jobs)
         return
+    context = contextvars.copy_context()  # which knows whether the caller has been abandoned
     with ThreadPoolExecutor(threads) as pool:
         for first in range(0, len(jobs), 8 * threads):
-            yield from pool.map(work, jobs[first : first + 8 * threads])
+            some = jobs[first : first + 8 * threads]
+            yield from pool.map(lambda job: context.copy().run(work, job), some)

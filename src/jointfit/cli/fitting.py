@@ -19,12 +19,15 @@ DEMO = {
         "study": "Mayo Clinic trial in primary biliary cholangitis",
         "year": "Years since entry",
         "bilirubin": "Bilirubin (mg/dL)",
-        "age": "Age at entry",
+        "age": "Age at entry (years)",
         "treated": "D-penicillamine",
     },
     "markers": {"bili": {"formula": "log(bilirubin) ~ year + (year | id)"}},
     "events": {
-        "death": {"formula": "Surv(years, status == 'dead') ~ treated + age + I(value(bili)**2)"}
+        "death": {
+            "formula": "Surv(years, status == 'dead') ~ treated + age + value(bili) "
+            "+ I(value(bili)**2)"
+        }
     },
 }
 
@@ -32,7 +35,7 @@ DEMO = {
 def demo(
     *, out: Path | None = None, seed: int = 1, format: Format = "table", quiet: Quiet = False
 ) -> int:
-    """Fit the bundled PBC study, with a hazard driven by the square of log bilirubin.
+    """Fit the bundled PBC study, with a log hazard that is a quadratic in log bilirubin.
 
     Args:
         out: Where to save the fit.

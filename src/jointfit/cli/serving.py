@@ -29,17 +29,19 @@ def serve(
         port: The port to listen on; 0 is any free one.
         host: The address to listen on. Any but loopback needs a token.
         token: The secret that each request must carry: 16 or more letters, digits, - or _.
-        allow_host: A name by which the server may be reached.
+        allow_host: A name by which the server may be reached, which needs a token.
     """
     try:
         import uvicorn
 
         from jointfit.serve.app import build
-        from jointfit.serve.gate import is_loopback
+        from jointfit.serve.gate import host_name, is_loopback
     except ModuleNotFoundError as error:
         raise InputError(f'Serving needs {error.name}: pip install "jointfit[serve]".') from None
     if token is None and not is_loopback(host):
         raise InputError(f"Others could reach {host}. Set JOINTFIT_TOKEN, or give --token.")
+    if token is None and (named := [x for x in allow_host or () if not is_loopback(host_name(x))]):
+        raise InputError(f"Others could reach {named[0]}. Set JOINTFIT_TOKEN, or give --token.")
     if token is not None and not re.fullmatch(r"[\w-]{16,}", token, re.ASCII):
         raise InputError("A token is 16 or more letters, digits, '-' or '_'.")
     app, family = (

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -87,13 +87,18 @@ class _Otherwise:
         return self.function(form, changed, arrays[2])
 
 
-def _labels(frozen: FrozenModel, wanted: str) -> dict[str, list[str]]:
+class Total(NamedTuple):
+    """The risk of any of several events that exclude each other. It comes after their own."""
+
+    name: str
+    events: list[int]  # their positions
+
+
+def _labels(frozen: FrozenModel, wanted: str, total: Total | None = None) -> dict[str, list[str]]:
     states = frozen.spec.states
-    return (
-        {"state": list(states.names[: states.real])}
-        if wanted == STATES
-        else {"event": frozen.events}
-    )
+    if wanted == STATES:
+        return {"state": list(states.names[: states.real])}
+    return {"event": frozen.events + ([total.name] if total else [])}
 
 
 def risk_draws(
@@ -103,6 +108,7 @@ def risk_draws(
     level: float | None = None,
     wanted: str = RISKS,
     settings: Mapping[str, Any] | None = None,
+    total: Total | None = None,
 ) -> Iterator[tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]]:
     """Groups of subjects, and their risks, counts or states [draw, name and horizon, subject]. With
     a `level`, also the interval that includes the spread of their random effects. Covariates may
@@ -147,6 +153,9 @@ def risk_draws(
         draws, study, quantity, results, finish, tolerance
     ):
         vouch_for(study.ids[subjects], risk.sum(0), in_time + abs(error).max(0))
+        if total:
+            by_event = risk.reshape(len(risk), -1, len(horizons), len(subjects))
+            risk = np.hstack([risk, np.minimum(by_event[:, total.events].sum(1), 1)])
         yield subjects, risk, wide
 
 
@@ -185,10 +194,11 @@ def risk_table(
     with_effects: bool,
     wanted: str,
     scenarios: Scenarios | None = None,
+    total: Total | None = None,
 ) -> pd.DataFrame:
     """`horizons` is [horizon, subject]."""
     history = with_history_notes(draws.frozen, history)
-    study, labels = history.study, _labels(draws.frozen, wanted)
+    study, labels = history.study, _labels(draws.frozen, wanted, total)
     if (early := (horizons < study.records.exit).any(0) & ~history.ended).any():
         raise InputError(
             f"A horizon is before the landmark, for subjects {listing(study.ids[early])}. A "
@@ -201,7 +211,9 @@ def risk_table(
         final = np.array(draws.frozen.spec.states.targets)[history.cause]
         known = (np.arange(len(names)).repeat(len(horizons))[:, None] == final) * 1.0
     alive = np.flatnonzero(~history.ended)
-    groups = partial(risk_draws, draws, study.of(alive), horizons[:, alive], wanted=wanted)
+    groups = partial(
+        risk_draws, draws, study.of(alive), horizons[:, alive], wanted=wanted, total=total
+    )
     if level is not None and not scenarios:
         columns = {name: known.copy() for name in (value, "lower", "upper")} | {"mcse": 0 * known}
         for subjects, risk, wide in groups(level if with_effects else None):

@@ -13,7 +13,7 @@ from jointfit.errors import InputError
 from jointfit.latent.draws import Draws
 from jointfit.posterior.intervals import each_draw, interval, require_room
 from jointfit.predict.history_notes import with_history_notes
-from jointfit.predict.patients import by_subject, head_of, risk_draws
+from jointfit.predict.patients import Total, by_subject, head_of, risk_draws
 from jointfit.structure.model import FrozenModel
 
 # The risk is computed at this many horizons in each piece of time between two breaks. Many pieces
@@ -85,10 +85,15 @@ def _shares(
 
 
 def _reached(
-    draws: Draws, study: Study, risks: np.ndarray, span: np.ndarray, level: float | None
+    draws: Draws,
+    study: Study,
+    risks: np.ndarray,
+    span: np.ndarray,
+    level: float | None,
+    total: Total | None,
 ) -> np.ndarray:
     """Waits within the `span`, as [draw or summary, event and level, subject]."""
-    events, count = len(draws.frozen.events), len(draws) if level is None else 3
+    events, count = len(draws.frozen.events) + bool(total), len(draws) if level is None else 3
     shares = np.empty((count, events * len(risks), len(study)))
     for members, edges in _pieces(draws.frozen, study, span) if len(study) else ():
         pieces = len(edges) - 1
@@ -96,7 +101,7 @@ def _reached(
         roots = np.arange(1, each + 1) / each
         nodes = edges[:-1, None] + np.diff(edges, axis=0)[:, None] * roots[:, None] ** 2
         horizons = study.records.exit[members] + span[members] * nodes.reshape(-1, len(members))
-        for group, risk, _ in risk_draws(draws, study.of(members), horizons):
+        for group, risk, _ in risk_draws(draws, study.of(members), horizons, total=total):
             if level is not None:  # a higher risk comes sooner
                 risk = np.array([risk.mean(0), *reversed(interval(risk, level).values())])
             curves = risk.reshape(count, events, pieces, each, len(group))
@@ -109,22 +114,28 @@ def _reached(
 
 
 def waiting_table(
-    draws: Draws, history: History, risks: np.ndarray, end: np.ndarray, level: float | None
+    draws: Draws,
+    history: History,
+    risks: np.ndarray,
+    end: np.ndarray,
+    level: float | None,
+    total: Total | None = None,
 ) -> pd.DataFrame:
     """The estimate is when the mean risk reaches each level. `end` is how far to look."""
     if not ((risks > 0) & (risks < 1)).all():
         raise InputError("'risk' holds probabilities between 0 and 1, such as [0.05, 0.5].")
-    events, start, alive = draws.frozen.events, history.study.records.exit, ~history.ended
+    events = draws.frozen.events + ([total.name] if total else [])
+    start, alive = history.study.records.exit, ~history.ended
     study, span = history.study.of(np.flatnonzero(alive)), np.maximum(end - start, 1e-12)[alive]
     count = len(draws) if level is None else 3
     require_room(count * len(events) * len(risks) * len(start))
     # Long after the answer, a risk is nearly 1, which is costly to integrate and tells nothing.
     beyond = 1 - (1 - risks.max(keepdims=True)) ** _MARGIN
     typical = Draws(draws.frozen, draws.typical[None])
-    near = np.minimum(_reached(typical, study, beyond, span, None)[0].max(0), span)
-    waits = _reached(draws, study, risks, near, level)
+    near = np.minimum(_reached(typical, study, beyond, span, None, None)[0].max(0), span)
+    waits = _reached(draws, study, risks, near, level, total)
     if len(again := np.flatnonzero(np.isinf(waits).any((0, 1)) & (near < span))):
-        waits[..., again] = _reached(draws, study.of(again), risks, span[again], level)
+        waits[..., again] = _reached(draws, study.of(again), risks, span[again], level, total)
     found = np.full((*waits.shape[:2], len(start)), np.nan)
     found[..., alive] = waits
     found, levels = start + found, {"risk": risks[:, None].repeat(len(start), 1)}

@@ -1,10 +1,8 @@
 """The routes. Nothing of a request is stored or logged."""
 
-import asyncio
 import json
 import sys
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib.metadata import version
 from importlib.resources import files
@@ -12,23 +10,36 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from fastapi import FastAPI, Request
+from fastapi import Depends, FastAPI, HTTPException, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response
-from fastapi.staticfiles import StaticFiles
+from fastapi.security import HTTPBearer
 from pydantic import BaseModel
 
+from jointfit.arrays.abandoning import AbandonedError
 from jointfit.errors import InputError
 from jointfit.posterior import storage
 from jointfit.serve.calculator import Calculator
-from jointfit.serve.cells import Slip, SlipsError
-from jointfit.serve.gate import Gate, refusal
-from jointfit.serve.requests import example_of, request_schema
+from jointfit.serve.gate import Gate, host_name, refusal
+from jointfit.serve.messages import Message, RefusedError
+from jointfit.serve.pasting import read_pasted
+from jointfit.serve.requests import Paste, example_of, in_plain_words, request_schema
+from jointfit.serve.worker import Worker
 from jointfit.spec.model import ModelSpec
 
-_MOST_SLIPS = 200
-_GUARD = "\nIf the data are as you meant"
-Table = list[dict[str, Any]] | None
+_MOST_MESSAGES = 200
+# The system's own table may be wrong: Windows can have text/plain for .js, which browsers refuse.
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+Rows = list[dict[str, Any]]
+
+
+class Said(BaseModel):
+    """About the cell at `loc`. To confirm a doubt, list its `key` in `confirmed`."""
+
+    loc: list[str | int]
+    msg: str
+    type: str
+    key: str = ""
 
 
 class Answer(BaseModel):
@@ -36,86 +47,107 @@ class Answer(BaseModel):
 
     converged: bool
     warnings: list[str]
-    risks: Table = None
-    states: Table = None
-    counts: Table = None
-    curve: Table = None
-    forecast: Table = None
-    measurements: Table = None
-    changes: Table = None
-    times: Table = None
+    used: Rows
+    notices: list[Said]
+    risks: Rows | None = None
+    states: Rows | None = None
+    counts: Rows | None = None
+    curve: Rows | None = None
+    forecast: Rows | None = None
+    measurements: Rows | None = None
+    changes: Rows | None = None
+    times: Rows | None = None
+    totals: dict[str, Rows] | None = None
 
 
-class Fault(BaseModel):
-    loc: list[str | int]
-    msg: str
-    type: str
+class Refusal(BaseModel):
+    detail: list[Said]
+    notices: list[Said] = []
 
 
-class Faults(BaseModel):
-    detail: list[Fault]
-
-
-def _slips(request: Request, found: Collection[Slip]) -> Response:
+def _refused(request: Request, messages: Collection[Message]) -> Response:
     """A browser logs any 4xx as an error, so the page prefers to get its slips with a 200."""
     status = 200 if request.headers.get("prefer") == "slips=200" else 422
-    body = json.dumps({"detail": [slip._asdict() for slip in list(found)[:_MOST_SLIPS]]})
-    return Response(body, status, media_type="application/json")
+    body = {
+        name: [m._asdict() for m in messages if m.stops == stops][:_MOST_MESSAGES]
+        for name, stops in (("detail", True), ("notices", False))
+    }
+    return Response(json.dumps(body), status, media_type="application/json")
 
 
 def _warm_up(calculator: Calculator, schema: type[BaseModel]) -> None:
     """Compile before the first patient, for the usual numbers of visits and horizons."""
-    form, spec = calculator.form, calculator.frozen.spec
-    parts = ["risks", "curve", "changes", "times"] * bool(spec.events) + ["forecast"] * bool(
-        spec.markers
-    )
-    parts += ["states", "counts"] * spec.has_history
-    asked = [(3, form.aheads, parts)]
-    asked += [
-        (3, np.linspace(0, form.aheads[-1], k + 1)[1:].tolist(), parts[:1]) for k in (1, 2, 4)
-    ]
+    form = calculator.form
+    asked = [(3, form.aheads, form.parts)]
+    for horizons in (1, 2, 4):
+        asked.append(
+            (3, np.linspace(0, form.aheads[-1], horizons + 1)[1:].tolist(), form.parts[:1])
+        )
     if not all(marker.conjugate for marker in calculator.frozen.markers):
-        asked.append((12, form.aheads, parts[:1]))
-    for visits, ahead, own in asked:
-        question = example_of(form, visits) | {"ahead": ahead, "parts": own, "confirmed": True}
+        asked.append((12, form.aheads, form.parts[:1]))
+    for visits, ahead, parts in asked:
+        question = example_of(form, visits) | {"ahead": ahead, "parts": parts, "confirmed": True}
         with suppress(InputError):  # a made-up patient may be an impossible one
             calculator.answer(schema.model_validate(question).model_dump(by_alias=True))
 
 
 def build(path: Path, token: str | None = None, hosts: Collection[str] = ()) -> Gate:
-    found = storage.load(path, None, ModelSpec, as_exported=True)
-    calculator = Calculator(found)
-    description = calculator.form.described(found, path.stem)
+    estimates = storage.load(path, None, ModelSpec, as_exported=True)
+    calculator, worker = Calculator(estimates), Worker()
+    description = calculator.form.described(estimates, path.stem)
     schema: Any = request_schema(calculator.form, example_of(calculator.form))
-    worker = ThreadPoolExecutor(
-        1
-    )  # catching warnings is not thread-safe, and each thread has a heap
-    worker.submit(_warm_up, calculator, schema).result()
-    app = FastAPI(title="jointfit", version=version("jointfit"), docs_url=None, redoc_url=None)
+    page = {file.name: file.read_bytes() for file in (files("jointfit.serve") / "page").iterdir()}
+    worker.run_now(lambda: _warm_up(calculator, schema))
+    app = FastAPI(
+        title="jointfit",
+        version=version("jointfit"),
+        docs_url=None,
+        redoc_url=None,
+        servers=[{"url": "."}],  # beside the document, under whatever path a proxy gives it
+        # The gate checks the token. This only declares it.
+        dependencies=[Depends(HTTPBearer(auto_error=False))] if token else [],
+    )
 
     @app.exception_handler(RequestValidationError)
     def invalid(request: Request, error: RequestValidationError) -> Response:
-        return _slips(request, [Slip(tuple(own["loc"][1:]), own["msg"]) for own in error.errors()])
+        return _refused(request, in_plain_words(error.errors()))
+
+    @app.exception_handler(InputError)
+    def refused(request: Request, error: InputError) -> Response:
+        if isinstance(error, RefusedError):
+            return _refused(request, error.messages)
+        return _refused(request, [Message((), str(error))])
 
     @app.get("/model")
     def model() -> dict[str, Any]:
         """The study, whether its fit converged, and the form's fields."""
         return description
 
-    @app.post("/predict", responses={200: {"model": Answer}, 422: {"model": Faults}})
+    @app.post("/predict", responses={200: {"model": Answer}, 422: {"model": Refusal}})
     async def predict(request: Request, question: schema) -> Response:
         """Risks and forecasts for one patient or many, from what is known at each landmark."""
+        asked = question.model_dump(by_alias=True)
         try:
-            asked = worker.submit(calculator.answer, question.model_dump(by_alias=True))
-            return JSONResponse(await asyncio.wrap_future(asked))
-        except SlipsError as error:
-            return _slips(request, error.slips)
-        except InputError as error:
-            message, is_doubt, _ = str(error).partition(_GUARD)
-            return _slips(request, [Slip((), message, "doubt" if is_doubt else "slip")])
+            return JSONResponse(await worker.run_for(request, lambda: calculator.answer(asked)))
+        except AbandonedError:
+            return refusal(400, "The request was abandoned.")
+        except InputError:
+            raise
         except Exception as error:  # its message, in a log, could hold a patient's values
             print(f"A request failed with {type(error).__name__}.", file=sys.stderr)
             return refusal(500, "This is a fault in jointfit. Please report it.")
 
-    app.mount("/", StaticFiles(directory=str(files("jointfit.serve") / "page"), html=True))
-    return Gate(app, token, [host.casefold() for host in hosts])
+    @app.post("/paste", responses={422: {"model": Refusal}})
+    def paste(given: Paste) -> dict[str, Any]:
+        """A pasted table of visits as rows of cells, and the field that each column would fill."""
+        pasted = read_pasted(calculator.form, given.text, given.column)
+        return pasted._asdict() | {"columns": [column._asdict() for column in pasted.columns]}
+
+    @app.get("/", include_in_schema=False)
+    @app.get("/{name}", include_in_schema=False)
+    def file(name: str = "index.html") -> Response:
+        if name not in page:
+            raise HTTPException(404)
+        return Response(page[name], media_type=_MEDIA_TYPES[Path(name).suffix])
+
+    return Gate(app, token, [host_name(host) for host in hosts])

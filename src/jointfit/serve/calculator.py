@@ -1,20 +1,17 @@
 """From a question to its tables, by the functions that `predict` and its relatives use."""
 
+import datetime as dt
 import json
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
-from datetime import timedelta
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jointfit.data.guards.run import NAMES
-from jointfit.data.history import History, known_at, read_history
-from jointfit.data.paths import past_of, with_past
-from jointfit.data.plan import with_plain_visits
-from jointfit.data.study import Rows
+from jointfit.data.history import History, known_at
+from jointfit.data.readers.decimals import typed_numbers
 from jointfit.errors import ConvergenceWarning, InputError
 from jointfit.latent.draws import Draws
 from jointfit.likelihood.forward import COUNTS, RISKS, STATES
@@ -23,127 +20,139 @@ from jointfit.predict.forecasts import forecast_table
 from jointfit.predict.observed import measurements
 from jointfit.predict.patients import risk_table
 from jointfit.predict.setup import frozen_for
-from jointfit.predict.unlikely import require_likely
 from jointfit.predict.waiting import waiting_table
-from jointfit.serve.cells import NUMBER, Cells, Patient, Slip, SlipsError, read_patient
-from jointfit.serve.form import OTHER, Form
+from jointfit.serve.cells import Calendar, Cells
+from jointfit.serve.form import NUMBER, Form
+from jointfit.serve.histories import doubt_the_unlikely, history_of, restated
+from jointfit.serve.messages import Messages, RefusedError
+from jointfit.serve.patient import Patient, read_patient
 from jointfit.serve.requests import MOST_IN_DETAIL
 from jointfit.spec.tables import DAYS_IN
 
-_LANDMARK = "(landmark)"
-_CURVE, _FORECAST = np.arange(1, 13)[:, None] / 12, np.linspace(1e-3, 1, 24)[:, None]
+_CURVE = np.arange(1, 13)[:, None] / 12  # shares of the time to the last horizon
+_FORECAST = np.linspace(1e-3, 1, 24)[:, None]  # the same, from the first visit
 _FEWER = 400  # draws, for the parts that need a risk at many times
 _CHANGES = 8  # the last visits, at which the risk is given again
 
 
 class Calculator:
-    def __init__(self, found: Estimates) -> None:
-        self.found, self.frozen, self.form = found, found.frozen, Form(found.frozen)
-        # The cells have been read already, so the tables hold plain times and no codes.
-        self.plain = replace(with_plain_visits(found.frozen.spec, {}), dates={}, missing={})
-        self.draws = Draws(found.frozen, found.pooled)
+    def __init__(self, estimates: Estimates) -> None:
+        self.estimates, self.frozen, self.form = estimates, estimates.frozen, Form(estimates.frozen)
+        self.draws = Draws(estimates.frozen, estimates.pooled)
         self.fewer = self.draws.matched(_FEWER)
 
-    def _history(self, patients: list[Patient], confirmed: bool) -> History:
-        """Each patient's id is their position, from 1."""
-        spec, form = self.plain, self.form
-        subjects = pd.DataFrame(
-            [
-                {spec.roster_id: k, **p.covariates, _LANDMARK: p.landmark}
-                for k, p in enumerate(patients, 1)
-            ]
-        )
-        rows = [{spec.id: k, **visit} for k, p in enumerate(patients, 1) for visit in p.visits]
-        visits = {
-            name: pd.DataFrame(
-                rows, columns=[spec.id, *(f.name for f in form.visits if f.marker in ("", name))]
-            ).rename(columns={f.name: f.column for f in form.visits})
-            for name in spec.markers
-        }
-        others = [
-            f"unlike_study: {f.column}" for f in form.covariates + form.visits if OTHER in f.levels
-        ]
-        tables = visits if rows else None, subjects
-        history = read_history(
-            spec, *tables, _LANDMARK, self.frozen.constants, NAMES if confirmed else others, False
-        )
-        study = history.study
-        require_likely(self.found, study, NAMES if confirmed else ())
-        if study.past:
-            own = [
-                (j, *event)
-                for j, k in enumerate(study.ids)
-                for event in patients[int(k) - 1].events
-            ]
-            subject, time, hazard = np.reshape(own, (-1, 3)).T
-            events = Rows(subject.astype(int), time, {"hazard": hazard.astype(int)})
-            study = known_at(
-                with_past(spec, study, past_of(study)._replace(events=events)), study.records.exit
+    def answer(self, question: dict[str, Any]) -> dict[str, Any]:
+        given, messages = question["patients"], Messages(question["confirmed"])
+        if len(given) > MOST_IN_DETAIL and set(question["parts"]) - {"risks"}:
+            raise InputError(
+                f"For more than {MOST_IN_DETAIL} patients at once, ask for 'risks' alone."
             )
-        # Here, to list no event is to say that there was none.
-        notes = [
-            "; ".join(n for n in note.split("; ") if "is not given" not in n)
-            for note in history.notes
-        ]
-        return history._replace(study=study, notes=np.array(notes, object))
+        calendar = Calendar(question["today"] or dt.date.today(), question["date_order"])
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            patients = self._patients(question, messages, calendar)
+            history = history_of(self.form, patients)
+            doubt_the_unlikely(self.estimates, patients, history.study)
+            horizons = self._horizons(question, history.study.records.exit, messages, calendar)
+            threshold = _threshold(question["risk"], messages)
+            messages.require_no_doubt()
+            tables = self._tables(question, history, horizons, threshold)
+        ids = [k if patient["id"] is None else patient["id"] for k, patient in enumerate(given, 1)]
+        answer: dict[str, Any] = {
+            "converged": not self.estimates.problems,
+            "warnings": list(
+                {str(w.message): 0 for w in caught if w.category is ConvergenceWarning}
+            ),
+            "used": [{"id": name} | restated(p) for name, p in zip(ids, patients, strict=True)],
+            "notices": [message._asdict() for message in messages()],
+        }
+        for part, table in tables.items():
+            rows = self._rows(table, ids, patients)
+            answer[part] = [row for row in rows if not self._is_total(row)]
+            if totals := [row for row in rows if self._is_total(row)]:
+                answer.setdefault("totals", {})[part] = totals
+        return answer
 
-    def _horizons(self, question: dict[str, Any], start: np.ndarray) -> np.ndarray:
-        if question["horizon"] and question["ahead"]:
-            raise SlipsError([Slip(("ahead",), "Give either 'horizon' or 'ahead'.")])
-        key = "horizon" if question["horizon"] else "ahead"
-        given = question[key] or self.form.aheads
-        cells = Cells(self.form, {(key, k): (NUMBER, cell) for k, cell in enumerate(given)}, True)
-        cells.require_none()
-        horizons = np.array(list(cells.values.values()))[:, None] + start * (key == "ahead")
-        for place, own in zip(list(cells.values), horizons, strict=True):
-            if (own <= start).any():
-                cells.refuse(place, "This must be after the time of the prediction.")
-            elif own.max() > self.frozen.end:
-                left = self.frozen.end - start.max()
-                cells.refuse(
-                    place,
-                    f"The study followed nobody past {self.frozen.end:.4g}"
-                    + (f", which is {left:.3g} ahead." if left > 0 else "."),
+    def _is_total(self, row: dict[str, Any]) -> bool:
+        return self.form.total is not None and row.get("event") == self.form.total.name
+
+    def _patients(
+        self, question: dict[str, Any], messages: Messages, calendar: Calendar
+    ) -> list[Patient]:
+        patients, doubt_later = [], question["later"] == "doubt"
+        for k, given in enumerate(question["patients"]):
+            with suppress(RefusedError):  # so that every patient's slips are told at once
+                place = ("patients", k)
+                patients.append(
+                    read_patient(self.form, given, place, messages, calendar, doubt_later)
                 )
-        cells.require_none()
-        return horizons
+        messages.require_no_slip()
+        return patients
+
+    def _horizons(
+        self, question: dict[str, Any], start: np.ndarray, messages: Messages, calendar: Calendar
+    ) -> np.ndarray:
+        """[horizon, patient]. For one patient, a horizon past the study's end stops no other."""
+        if question["horizon"] and question["ahead"]:
+            messages.slip(("ahead",), "Give either 'horizon' or 'ahead'.")
+        key, end = "horizon" if question["horizon"] else "ahead", self.frozen.end
+        given = question[key] or self.form.aheads
+        cells = Cells(
+            self.form, {(key, k): (NUMBER, x) for k, x in enumerate(given)}, messages, calendar
+        )
+        horizons = {place: x + start * (key == "ahead") for place, x in cells.values.items()}
+        within = {place: times for place, times in horizons.items() if times.max() <= end}
+        for place, times in horizons.items():
+            too_late = (
+                f"The study's longest follow-up was {self.form.followed}, which is "
+                f"{end - start.max():.3g} from now."
+            )
+            if (times <= start).any():
+                messages.slip(place, "This must be after now.")
+            elif place not in within and within and len(start) == 1:
+                messages.notice(place, f"{too_late} So this is not used.")
+            elif place not in within:
+                messages.slip(place, too_late)
+        return np.array(list(within.values()))
 
     def _changes(self, draws: Draws, history: History, ahead: float, level: float) -> pd.DataFrame:
         """The risk over the same stretch, as it stood at each of the last visits."""
-        study, own = history.study, []
+        study, moments = history.study, []
         for k, (entry, landmark, *_) in enumerate(zip(*study.records, strict=True)):
-            seen = np.concatenate(
-                [
-                    [landmark],
-                    *(m.visits.time[m.visits.subject == k] for m in study.markers.values()),
-                ]
-            )
-            own += [(k, time) for time in np.unique(seen[seen >= entry])[-_CHANGES:]]
-        who, times = map(np.array, zip(*own, strict=True))
+            visits = (m.visits.time[m.visits.subject == k] for m in study.markers.values())
+            times = np.concatenate([[landmark], *visits])
+            moments += [(k, time) for time in np.unique(times[times >= entry])[-_CHANGES:]]
+        who, times = map(np.array, zip(*moments, strict=True))
         earlier = History(known_at(study.of(who), times), history.cause[who], history.notes[who])
-        return risk_table(draws, earlier, times[None] + ahead, level, False, RISKS)
+        horizons = times[None] + ahead
+        return risk_table(draws, earlier, horizons, level, False, RISKS, total=self.form.total)
 
-    def _tables(self, question: dict[str, Any], history: History) -> dict[str, pd.DataFrame]:
+    def _tables(
+        self,
+        question: dict[str, Any],
+        history: History,
+        horizons: np.ndarray,
+        threshold: float | None,
+    ) -> dict[str, pd.DataFrame]:
         study, level, end = history.study, question["level"], self.frozen.end
-        frozen, start = frozen_for(self.frozen, study), study.records.exit
-        draws = self.draws if frozen is self.frozen else Draws(frozen, self.found.pooled)
+        frozen, start, total = frozen_for(self.frozen, study), study.records.exit, self.form.total
+        draws = self.draws if frozen is self.frozen else Draws(frozen, self.estimates.pooled)
         fewer = self.fewer if frozen is self.frozen else draws.matched(_FEWER)
-        horizons = self._horizons(question, start)
         first = min(
             [start.min(), *(m.visits.time.min(initial=end) for m in study.markers.values())]
         )
 
-        def ahead(wanted: str, own: Draws = draws, times: np.ndarray = horizons) -> pd.DataFrame:
-            return risk_table(own, history, times, level, False, wanted)
+        def risks(draws: Draws, times: np.ndarray) -> pd.DataFrame:
+            return risk_table(draws, history, times, level, False, RISKS, total=total)
 
         makers: dict[str, Callable[[], pd.DataFrame]] = {
-            "risks": lambda: ahead(RISKS),
-            "states": lambda: ahead(STATES),
-            "counts": lambda: ahead(COUNTS),
-            "curve": lambda: ahead(RISKS, fewer, start + (horizons.max(0) - start) * _CURVE),
+            "risks": lambda: risks(draws, horizons),
+            "states": lambda: risk_table(draws, history, horizons, level, False, STATES),
+            "counts": lambda: risk_table(draws, history, horizons, level, False, COUNTS),
+            "curve": lambda: risks(fewer, start + (horizons.max(0) - start) * _CURVE),
             "changes": lambda: self._changes(fewer, history, (horizons - start).min(), level),
             "times": lambda: waiting_table(
-                fewer, history, np.array([question["risk"]]), end + 0 * start, level
+                fewer, history, np.array([threshold]), np.full(len(start), end), level, total
             ),
             "forecast": lambda: forecast_table(
                 draws, history, first + (horizons.max(0) - first) * _FORECAST, level
@@ -152,53 +161,43 @@ class Calculator:
         tables = {}
         for part in dict.fromkeys(question["parts"]):
             frozen.spec.require("markers" if part == "forecast" else "events", f"'{part}'")
-            tables[part] = makers[part]()
+            if part != "times" or threshold is not None:
+                tables[part] = makers[part]()
         if "forecast" in tables:
             tables["measurements"] = measurements(frozen, study)
         return tables
 
-    def answer(self, question: dict[str, Any]) -> dict[str, Any]:
-        given, patients = question["patients"], []
-        slips: list[Slip] = []
-        if len(given) > MOST_IN_DETAIL and set(question["parts"]) - {"risks"}:
-            raise InputError(
-                f"For more than {MOST_IN_DETAIL} patients at once, ask for 'risks' alone."
-            )
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for k, own in enumerate(given):
-                try:
-                    patients.append(
-                        read_patient(self.form, own, ("patients", k), question["confirmed"])
-                    )
-                except SlipsError as error:
-                    slips += error.slips
-            if slips:
-                raise SlipsError(slips)
-            tables = self._tables(question, self._history(patients, question["confirmed"]))
-        answer: dict[str, Any] = {"converged": not self.found.problems}
-        answer["warnings"] = list(
-            {str(w.message): 0 for w in caught if w.category is ConvergenceWarning}
-        )
-        names = np.array(
-            [k if own["id"] is None else own["id"] for k, own in enumerate(given, 1)], object
-        )
-        for part, table in tables.items():
-            position = table["id"].astype(int).to_numpy() - 1
-            table = self._with_dates(table, [patients[k].start for k in position])
-            table = table.assign(id=names[position]).iloc[np.argsort(position, kind="stable")]
-            answer[part] = json.loads(table.to_json(orient="records", double_precision=12))
-        return answer
+    def _rows(
+        self, table: pd.DataFrame, ids: list[Any], patients: list[Patient]
+    ) -> list[dict[str, Any]]:
+        """In the order of the request, with its ids, and with dates where the model has them."""
+        position = table["id"].astype(int).to_numpy() - 1
+        table = table.assign(id=np.array(ids, object)[position])
+        if self.frozen.spec.dated:
+            asked = [patients[k] for k in position]
+            for name in (name for name in ("landmark", "horizon", "time") if name in table):
+                table[f"{name}_date"] = list(map(self._date, asked, table[name]))
+        table = table.iloc[np.argsort(position, kind="stable")]
+        return list(json.loads(table.to_json(orient="records", double_precision=12)))
 
-    def _with_dates(self, table: pd.DataFrame, starts: list[Any]) -> pd.DataFrame:
-        if not self.frozen.spec.dated:
-            return table
+    def _date(self, patient: Patient, time: float) -> str | None:
+        """In whole days from the landmark's date. A second is added, or rounding could put a
+        midnight on the eve."""
+        if patient.start is None or not np.isfinite(time):
+            return None
         days = DAYS_IN[self.frozen.spec.dates["unit"]]
+        landmark = patient.start.to_pydatetime() + dt.timedelta(patient.landmark * days, 1)
+        later = dt.timedelta(int(np.floor((time - patient.landmark) * days + 0.5 + 1e-6)))
+        return str(landmark.date() + later)
 
-        def date(start: pd.Timestamp, time: float) -> str | None:
-            return str(start.date() + timedelta(round(time * days))) if np.isfinite(time) else None
 
-        columns = [name for name in ("landmark", "horizon", "time") if name in table]
-        return table.assign(
-            **{f"{name}_date": list(map(date, starts, table[name])) for name in columns}
-        )
+def _threshold(risk: float | str, messages: Messages) -> float | None:
+    """As typed on the page, it is a percentage. No other part waits for it."""
+    if not isinstance(risk, str):
+        return risk
+    (percent,) = typed_numbers([risk.strip().removesuffix("%").strip()])
+    if percent is not None and 0.01 <= percent <= 99.99:
+        return percent / 100
+    if risk.strip():
+        messages.notice(("risk",), "This is not a percentage between 0 and 100, so it is not used.")
+    return None

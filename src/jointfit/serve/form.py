@@ -5,15 +5,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jointfit.catalog.family import LOGIT
 from jointfit.catalog.splines import rounded
 from jointfit.display.labels import Labels
 from jointfit.posterior.estimates import Estimates
+from jointfit.predict.patients import Total
 from jointfit.spec.expression import columns_in, compared_texts
 from jointfit.spec.syntax import Node
+from jointfit.spec.tables import DAYS_IN, date_order
 from jointfit.structure.model import FrozenModel
 from jointfit.terms.coding import argument
 
 OTHER = "(any other)"
+NOT_HAPPENED, FROM_THE_START = "it has not happened", "followed from the start"
 
 
 class Field(NamedTuple):
@@ -22,9 +26,15 @@ class Field(NamedTuple):
     label: str
     kind: str  # number, level or date
     levels: list[str]
-    plausible: list[float] | None
+    level_labels: list[str]
+    plausible: list[float] | None = None  # as `predict` judges it
+    seen: list[float] | None = None  # the study's whole range
+    usual: list[float] | None = None  # its middle 95%
     marker: str = ""  # whose response it is
     if_empty: str = ""  # what an empty cell means, where it may be one
+
+
+NUMBER = Field("", "", "", "number", [], [])
 
 
 def _levels(frozen: FrozenModel) -> Iterator[tuple[str, list[str]]]:
@@ -59,66 +69,123 @@ def _kept_as_text(frozen: FrozenModel) -> set[str]:
     return {node.value for nodes in strata for node in nodes if node.kind == "name"}
 
 
+def _total(frozen: FrozenModel, labels: Labels) -> Total | None:
+    """Events that end follow-up exclude each other, so their risks add up."""
+    states, names = frozen.spec.states, list(frozen.spec.events)
+    ending = np.flatnonzero(states.is_terminal & states.is_real)
+    if len(ending) < 2:
+        return None
+    final = dict.fromkeys(labels(states.names[states.targets[k]]) for k in ending)
+    # A state's name is often an adjective, of which there can be no "risk".
+    name = " or ".join("death" if x.casefold() in ("dead", "died") else x for x in final)
+    name += ", by any route" if len(final) == 1 else ""
+    return Total(name, [frozen.events.index(names[k]) for k in ending])
+
+
 class Form:
     def __init__(self, frozen: FrozenModel) -> None:
         spec, self.labels = frozen.spec, Labels(frozen.spec)
         self.frozen, self._levels = frozen, dict(_levels(frozen))
-        responses = [(c, name) for name, m in spec.markers.items() for c in columns_in(m.response)]
-        of_markers = [
-            c for m in spec.markers.values() for f in m.visit_factors for c in columns_in(f)
+        entry = spec.surv.entry
+        self.entry_column = entry.value if entry and entry.kind == "name" else ""
+        self.time = self._field(spec.time)._replace(plausible=None, seen=None, usual=None)
+        self.covariates = [self._field(column) for column in self._steady_columns()]
+        self.visits = [self.time, *self._of_measurements()] if spec.markers else []
+        # The hazards' covariates that changed in the study. A row of the visits may change one.
+        changing = {c for name in spec.events for c in frozen.constants.changing[name]}
+        steady = [field.column for field in self.covariates]
+        self.changing = [c for c in steady if c in changing and self.entry_column]
+        self.of_changes = [
+            self._field(column)._replace(if_empty="unchanged")
+            for column in self.changing
+            if column not in (field.name for field in self.visits)
         ]
+        self.visits = (self.visits or [self.time] * bool(self.of_changes)) + self.of_changes
+        self.covariates = [
+            f._replace(label=f"{f.label}, at the start") if f.column in self.changing else f
+            for f in self.covariates
+        ]
+        ends = zip(spec.events, spec.states.is_terminal, strict=True)
+        self.events = [name for name, is_terminal in ends if not is_terminal]
+        self.total = _total(frozen, self.labels)
+
+    def _steady_columns(self) -> list[str]:
+        """Those that are asked for once."""
+        spec, constants = self.frozen.spec, self.frozen.constants
         steady = [c for e in spec.events.values() for f in e.factors for c in columns_in(f)]
         for name in spec.markers:
             read = (c for factor in spec.trajectory_factors(name) for c in columns_in(factor))
-            steady += [column for column in read if column not in frozen.constants.changing[name]]
+            steady += [column for column in read if column not in constants.changing[name]]
         steady += columns_in(spec.initial_column) if spec.initial_column else []
-        if spec.surv.entry and (spec.has_history or not spec.states.is_real.all()):
+        # With start-stop rows, the start is only the table's layout, unless subjects entered late.
+        entry_matters = spec.has_history or not spec.states.is_real.all()
+        is_layout = self.entry_column and not constants.profile.get("enter_late", True)
+        if spec.surv.entry and entry_matters and not is_layout:
             steady += columns_in(spec.surv.entry)
         steady += [spec.centre] if spec.centre else []
         steady += [spec.dates["origin"]] if spec.dated else []
-        skipped = {spec.time, *spec.from_history}
-        self.covariates = [self._field(c) for c in dict.fromkeys(steady) if c not in skipped]
-        changing = {c for name in spec.markers for c in frozen.constants.changing[name]}
-        skipped |= {*(set(steady) - changing), *(column for column, _ in responses)}
-        self.time = self._field(spec.time)._replace(plausible=None)
-        self.visits = [self.time] * bool(spec.markers)
+        return [c for c in dict.fromkeys(steady) if c not in (spec.time, *spec.from_history)]
+
+    def _of_measurements(self) -> Iterator[Field]:
+        """Each marker's response, and then whatever else a visit needs."""
+        spec, constants = self.frozen.spec, self.frozen.constants
+        responses = [(c, name) for name, m in spec.markers.items() for c in columns_in(m.response)]
         for column, marker in responses:
-            own = self._field(column, marker)._replace(if_empty="not measured")
+            field = self._field(column, marker)._replace(if_empty="not measured")
             if sum(column == other for other, _ in responses) > 1:
-                own = own._replace(
-                    name=f"{column} of {marker}", label=f"{own.label} of {self.labels(marker)}"
-                )
-            self.visits.append(own)
-        self.visits += [self._field(c) for c in dict.fromkeys(of_markers) if c not in skipped]
-        ends = zip(spec.events, spec.states.is_terminal, strict=True)
-        self.events = [name for name, is_terminal in ends if not is_terminal]
+                label = f"{field.label} of {self.labels(marker)}"
+                field = field._replace(name=f"{column} of {marker}", label=label)
+            yield field
+        changing = {c for name in spec.markers for c in constants.changing[name]}
+        asked = {field.column for field in self.covariates} - changing
+        asked |= {spec.time, *spec.from_history, *(column for column, _ in responses)}
+        read = (c for m in spec.markers.values() for f in m.visit_factors for c in columns_in(f))
+        yield from (self._field(column) for column in dict.fromkeys(read) if column not in asked)
 
     def _field(self, column: str, marker: str = "") -> Field:
-        spec, ranges = self.frozen.spec, self.frozen.constants.profile["ranges"]
-        plausible = ranges.get(f"{column} of {marker}" if marker else column)
+        spec, profile = self.frozen.spec, self.frozen.constants.profile
+        key = f"{column} of {marker}" if marker else column
+        plausible, seen, usual = (profile.get(k, {}).get(key) for k in ("ranges", "seen", "usual"))
         levels = self._levels.get(column, ["0", "1"] if plausible == [0, 1] else [])
-        kind = (
-            "level"
-            if levels or (column in _kept_as_text(self.frozen) and not plausible)
-            else "number"
-        )
+        field = Field(column, column, self.labels(column), "number", [], [], marker=marker)
         if spec.dated and column in (spec.dates["origin"], *spec.date_columns):
-            kind = "date"
-        if_empty = "it has not happened" if column in spec.change_times else ""
+            field = field._replace(kind="date")
+        elif levels or (column in _kept_as_text(self.frozen) and not plausible):
+            words = {"0": "No (0)", "1": "Yes (1)"} if levels == ["0", "1"] else {}
+            named = [spec.labels.get(f"{column}[{x}]") or words.get(x, x) for x in levels]
+            field = field._replace(kind="level", levels=levels, level_labels=named)
+        else:
+            if seen and marker and plausible[0] <= 0 <= seen[0]:  # as a count, which may be 0
+                seen = [0, seen[1]]
+            field = field._replace(plausible=plausible, seen=seen, usual=usual)
         if column == spec.centre:
-            if_empty = "a new one"
-        elif spec.surv.entry and [column] == columns_in(spec.surv.entry) and not self.frozen.origin:
-            if_empty = "followed from the start"
-        return Field(
-            column,
-            column,
-            self.labels(column),
-            kind,
-            levels,
-            plausible if kind == "number" else None,
-            marker,
-            if_empty,
-        )
+            return field._replace(if_empty="a new one")
+        if column == self.entry_column:
+            label = spec.labels.get(column) or f"Start of follow-up ({self.labels.clock})"
+            return field._replace(
+                label=label, if_empty="" if self.frozen.origin else FROM_THE_START
+            )
+        return field._replace(if_empty=NOT_HAPPENED if column in spec.change_times else "")
+
+    @property
+    def followed(self) -> str:
+        """The study's longest follow-up, in words."""
+        return self.labels.time(float(rounded(self.frozen.end, self.frozen.end)))
+
+    @property
+    def parts(self) -> list[str]:
+        """Those that the page shows, in the order in which it asks. Counts are the slowest."""
+        spec, events = self.frozen.spec, self.frozen.spec.events.values()
+        shown = {
+            "risks": spec.events,
+            "forecast": spec.markers,
+            "curve": spec.events,
+            "states": any(event.transition for event in events),
+            "times": spec.events,
+            "changes": spec.events,
+            "counts": any(event.recurrent for event in events),
+        }
+        return [part for part, is_shown in shown.items() if is_shown]
 
     @property
     def aheads(self) -> list[float]:
@@ -127,26 +194,45 @@ class Form:
         steps = np.outer(10.0 ** np.arange(-6, 7), [1, 2, 5]).ravel()
         return steps[steps <= 0.4 * length][-3:].tolist()
 
-    def described(self, found: Estimates, title: str) -> dict[str, Any]:
+    def _scale(self, name: str) -> dict[str, Any]:
+        """How a marker's forecast is to be drawn."""
+        marker = self.frozen.marker(name)
+        family, response = marker.family, marker.spec.response
+        field = next(field for field in self.visits if field.marker == name)
+        kind = "log" if response.calls("log", "log2", "log10") else "linear"
+        if family.link is LOGIT and not family.ordered and family.discrete:
+            kind = "probability"
+        elif family.ordered:
+            kind = "mean level"
+        return {"label": self.labels.marker(name), "kind": kind, "seen": field.seen}
+
+    def described(self, estimates: Estimates, title: str) -> dict[str, Any]:
         """For the page."""
         frozen, spec, labels = self.frozen, self.frozen.spec, self.labels
-        facts = [f"{found.record['subjects']:,} subjects"] if "subjects" in found.record else []
+        record, states = estimates.record, spec.states
+        facts = [f"{record['subjects']:,} subjects"] if "subjects" in record else []
         facts += [f"{labels(h.name)}: {sum(h.constants.events):,} events" for h in frozen.hazards]
-        facts.append(f"followed up to {labels.time(float(rounded(frozen.end, frozen.end)))}")
+        facts.append(f"followed up to {self.followed}")
+        ending = [n for n, ends in zip(spec.events, states.is_terminal, strict=True) if ends]
+        events = [name for name in (*ending, *spec.events) if name in frozen.events]
         return {
             "study": spec.labels.get("study", title),
             "facts": facts,
-            "problems": found.problems,
+            "problems": estimates.problems,
             "clock": labels.clock,
             "unit": labels.unit,
+            "days": DAYS_IN[spec.dates["unit"]] if spec.dated else None,
+            "date_order": date_order(spec.dates),
             "time": self.time._asdict(),
             "covariates": [field._asdict() for field in self.covariates],
             "visits": [field._asdict() for field in self.visits],
+            "centre": spec.centre,
+            "has_early_visits": frozen.origin - frozen.constants.profile.get("longest_lead", 0) < 0,
             "past_events": self.events,
-            "labels": {name: labels(name) for name in (*spec.events, *spec.states.names)},
-            "markers": {name: labels.marker(name) for name in spec.markers},
-            "has_risks": bool(spec.events),
-            "has_states": any(event.transition for event in spec.events.values()),
+            "labels": {name: labels(name) for name in (*spec.events, *states.names)},
+            "markers": {name: self._scale(name) for name in spec.markers},
+            "headline": self.total.name if self.total else next(iter(events), None),
+            "parts": self.parts,
             "recurrent": [name for name, event in spec.events.items() if event.recurrent],
             "ahead": self.aheads,
         }

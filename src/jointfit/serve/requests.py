@@ -1,6 +1,7 @@
 """A request's schema, which follows from the form, and its limits."""
 
-from datetime import timedelta
+from collections.abc import Iterable, Mapping
+from datetime import date, timedelta
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -8,7 +9,8 @@ import pydantic
 from pydantic import BaseModel, ConfigDict, StrictBool, create_model
 
 from jointfit.data.clock import ANY_DAY
-from jointfit.serve.form import Field, Form
+from jointfit.serve.form import FROM_THE_START, Field, Form
+from jointfit.serve.messages import Message
 from jointfit.spec.inverse import measured
 from jointfit.spec.tables import DAYS_IN
 
@@ -17,19 +19,57 @@ MOST_PATIENTS, MOST_VISITS, MOST_TIMES = 200, 100, 12
 MOST_IN_DETAIL = 5  # patients, for anything but risks
 
 Number = Annotated[float, pydantic.Field(strict=True, allow_inf_nan=False, ge=-1e100, le=1e100)]
-Cell = Number | Annotated[str, pydantic.Field(max_length=200)] | None
+Text = Annotated[str, pydantic.Field(max_length=200)]
+Cell = Number | Text | None
 Share = Annotated[float, pydantic.Field(ge=1e-6, le=1 - 1e-6)]
 Part = Literal["risks", "states", "counts", "curve", "forecast", "changes", "times"]
+Later: Any = Literal["notice", "doubt"]
+DateOrder: Any = Literal["day-first", "month-first", "year-first"]
 
 
 class _Closed(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
+class Paste(_Closed):
+    text: str
+    column: int = pydantic.Field(0, ge=0, description="The position of the one pasted into")
+
+
+# What to say of pydantic's kinds of error. Their own words are for programmers.
+_PLAIN_WORDS = {
+    "too_long": "At most {max_length} can be used, and there are {actual_length}.",
+    "too_short": "Give at least {min_length}.",
+    "string_too_long": "This is too long: write at most {max_length} characters.",
+    "missing": "This is needed.",
+    "extra_forbidden": "The model has nothing of this name.",
+    "literal_error": "Choose one of {expected}.",
+    "greater_than_equal": "This must be at least {ge:g}.",
+    "less_than_equal": "This must be at most {le:g}.",
+    "json_invalid": "The request is not valid JSON.",
+}
+_KINDS_IN_A_UNION = ("constrained-", "list[", "float", "bool", "int", "str", "function-")
+
+
+def in_plain_words(errors: Iterable[Mapping[str, Any]]) -> list[Message]:
+    """One message for each place. A cell that fits none of its kinds has an error for each."""
+    by_place: dict[tuple[str | int, ...], str] = {}
+    for error in errors:
+        place, words = tuple(error["loc"][1:]), _PLAIN_WORDS.get(error["type"])
+        is_named = error["type"] in ("missing", "extra_forbidden")
+        if place and not is_named and str(place[-1]).startswith(_KINDS_IN_A_UNION):
+            place = place[:-1]
+        if words:
+            by_place[place] = words.format(**error.get("ctx", {}))
+        else:
+            by_place.setdefault(place, "This is not of the kind that /openapi.json describes.")
+    return [Message(place, words) for place, words in by_place.items()]
+
+
 def _described(field: Field) -> Any:
     words = [field.label]
     words += [f"One of: {', '.join(field.levels)}"] * bool(field.levels)
-    words += ["Plausible from {:g} to {:g}".format(*field.plausible)] if field.plausible else []
+    words += ["Usually from {:g} to {:g}".format(*field.usual)] if field.usual else []
     words += ["A date, such as 2020-01-31"] * (field.kind == "date")
     words += [f"Empty means {field.if_empty}"] * bool(field.if_empty)
     default: Any = None if field.if_empty else ...
@@ -55,7 +95,7 @@ def request_schema(form: Form, example: dict[str, Any]) -> type[BaseModel]:
     patient: Any = create_model(
         "Patient",
         __base__=_Closed,
-        id=(Annotated[str, pydantic.Field(max_length=200)] | pydantic.StrictInt | None, None),
+        id=(Text | pydantic.StrictInt | None, None),
         covariates=(covariates, pydantic.Field({}, validate_default=True)),
         visits=_listed(
             _cells("Visit", form.visits), MOST_VISITS * bool(form.visits), "Measurements"
@@ -65,7 +105,8 @@ def request_schema(form: Form, example: dict[str, Any]) -> type[BaseModel]:
             Cell,
             pydantic.Field(
                 None,
-                description="The time of the prediction. The default is the last visit or event.",
+                description="The time of the prediction. The default is the last visit or event. "
+                'In a model with dates, "today" and "" are today.',
             ),
         ),
     )
@@ -87,9 +128,28 @@ def request_schema(form: Form, example: dict[str, Any]) -> type[BaseModel]:
             list[Part],
             pydantic.Field(["risks"], max_length=7, description="The tables wanted"),
         ),
-        risk=(Share, pydantic.Field(0.5, description="The level whose time is in 'times'")),
+        risk=(
+            Share | Text,
+            pydantic.Field(0.5, description="The level whose time is in 'times'. Text is in %."),
+        ),
         level=(Share, pydantic.Field(0.95, description="The probability of the intervals")),
-        confirmed=(StrictBool, pydantic.Field(False, description="Accept implausible values")),
+        confirmed=(
+            StrictBool | list[str],
+            pydantic.Field(
+                False, description="The keys of the doubts to let pass, or true for all"
+            ),
+        ),
+        later=(
+            Later,
+            pydantic.Field("notice", description="What a visit or event after the landmark gets"),
+        ),
+        today=(date | None, pydantic.Field(None, description="The default is the server's")),
+        date_order=(
+            DateOrder | None,
+            pydantic.Field(
+                None, description="Of dates such as 01/02/24. The default is the study's."
+            ),
+        ),
     )
     return schema
 
@@ -103,10 +163,10 @@ def example_of(form: Form, visits: int = 1) -> dict[str, Any]:
             return _date_after(form, time * (field is form.time))
         if field.marker and not field.levels:
             return _typical_value(form, field)
-        if field is form.time or field.if_empty == "followed from the start":
+        if field is form.time or field.if_empty == FROM_THE_START:
             return time
-        middle = round(sum(field.plausible or [0, 2]) / 2, 2)
-        if frozen.spec.surv.entry and field.column == frozen.spec.surv.entry.value:
+        middle = round(sum(field.usual or field.plausible or [0, 2]) / 2, 2)
+        if field.column == form.entry_column:
             middle = frozen.origin
         return field.levels[0] if field.levels else middle
 

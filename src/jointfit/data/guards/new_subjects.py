@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from jointfit.data.guards.doubt import Doubt, Reading
+from jointfit.data.guards.doubt import Doubt, Fitted, Reading
 from jointfit.data.guards.levels import is_slip_for
 from jointfit.data.profile import fingerprint, visit_gaps
 from jointfit.data.study import Rows
@@ -57,6 +57,13 @@ def unlike_study(reading: Reading) -> Iterator[Doubt]:
                 )
 
 
+def are_far_apart(fitted: Fitted, marker: str, visits: Rows, subjects: int) -> np.ndarray:
+    """By subject: whether they have several gaps between visits, and all are long for the study."""
+    gap, subject = visit_gaps(visits)
+    long = np.bincount(subject, gap > fitted.profile["long_gaps"].get(marker, np.inf), subjects)
+    return np.asarray((long >= 2) & (long == np.bincount(subject, minlength=subjects)))
+
+
 def unlike_schedule(reading: Reading) -> Iterator[Doubt]:
     """Visits after the landmark count too: in a smaller unit, most of them would be."""
     assert reading.fitted is not None
@@ -74,9 +81,7 @@ def unlike_schedule(reading: Reading) -> Iterator[Doubt]:
                 "Check its date, and that of the origin.",
             )
         odd[visits.subject[visits.time > latest]] = True
-        gap, subject = visit_gaps(visits)
-        long = np.bincount(subject, gap > fitted.profile["long_gaps"].get(name, np.inf), len(study))
-        odd |= (long >= 2) & (long == np.bincount(subject, minlength=len(study)))
+        odd |= are_far_apart(fitted, name, visits, len(study))
         if odd.any():
             times = np.unique(visits.time[visits.subject == odd.argmax()])
             yield Doubt(

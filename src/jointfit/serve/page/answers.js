@@ -1,76 +1,209 @@
-// The server's tables, as words and charts.
+// The server's tables, as words and charts: the headline risk first, and then what it rests on.
 
-import { chart, html, short } from "./draw.js";
+import { chart, hundred } from "./charts.js";
+import { html } from "./elements.js";
+import { capital, Clock, counted, dateInWords, groups, percent, short, today } from "./words.js";
 
-const percent = (p) => (p < 0.001 ? "under 0.1%" : p > 0.999 ? "over 99.9%" : `${(100 * p).toFixed(1)}%`);
-const groups = (rows, key) => [...Map.groupBy(rows, (row) => row[key])];
-const capital = (text) => text[0].toUpperCase() + text.slice(1);
-const amount = (model, x) => (model.unit ? `${short(x)} ${model.unit}${short(x) === "1" ? "" : "s"}` : `${short(x)} more`);
-const when = (model, row, key) => row[`${key}_date`] ?? (model.unit ? amount(model, row[key]) : `${model.clock} ${short(row[key])}`);
-const among = (p) => (p < 0.005 ? "fewer than 1" : p > 0.995 ? "over 99" : `about ${Math.round(100 * p)}`);
-const possible = (answer, event) => answer.risks.some((row) => row.event === event && row.upper !== 0);
-const list = (title, lines) => (lines.length ? [html("h2", {}, title), html("ul", {}, lines.map((line) => html("li", {}, line)))] : []);
+const ROOM = 3; // how many times a patient's own values a chart may reach, beyond the study's range
+const ROWS_IN_PRINT = 9; // of each of the tables of visits that stand side by side
 
-export function risks(model, answer) {
-  const rows = answer.risks ?? [];
-  const lines = rows.filter((row) => possible(answer, row.event)).map((row) => [
-    `${capital(model.labels[row.event])}${model.recurrent.includes(row.event) ? " (the next)" : ""}`,
-    model.unit ? ` within ${amount(model, row.horizon - row.landmark)}` : "",
-    row.horizon_date || !model.unit ? ` by ${when(model, row, "horizon")}: ` : ": ",
-    html("strong", { "data-risk": row.risk }, percent(row.risk)),
-    ` (${percent(row.lower)} to ${percent(row.upper)}), or ${among(row.risk)} in 100 such patients.`,
-  ]);
-  for (const [event] of groups(rows.filter((row) => !possible(answer, row.event)), "event")) lines.push(`${capital(model.labels[event])}: no risk from the patient's present state.`);
-  const notes = [...new Set([...answer.warnings, ...rows.map((row) => row.note)])].filter(Boolean);
-  return [
-    ...list(rows.length ? `Risk from now (${when(model, rows[0], "landmark")})` : "", lines),
-    ...notes.map((note) => html("p", { class: "slip" }, `Note: ${note}`)),
-  ];
-}
+const section = (title, ...content) => html("section", {}, html("h3", {}, title), content);
+const row = (tag, cells) => html("tr", {}, cells.map((cell) => html(tag, {}, cell)));
+const table = (head, body) => html("table", {}, html("thead", {}, row("th", head)), html("tbody", {}, body.map((cells) => row("td", cells))));
+const lower = (text) => (/^[A-Z][a-z ]+$/.test(text) ? text.toLowerCase() : text);
 
-function table(model, title, rows, key, format) {
-  if (!rows?.length) return [];
-  const named = groups(rows, key);
-  const head = html("tr", {}, html("td", {}), named[0][1].map((row) => html("th", { scope: "col" }, `At ${when(model, row, "horizon")}`)));
-  const body = named.map(([name, own]) =>
-    html("tr", {}, html("td", {}, model.labels[name]), own.map((row) => html("td", {}, row.upper === 0 ? "0" : `${format(row.estimate)} (${format(row.lower)} to ${format(row.upper)})`))),
-  );
-  return [html("h2", {}, title), html("table", {}, head, body)];
-}
-
-function riskChart(model, title, rows, key, options) {
-  const series = groups(rows, "event").map(([event, own]) => ({
-    name: model.labels[event],
-    rows: [...(key === "horizon" ? [[own[0].landmark, 0, 0, 0]] : []), ...own.map((row) => [row[key], 100 * row.risk, 100 * row.lower, 100 * row.upper])],
-  }));
-  const top = Math.min(100, Math.max(10, 115 * Math.max(...rows.map((row) => row.upper))));
-  return chart({ title, clock: model.clock, series, range: [0, top], unit: "%", ...options });
-}
-
-export function details(model, answer, threshold) {
-  const charts = groups(answer.forecast ?? [], "marker").map(([marker, rows]) =>
-    chart({
-      title: `${model.markers[marker]}: measured and forecast`,
-      clock: model.clock,
-      series: [{ rows: rows.map((row) => [row.time, row.measured, row.measured_lower, row.measured_upper]) }],
-      points: answer.measurements.filter((row) => row.marker === marker).map((row) => [row.time, row.observed]),
-      now: rows[0].landmark,
-    }),
-  );
-  if (answer.curve) charts.push(riskChart(model, "Risk from now on", answer.curve, "horizon"));
-  if (groups(answer.changes ?? [], "landmark").length > 1) {
-    const ahead = amount(model, answer.changes[0].horizon - answer.changes[0].landmark);
-    charts.push(riskChart(model, `Risk within ${ahead}, from visit to visit`, answer.changes, "landmark", { dots: true }));
+export class Answer {
+  constructor(model, parts) {
+    this.model = model;
+    this.parts = parts;
+    this.used = parts.used[0];
+    this.clock = new Clock(model, this.used);
   }
-  const times = (answer.times ?? []).filter((row) => possible(answer, row.event)).map((row) => {
-    const interval = row.lower === null ? "" : ` (95% interval ${short(row.lower)} to ${row.upper === null ? "past the study's end" : short(row.upper)})`;
-    return `${capital(model.labels[row.event])}: ${row.time === null ? "not within the study's follow-up" : `at ${when(model, row, "time")}`}${row.time === null ? "" : interval}.`;
-  });
-  return [
-    html("div", { class: "charts" }, charts),
-    ...list(`When the risk reaches ${short(100 * threshold)}%`, times),
-    ...table(model, "The chance of being in each state", answer.states, "state", percent),
-    ...table(model, "The expected number from now", answer.counts?.filter((row) => model.recurrent.includes(row.event)), "event", (count) => count.toFixed(2)),
-    html("p", { class: "hint" }, "Brackets and bands are 95% credible intervals."),
-  ];
+
+  name(event) {
+    return `${this.model.recurrent.includes(event) ? "next " : ""}${this.model.labels[event] || event}`;
+  }
+
+  // A part's rows, with the headline's first, and without events that cannot happen any more.
+  rows(part) {
+    const { totals = {}, risks = [] } = this.parts;
+    const isPossible = (event) => !risks.some((r) => r.event === event) || risks.some((r) => r.event === event && r.upper > 0);
+    const rows = [...(totals[part] || []), ...(this.parts[part] || [])].filter((r) => isPossible(r.event));
+    const isHeadline = (r) => r.event === this.model.headline;
+    return [...rows.filter(isHeadline), ...rows.filter((r) => !isHeadline(r))];
+  }
+
+  headline() {
+    const [[event, rows] = []] = groups(this.rows("risks"), "event");
+    if (!event) return [];
+    const last = rows.reduce((a, b) => (b.horizon > a.horizon ? b : a));
+    const count = Math.round(100 * last.risk);
+    const among = count < 1 ? "Fewer than 1" : count > 99 ? "More than 99" : `About ${count}`;
+    return html(
+      "div",
+      { id: "headline" },
+      html("h2", {}, `Risk of ${lower(this.name(event))} ${this.clock.within(last.horizon)}`),
+      html("div", {}, html("strong", {}, percent(last.risk)), html("p", {}, `95% interval ${percent(last.lower)} to ${percent(last.upper)}`)),
+      html("div", {}, hundred(count), html("p", {}, `${among} in 100 such patients`)),
+    );
+  }
+
+  value(field, value) {
+    if (value === null) return field.marker || field.if_empty === "unchanged" ? "" : field.if_empty;
+    if (field.kind === "date") return dateInWords(new Date(value));
+    return field.level_labels[field.levels.indexOf(value)] || String(value);
+  }
+
+  // What was used, so that a reader can see at once if it is not what they meant.
+  basis(remarks) {
+    const { model, used, clock } = this;
+    const moment = (time) => (clock.isDated ? this.value(model.time, time) : `${short(time)} (${model.time.label})`);
+    const now = clock.isDated ? clock.date(used.landmark) : moment(used.landmark);
+    const isEmpty = !used.visits.length && !used.events.length;
+    const which = { today: "today, ", last: isEmpty ? "the start of follow-up, " : `the last visit${model.past_events.length ? " or event" : ""}, `, given: "" };
+    const lines = [
+      `Now is ${which[used.landmark_is]}${clock.isDated ? "" : "at "}${now}.`,
+      ...Object.entries(used.counts).map(([marker, count]) => {
+        const label = model.markers[marker].label;
+        const taken = used.visits.filter((visit) => model.visits.some((f) => f.marker === marker && visit[f.name] !== null));
+        if (!count) return html("b", {}, `No value of ${label}: this is for a patient in whom it was never measured.`);
+        const [first, last] = [taken[0], taken[count - 1]].map((visit) => visit[model.time.name]);
+        const from = clock.isDated ? moment(first) : short(first);
+        return `${counted(count, "value")} of ${label}, ${count > 1 ? `from ${from} to` : clock.isDated ? "on" : "at"} ${moment(last)}.`;
+      }),
+      model.past_events.length > 0 &&
+        `Events so far: ${used.events.map((e) => `${model.labels[e.event]} ${clock.isDated ? "on" : "at"} ${moment(e.time)}`).join("; ") || "none"}.`,
+      model.covariates.length > 0 && `${model.covariates.map((f) => `${f.label}: ${this.value(f, used.covariates[f.name])}`).join(". ")}.`,
+    ];
+    const notes = [...(this.parts.risks || this.parts.forecast || []).flatMap((r) => r.note.split("; ")), ...this.parts.warnings];
+    const told = [...new Set(notes)].filter(Boolean).map((note) =>
+      note === `a new ${model.centre}`
+        ? `This is the average over the study's centres. The interval leaves out the spread between them, so at one new ${model.centre} the risk may lie well outside it.`
+        : `${capital(note.replace("the landmark", "now").replace(/\.$/, ""))}.`,
+    );
+    return section(
+      "Based on",
+      html("ul", { id: "basis" }, lines.filter(Boolean).map((line) => html("li", {}, line)), [...remarks, ...told].map((line) => html("li", { class: "remark" }, line))),
+    );
+  }
+
+  // A row for each name, and a column for each horizon.
+  byHorizon(title, rows, key, format, heading) {
+    if (!rows.length) return [];
+    const named = groups([...rows].sort((a, b) => a.horizon - b.horizon), key);
+    named.sort((a, b) => rows.findIndex((r) => r[key] === a[0]) - rows.findIndex((r) => r[key] === b[0]));
+    const cell = (r) => {
+      const estimate = key === "event" && "risk" in r ? r.risk : r.estimate;
+      const marked = "risk" in r ? { "data-event": r.event, "data-risk": r.risk } : {};
+      if (r.upper === 0) return "0";
+      return [html("b", marked, format(estimate)), html("small", {}, `${format(r.lower)} to ${format(r.upper)}`)];
+    };
+    const body = named.map(([name, cells]) => [capital("risk" in cells[0] ? this.name(name) : this.model.labels[name]), ...cells.map(cell)]);
+    return section(title, html("div", { class: "rows" }, table(["", ...named[0][1].map((r) => capital(heading(r.horizon)))], body)));
+  }
+
+  risks() {
+    const rows = this.rows("risks");
+    const over = [...new Set((this.parts.risks || []).map((r) => r.event))].filter((event) => !rows.some((r) => r.event === event));
+    return [
+      this.byHorizon("Risks from now, with 95% intervals", rows, "event", percent, (time) => this.clock.within(time)),
+      over.length > 0 && html("p", { class: "hint" }, `No longer possible from the patient's state: ${over.map((e) => this.name(e)).join(", ")}.`),
+    ];
+  }
+
+  threshold() {
+    const { clock } = this;
+    const rows = this.rows("times");
+    const line = (r) => {
+      const end = r.upper === null ? "beyond the study's follow-up" : clock.bare(r.upper);
+      const interval = r.lower === null ? "" : ` (95% interval ${clock.bare(r.lower)} to ${end})`;
+      return `${capital(this.name(r.event))}: ${r.time === null ? "not within the study's follow-up" : clock.at(r.time)}${interval}.`;
+    };
+    return rows.length ? section(`When the risk from now reaches ${short(100 * rows[0].risk)}%`, html("ul", { id: "threshold" }, rows.map((r) => html("li", {}, line(r))))) : [];
+  }
+
+  markerChart(marker, forecast) {
+    const { label, kind, seen } = this.model.markers[marker];
+    const [factor, unit] = kind === "probability" ? [100, "%"] : [1, ""];
+    const rows = forecast.filter((r) => r.measured !== null).map((r) => [r.time, ...[r.measured, r.measured_lower, r.measured_upper].map((v) => factor * (v === null ? Infinity : v))]);
+    const points = this.parts.measurements.filter((r) => r.marker === marker).map((r) => [r.time, factor * r.observed]);
+    // A forecast that explodes must not flatten the patient's own values.
+    const past = [...points, ...rows.filter((r, k) => !k || r[0] <= this.clock.now)].map((r) => r[1]);
+    const [least, most] = [Math.min(...past), Math.max(...past)];
+    const [bottom, top] = [Math.min(least, ...rows.map((r) => r[2])), Math.max(most, ...rows.map((r) => r[3]))];
+    const isLog = kind === "log" && bottom > 0;
+    const reach = (ROOM - 1) * Math.max(most - least, Math.abs(most), Math.abs(least));
+    let low = Math.max(bottom, Math.min(isLog ? least / ROOM : least - reach, seen ? seen[0] : -Infinity));
+    let high = Math.min(top, Math.max(most + reach, seen ? seen[1] : -Infinity));
+    if (!isLog && low > 0 && low < high / 3) low = 0;
+    if (kind === "probability") [low, high] = [0, 100];
+    const [time, middle, ...ends] = rows[rows.length - 1].map((v, k) => (k ? (Number.isFinite(v) ? short(v) + unit : "any size") : v));
+    const isCut = bottom < low || top > high;
+    return chart({
+      title: kind === "probability" ? `Probability of ${label}` : `${capital(label)}${isLog ? ", on a log scale" : kind === "mean level" ? ", mean level" : ""}`,
+      caption: `Dots are measurements. ${capital(this.clock.at(time))}: ${middle} (${ends.join(" to ")}).${isCut ? " At the arrows, the band goes beyond the chart." : ""}`,
+      clock: this.clock,
+      series: [{ rows }],
+      points,
+      range: [low, high],
+      isLog,
+      unit,
+    });
+  }
+
+  riskChart(title, rows, key, options) {
+    const series = groups(rows, "event").map(([event, own], k, all) => ({
+      name: capital(this.name(event)),
+      hasBand: !k || all.length < 3,
+      rows: [...(key === "horizon" ? [[this.clock.now, 0, 0, 0]] : []), ...own.map((r) => [r[key], 100 * r.risk, 100 * r.lower, 100 * r.upper])],
+    }));
+    const top = Math.min(100, Math.max(10, 115 * Math.max(...rows.map((r) => r.upper))));
+    return chart({ title, clock: this.clock, series, range: [0, top], unit: "%", ...options });
+  }
+
+  charts() {
+    const [curve, changes] = [this.rows("curve"), this.rows("changes")];
+    const ahead = changes.length && this.clock.length(changes[0].horizon - changes[0].landmark);
+    return html(
+      "div",
+      { class: "charts" },
+      curve.length > 0 && this.riskChart("Risk from now", curve, "horizon", {}),
+      groups(this.parts.forecast || [], "marker").map(([marker, rows]) => this.markerChart(marker, rows)),
+      groups(changes, "landmark").length > 1 && this.riskChart(`Risk within ${ahead}, as it stood at each visit`, changes, "landmark", { dots: true }),
+    );
+  }
+
+  // The form is not printed, so the sheet lists the visits itself.
+  sheet() {
+    const { visits } = this.used;
+    const fields = this.model.visits;
+    const size = Math.max(ROWS_IN_PRINT, Math.ceil(visits.length / Math.max(1, Math.floor(9 / fields.length))));
+    const tables = [];
+    for (let first = 0; first < visits.length; first += size) {
+      const body = visits.slice(first, first + size).map((visit) => fields.map((f) => this.value(f, visit[f.name])));
+      tables.push(table(fields.map((f) => f.label), body));
+    }
+    return html(
+      "div",
+      { id: "sheet" },
+      visits.length > 0 && section("Visits used", html("div", { class: "beside" }, tables)),
+      html("div", { class: "blanks" }, html("span", {}, `Calculated on ${dateInWords(new Date(today()))} by`), html("span", {}, "Signature")),
+    );
+  }
+
+  // `remarks` are what the form says of cells that were left out or confirmed.
+  elements(remarks) {
+    const at = (time) => this.clock.at(time);
+    const counts = (this.parts.counts || []).filter((r) => this.model.recurrent.includes(r.event));
+    return [
+      this.headline(),
+      this.basis(remarks),
+      this.risks(),
+      this.byHorizon("The chance of being in each state", this.parts.states || [], "state", percent, at),
+      this.byHorizon("The expected number of events from now", counts, "event", (count) => count.toFixed(2), (time) => this.clock.within(time)),
+      this.threshold(),
+      this.charts(),
+      this.sheet(),
+    ];
+  }
 }
