@@ -198,3 +198,16 @@ def test_levels_that_look_alike_pass(pbc, levels):
     assert (
         f"{levels[1]} (4)" in model(hazard="+ group").audit(pbc[0], subjects)["(columns)"]["group"]
     )
+
+
+def test_a_column_that_holds_roots_or_logarithms_passes(pbc):
+    """Small counts' roots are often whole numbers, and the logarithm of 1 is 0."""
+    visits, subjects = pbc
+    rng = np.random.default_rng(0)
+    level = rng.lognormal(3.3, 1.4, 313)[visits["id"]]
+    roots = np.sqrt(rng.poisson(level))
+    model("root_count").audit(visits.assign(root_count=roots), subjects)
+    logs = np.log(visits["albumin"] * 5).mask(visits.index == 7, 0)
+    model("log_gradient").audit(
+        visits.assign(log_gradient=logs + (logs > 0) * rng.normal(0, 0.5, len(logs))), subjects
+    )

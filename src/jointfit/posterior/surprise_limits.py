@@ -13,8 +13,8 @@ from jointfit.latent.draws import Draws, evenly
 from jointfit.latent.surprise import surprises
 from jointfit.posterior.estimates import Estimates
 
-_LEAST = 6.0  # SDs. Chance exceeds it once in 500 million visits, so a cohort can pass whole.
-_MARGIN = 1.3  # over the study's own worst
+_LEAST = 7.0  # SDs. Real studies of a few hundred often reach 6, where half of them reach only 5.
+_MARGIN = 1.5  # over the study's own worst
 _ONE_IN = 500  # A large study has slips of its own, so its worst 1 in 500 subjects do not count.
 _MOST_SUBJECTS = 5000  # which place that quantile well enough
 _KEY = "surprise_limits"

@@ -19,6 +19,7 @@ from jointfit.spec.expression import columns_in
 from jointfit.spec.inverse import measured
 
 _MOST_DESCRIBED = 3
+_UNSEEN = 2.0  # the ratio by which a value is well beyond any in the study
 
 
 class Unlikely(NamedTuple):
@@ -51,7 +52,8 @@ def _is_unseen(estimates: Estimates, marker: str, visits: Rows) -> np.ndarray:
     seen = estimates.frozen.constants.profile.get("seen", {})
     if (bounds := seen.get(f"{column} of {marker}")) is None:
         return np.zeros(len(visits.time), bool)
-    return np.asarray((visits.columns[column] < bounds[0]) | (visits.columns[column] > bounds[1]))
+    values, (low, high) = visits.columns[column], bounds
+    return np.asarray((low >= 0) & ((values < low / _UNSEEN) | (values > high * _UNSEEN)))
 
 
 def unlikely_measurements(estimates: Estimates, study: Study) -> Iterator[Unlikely]:
@@ -60,7 +62,7 @@ def unlikely_measurements(estimates: Estimates, study: Study) -> Iterator[Unlike
     for name, surprise in surprises(draws, study).items():
         visits, limits = study.markers[name].visits, limits_of(estimates, name)
         alone = (surprise.of_visits < -limits.below) | (surprise.of_visits > limits.above)
-        # The study's heavy tails excuse only such values as it had.
+        # The study's heavy tails excuse only values like those that it had.
         alone |= (abs(surprise.of_visits) > IMPOSSIBLE) & _is_unseen(estimates, name, visits)
         alone &= ~np.isnan(surprise.expected)
         rows = np.flatnonzero(alone | (surprise.of_courses > limits.course)[visits.subject])

@@ -40,6 +40,7 @@ _FACTORS = (17.1, 18, 18.016, 38.67, 59.48, 88.4, 88.57, 7.5, 6, 6.945)
 _MOST_DECIMALS = 4
 _LEAST_EXCESS = 0.25  # of a pattern among the marked, since marking them selects for a little
 _MARKED = 0.7  # of a subject's values with a pattern. By chance a few of them fit another.
+_OFF_THE_STEP = 0.1  # of the values, at most, in a group that is rounded to that step
 _SHIFT_AT_FIRST = 0.7  # of the shift between two groups, which a unit has from the first visit
 _NEARBY = 1.5  # the ratio within which two values are of about one size
 
@@ -236,7 +237,9 @@ def _by_rounding(column: Held, level: pd.Series) -> Apart | None:
             continue
         # Significant digits never give the larger values more decimals.
         error = _MEDIAN_SE * level.std() * np.sqrt(1 / marked.sum() + 1 / (~marked).sum())
+        # But small counts' roots are often whole, so the others must keep to the step throughout.
         finer_and_larger = pattern is off_the_step and shift > _CLEAR_Z * error
+        finer_and_larger &= pattern[~theirs].mean() < _OFF_THE_STEP
         if finer_and_larger or _follows_subjects(column, pattern, subjects, may_be_digits):
             return Apart(subjects, "a group's values are rounded differently")
     return None

@@ -30,6 +30,7 @@ _LEAST_OF_MEDIAN = 0.15
 _LOW_OF_MEDIAN = 0.33
 _FEWEST_VALUES = 10
 _AT_A_CEILING = 0.04  # of the values
+_TRANSFORMED = re.compile(r"\b(log|ln|sqrt|root)\d*\b")  # in a name. Such a 0 is no outlier.
 
 # The values 0, 1 and a few 2s are a slip in an arm, and ordinary in a grade. Only the name tells.
 _GRADE = re.compile(
@@ -157,6 +158,8 @@ def _has_ceiling(values: np.ndarray) -> bool:
 
 def _may_not_be_zero(reading: Reading, column: Held) -> bool:
     """A dose that changes may be stopped, and some markers say what their zeros mean."""
+    if _TRANSFORMED.search(words_of(column.name)):
+        return False
     if not column.marker:
         return not any(column.name in scope.paths for scope in reading.study.scopes)
     marker = reading.spec.markers[column.marker]
