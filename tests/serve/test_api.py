@@ -296,3 +296,16 @@ def test_of_a_fit_it_opens_only_what_an_export_holds(monkeypatch, request):
     found = storage.load(stored / "fit.nc", None, jf.JointModel, as_exported=True)
     assert {name.split("/")[1] for name in read} == {"posterior", "diagnostics"}
     assert found.frozen.constants == jf.load(stored / "model.nc")._estimates.frozen.constants
+
+
+def test_a_markers_covariate_that_changes_between_visits(tmp_path):
+    visits, subjects = study()
+    visits["dose"] = np.random.default_rng(0).choice([0.0, 10, 20], len(visits))
+    model = model_of("value(m)", "log(y) ~ t + dose + (t | id)", "exponential")
+    truth = {"m": MARKER_TRUTH | {"dose": -0.05}, "death": {"Intercept": -3, "value(m)": 1}}
+    (fit := at_parameters(model, (visits, subjects), truth)).export(tmp_path / "model.nc")
+    client = client_of(build(tmp_path / "model.nc"))
+    rows = [{"t": 0, "y": 1.2, "dose": 0}, {"t": 1, "y": 2, "dose": 10}, {"t": 1.2, "dose": 20}]
+    expected = fit.predict(pd.DataFrame(rows).assign(id=1), landmark=1.5, ahead=[1, 3])["risk"]
+    assert risks(ask(client, {"visits": rows, "landmark": 1.5})) == pytest.approx(expected.tolist())
+    assert ask(client, {}).json()["detail"][0]["msg"] == "Add a visit that gives dose."

@@ -26,6 +26,7 @@ import jointfit as jf
 from benchmarks.serving import served
 
 pytestmark = pytest.mark.slow
+HEADER = "Date", "Bilirubin", "Ascites"
 
 
 @pytest.fixture(scope="module", params=PROGRAMS)
@@ -171,6 +172,21 @@ def test_a_paste_replaces_the_rows_and_their_messages(page, risks_of_a):
     assert not page.all("[data-risk]")
 
 
+def test_a_column_goes_beside_the_times_from_where_it_is_pasted(page):
+    page.paste([*A, ("3", "9"), ("4", "9"), ("5", "9")])
+    page.paste("4.0\n\n4.6\n", row=3, column=1)
+    assert page.column("bilirubin") == ["1.4", "2.1", "3.5", "4.0", "", "4.6"]
+    page.paste("1.1\n1.2\n", column=1)
+    assert page.column("bilirubin") == ["1.1", "1.2", "", "", "", ""]
+
+
+def test_a_doubt_goes_with_its_cause(page):
+    page.paste([*A, A[2]])
+    assert page.calculate() is None
+    page.click(".remove", 2)
+    assert not page.all("#visits p.doubt")
+
+
 def test_a_visit_after_now_and_a_slip_in_a_year(page):
     page.paste(A)
     page.fill(landmark="1")
@@ -182,7 +198,7 @@ def test_a_visit_after_now_and_a_slip_in_a_year(page):
     page.fill(landmark="")
     page.type("year", "20", 2)
     assert page.calculate() is None
-    assert "longest follow-up" in page.beside("year", 2)
+    assert "followed nobody past" in page.beside("year", 2)
     assert len(page.all("[aria-invalid]")) == 1
 
 
@@ -232,7 +248,7 @@ def dated_page(driver, dated):
 def test_dates_count_from_today_and_the_total_comes_first(dated_page, dated):
     rows = [(days_ago(900), "1.4", "0.0"), (days_ago(500), "2.1", "0.0")]
     rows.append((f"{days_ago(0)} 09:15", "3.5", "1.0"))
-    dated_page.paste([("Date", "Bilirubin", "Ascites"), *rows])
+    dated_page.paste([HEADER, *rows])
     shown = dated_page.calculate()
     table = pd.DataFrame(rows, columns=["seen", "bilirubin", "ascites"])
     table = table.assign(id=1, age=52, entered=days_ago(900))
@@ -255,7 +271,7 @@ def test_dates_count_from_today_and_the_total_comes_first(dated_page, dated):
 
 @pytest.mark.parametrize(("days", "said"), [(1200, "before follow-up"), (-200, "in the future")])
 def test_a_date_from_a_wrong_year(dated_page, days, said):
-    dated_page.paste([(days_ago(900), "1.4", "0"), (days_ago(days), "2.1", "0")])
+    dated_page.paste([HEADER, (days_ago(900), "1.4", "0"), (days_ago(days), "2.1", "0")])
     assert dated_page.calculate() is None
     assert said in dated_page.beside("seen", 1)
     assert len(dated_page.all("[aria-invalid]")) == 1
@@ -264,13 +280,13 @@ def test_a_date_from_a_wrong_year(dated_page, days, said):
 def test_dates_as_people_write_them(dated_page):
     year = TODAY.year - 1
     dated_page.fill(entered=f"03/02/{year % 100}", landmark="Today")
-    dated_page.paste([(f"03/02/{year % 100}", "1.4", "no")])
+    dated_page.paste([HEADER, (f"03/02/{year % 100}", "1.4", "no")])
     assert dated_page.calculate() is None
     assert f"3 February {year} or 2 March {year}" in dated_page.beside("entered")
     dated_page.type("date_order", "day-first")
     assert dated_page.calculate()
     dated_page.type("date_order", "")
-    dated_page.paste([(f"15/03/{year % 100}", "1.4", "no")])
+    dated_page.paste([HEADER, (f"15/03/{year % 100}", "1.4", "no")])
     assert dated_page.calculate()
     assert f"on {in_words(dt.date(year, 3, 15))}" in dated_page.text("#basis")
 

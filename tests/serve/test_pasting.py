@@ -8,7 +8,6 @@ from calculators import client_of, dated_model, exported, plain_model
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from jointfit.errors import InputError
 from jointfit.serve.form import Form
 from jointfit.serve.pasting import read_pasted
 
@@ -49,6 +48,14 @@ def test_ordinary_tables(form, text):
 def test_a_column_of_decimal_commas_goes_where_it_was_pasted(form):
     pasted = read_pasted(form, "1,4\n2,1\n", 1)
     assert (matched(pasted), pasted.rows) == ([("bilirubin", "position")], [["1,4"], ["2,1"]])
+    assert read_pasted(form, "\n1.4\n\n3.5\n\n", 1).rows == [[""], ["1.4"], [""], ["3.5"]]
+
+
+def test_a_row_for_each_test(form):
+    text = "Year\tTest\tResult\tUnits\n0\tBilirubin\t1.4\tmg/dL\n0\tAlbumin\t35\tg/L\n"
+    pasted = read_pasted(form, text)
+    assert [column.field for column in pasted.columns] == ["year", "bilirubin", None, None]
+    assert (pasted.rows, pasted.doubts) == ([["0", "1.4", "", "mg/dL"], ["0", "", "35", "g/L"]], [])
 
 
 @pytest.mark.parametrize(
@@ -56,10 +63,17 @@ def test_a_column_of_decimal_commas_goes_where_it_was_pasted(form):
     [
         ("year\talbumin\n0\t3.4", "position"),
         ("7\t0\t1.4\n7\t1\t2.1", "position"),
-        ("year\tbilirubin direct\tbilirubin total\n0\t0.4\t1.4", "no match"),
+        ("year\tbilirubin direct\tbilirubin indirect\n0\t0.4\t1.4", "no match"),
         ("Months\tBilirubin\n6\t1.4", "another unit"),
         ("Year\tBilirubin (µmol/L)\n0\t24", "another unit"),
         ("Year\tBilirubin\nyears\tµmol/L\n0\t24", "another unit"),
+        ("Year\tBilirubin umol/L\n0\t9", "another unit"),
+        ("Year\tBilirubin\tUnits\n0\t9\tumol/L", "another unit"),
+        ("Time (mo)\tBilirubin\n2\t1.4", "another unit"),
+        ("Year\tTBil\tDirect bilirubin\n0\t1.4\t0.4", "the same as"),
+        ("Date of birth\tTaken\tBilirubin\n0\t1\t1.4", "the same as"),
+        ("Printed\t2026-01-04\nYear\tBilirubin\n0\t1.4", "above the header"),
+        ("Hospital number\tyear\tbilirubin\nA1\t0\t1.4\nA2\t0\t2.1", "one patient"),
         ("id\tyear\tbilirubin\n1\t0\t1.4\n2\t0\t2.1", "one patient"),
     ],
 )
@@ -72,11 +86,12 @@ def test_dates_with_spaces_and_commas_stay_whole():
     assert read_pasted(form, "Mar 3, 2020\n4 May 2021").rows == [["Mar 3, 2020"], ["4 May 2021"]]
     pasted = read_pasted(form, "Ascites\tDate\tBili\nNo\t3 Mar 2020\t1,4")
     assert [column.field for column in pasted.columns] == ["ascites", "seen", "bilirubin"]
+    assert "position" in read_pasted(form, "3 Mar 2020\t1\t0").doubts[0]  # either could be either
 
 
 def test_a_stray_quotation_mark_loses_no_row(form):
-    with pytest.raises(InputError, match="quotation mark"):
-        read_pasted(form, '0\t1.4\t"well\n1\t2.1\t\n')
+    rows = read_pasted(form, '0\t1.4\t"well\n1\t2.1\t"fasting" sample\n').rows
+    assert rows == [["0", "1.4", '"well'], ["1", "2.1", '"fasting" sample']]
 
 
 NUMBERS = st.sampled_from(["0", "0.5", "1", "2,5", "3", "1.4", "2.1", "3.5", "20", "1,250", "-1"])

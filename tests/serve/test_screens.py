@@ -33,7 +33,12 @@ CASES = {
     "dates": (
         lambda: (dated_description(), dated_tables()),
         {"age": "52", "entered": days_ago(900)},
-        [(days_ago(900), "1.4", "0"), (days_ago(500), "2.1", "0"), (days_ago(40), "3.5", "1")],
+        [
+            ("Date", "Bilirubin", "Ascites"),
+            (days_ago(900), "1.4", "0"),
+            (days_ago(500), "2.1", "0"),
+            (days_ago(40), "3.5", "1"),
+        ],
     ),
     "competing": (
         lambda: stored("pbc_competing", "pbc", DEMO["labels"]),

@@ -34,11 +34,6 @@ def _split(text: str, mark: str) -> list[str]:
     return [part.strip() for part in parts]
 
 
-def time_unit(text: str) -> str:
-    """The first that it names, if any."""
-    return "".join(_UNIT.findall(text.casefold())[:1])
-
-
 def factors_of(term: str) -> list[str]:
     return _split(term, ":")
 
@@ -66,7 +61,7 @@ class Labels:
     @property
     def unit(self) -> str:
         """Of time, where the clock's label names one."""
-        return time_unit(self.clock)
+        return "".join(_UNIT.findall(self.clock.casefold())[:1])
 
     def time(self, value: float) -> str:
         text = f"{value:.3g}" if abs(value) < 100 else f"{value:,.0f}"

@@ -156,7 +156,7 @@ def _mode_at(kernel: Kernel, tuning: Tuning, draws: np.ndarray, seed: int) -> tu
     x = tuning.metric.whiten(draws)[:, : kernel.form.population]
     root = tuning.metric.cholesky @ from_draws(x, len(x) / 2)
     # By QR, since chains that are stuck leave root @ root.T too near to singular for Cholesky.
-    upper = np.linalg.qr(root.T, mode="r")
+    upper = np.asarray(np.linalg.qr(root.T, mode="r"))
     mode = Mode(kernel, tuning, Metric(draws.mean(0), upper.T * np.sign(np.diag(upper))))
     rng = np.random.default_rng(seed)
     log_ratios = [

@@ -103,10 +103,7 @@ class Calculator:
         horizons = {place: x + start * (key == "ahead") for place, x in cells.values.items()}
         within = {place: times for place, times in horizons.items() if times.max() <= end}
         for place, times in horizons.items():
-            too_late = (
-                f"The study's longest follow-up was {self.form.followed}, which is "
-                f"{end - start.max():.3g} from now."
-            )
+            too_late = f"{self.form.end_of_data}, which is {end - start.max():.3g} from now."
             if (times <= start).any():
                 messages.slip(place, "This must be after now.")
             elif place not in within and within and len(start) == 1:

@@ -117,8 +117,10 @@ class Cells:
         for place, number in zip(places, numbers, strict=True):
             field, text = self.field(place), self.texts[place]
             marker = spec.markers.get(field.marker)
-            if marker and {"<": "lower", ">": "upper"}.get(text[0]) in marker.known:
-                self.refuse(place, "For a result beyond the limit, write the limit itself.")
+            side = {"<": "lower", ">": "upper"}.get(text[0], "")
+            if marker and side in marker.known:
+                limit = self.form.limit(field.marker, side)
+                self.refuse(place, f"For a result beyond the detection limit, write {limit}.")
             elif number is None and field.column == spec.time and not spec.dated:
                 self.refuse(place, f"Write one number, in {self.form.labels.clock}, and no date.")
             elif number is None:

@@ -10,7 +10,8 @@ from jointfit.catalog.splines import rounded
 from jointfit.display.labels import Labels
 from jointfit.posterior.estimates import Estimates
 from jointfit.predict.patients import Total
-from jointfit.spec.expression import columns_in, compared_texts
+from jointfit.spec.expression import columns_in, compared_texts, on_columns
+from jointfit.spec.inverse import measured
 from jointfit.spec.syntax import Node
 from jointfit.spec.tables import DAYS_IN, date_order
 from jointfit.structure.model import FrozenModel
@@ -101,8 +102,13 @@ class Form:
             if column not in (field.name for field in self.visits)
         ]
         self.visits = (self.visits or [self.time] * bool(self.of_changes)) + self.of_changes
+        of_markers = {c for name in spec.markers for c in frozen.constants.changing[name]}
+        self.followed_columns = of_markers | set(self.changing)
+        at_the_start = self.changing + (
+            columns_in(spec.initial_column) if spec.initial_column else []
+        )
         self.covariates = [
-            f._replace(label=f"{f.label}, at the start") if f.column in self.changing else f
+            f._replace(label=f"{f.label}, at the start") if f.column in at_the_start else f
             for f in self.covariates
         ]
         ends = zip(spec.events, spec.states.is_terminal, strict=True)
@@ -167,10 +173,28 @@ class Form:
             )
         return field._replace(if_empty=NOT_HAPPENED if column in spec.change_times else "")
 
+    def is_needed(self, field: Field) -> bool:
+        """Whether a marker's trajectory reads a column that only the visits give."""
+        is_steady = any(field.column == other.column for other in self.covariates)
+        return field.column in self.followed_columns and not is_steady
+
+    def limit(self, marker: str, side: str) -> str:
+        """A detection limit in words, in its column's own unit."""
+        spec = self.frozen.spec
+        if columns_in(node := spec.markers[marker].known[side]):
+            return "the limit itself"
+        limit = np.atleast_1d(on_columns(node, np.asarray, spec.functions))
+        return f"the limit itself, {measured(spec, spec.markers[marker].response, limit)[1][0]:.6g}"
+
     @property
-    def followed(self) -> str:
-        """The study's longest follow-up, in words."""
-        return self.labels.time(float(rounded(self.frozen.end, self.frozen.end)))
+    def end_of_data(self) -> str:
+        end = float(rounded(self.frozen.end, self.frozen.end))
+        clock = (
+            f"{self.labels.clock} after {self.labels(self.frozen.spec.dates['origin'])}"
+            if self.frozen.spec.dated
+            else self.labels.clock
+        )
+        return f"The study followed nobody past {end:.4g} ({clock})"
 
     @property
     def parts(self) -> list[str]:
@@ -191,6 +215,10 @@ class Form:
     def aheads(self) -> list[float]:
         """Round distances that suit the study's length."""
         length = self.frozen.end - self.frozen.origin
+        if (
+            self.frozen.origin and self.frozen.hazards
+        ):  # as by age, which nobody was followed through
+            length = min(length, 2.5 * max(h.constants.follow_up for h in self.frozen.hazards))
         steps = np.outer(10.0 ** np.arange(-6, 7), [1, 2, 5]).ravel()
         return steps[steps <= 0.4 * length][-3:].tolist()
 
@@ -204,7 +232,12 @@ class Form:
             kind = "probability"
         elif family.ordered:
             kind = "mean level"
-        return {"label": self.labels.marker(name), "kind": kind, "seen": field.seen}
+        return {
+            "label": self.labels.marker(name),
+            "kind": kind,
+            "seen": field.seen,
+            "levels": marker.constants.levels,
+        }
 
     def described(self, estimates: Estimates, title: str) -> dict[str, Any]:
         """For the page."""
@@ -212,12 +245,12 @@ class Form:
         record, states = estimates.record, spec.states
         facts = [f"{record['subjects']:,} subjects"] if "subjects" in record else []
         facts += [f"{labels(h.name)}: {sum(h.constants.events):,} events" for h in frozen.hazards]
-        facts.append(f"followed up to {self.followed}")
         ending = [n for n, ends in zip(spec.events, states.is_terminal, strict=True) if ends]
         events = [name for name in (*ending, *spec.events) if name in frozen.events]
         return {
             "study": spec.labels.get("study", title),
             "facts": facts,
+            "end": self.end_of_data,
             "problems": estimates.problems,
             "clock": labels.clock,
             "unit": labels.unit,

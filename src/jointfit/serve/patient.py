@@ -9,6 +9,7 @@ import pandas as pd
 
 from jointfit.data.guards.new_subjects import are_far_apart
 from jointfit.data.study import Rows
+from jointfit.errors import listing
 from jointfit.serve.cells import TODAY, Calendar, Cells, in_words, is_empty
 from jointfit.serve.form import Field, Form
 from jointfit.serve.messages import Messages, Place
@@ -98,7 +99,7 @@ class _Reader:
         """A visit that is only booked says nothing, not even how long the patient has been well."""
         cells, fields = self.given["visits"][row], self.form.visits
         filled = [field for field in fields if not is_empty(cells[field.name], field)]
-        if any(field.marker or field.column in self.form.changing for field in filled):
+        if any(field.marker or field.column in self.form.followed_columns for field in filled):
             return True
         if filled:
             place = (*self.at, "visits", row, filled[0].name)
@@ -120,6 +121,8 @@ class _Reader:
         events = [event for event in events if self._is_known(event, landmark)]
         self._check_schedule(visits)
         self._check_changes(visits, covariates, entry)
+        if not visits and (needed := [f.label for f in form.visits if form.is_needed(f)]):
+            self.messages.slip((*self.at, "visits"), f"Add a visit that gives {listing(needed)}.")
         self._check_path(events, covariates, entry)
         self.messages.require_no_slip()
         return Patient(self.cells, covariates, visits, events, entry, landmark, landmark_is)
@@ -190,24 +193,19 @@ class _Reader:
         screening = _SCREENING * (frozen.end - frozen.origin)
         earliest = entry - frozen.constants.profile.get("longest_lead", screening)
         for visit in visits:
-            if visit.time < earliest and not self._is_same_day(visit.place, start):
-                began = in_words(start) if start is not None and not entry else f"{entry:g}"
-                message = (
-                    f"This is before follow-up began, at {began}, and earlier than any visit in "
-                    "the study."
-                )
+            # A date with no hour may come out a little before an origin that has one.
+            if visit.time < earliest and (entry or not self._is_same_day(visit.place, start)):
+                message = "This is before follow-up began, and earlier than any visit in the study."
                 self._doubt_time(visit.place, "early", message)
 
     def _landmark(
         self, known: list[Visit | PastEvent], entry: float
     ) -> tuple[float, Literal["given", "today", "last"]]:
-        landmark, place = self.cells.values[self.now], self.now
+        landmark, places, end = self.cells.values[self.now], [self.now], self.form.frozen.end
         landmark_is: Literal["given", "today", "last"] = "given"
         if landmark is None:
-            last = max(known, key=lambda row: row.time, default=None)
-            landmark, landmark_is = entry, "last"
-            if last and last.time > entry:
-                landmark, place = last.time, last.place
+            landmark, landmark_is = max([entry, *(row.time for row in known)]), "last"
+            places = [row.place for row in known if row.time >= end] or places
         elif (date := self.cells.dates.get(self.now)) is not None:
             landmark_is = "today" if date.date() == self.today else "given"
             if date == date.normalize():  # a date with no hour takes in all that is known that day
@@ -215,13 +213,11 @@ class _Reader:
                 times += [0.0] * self._is_same_day(self.now, self.cells.start)
                 landmark = max([landmark, *times])
         if landmark < entry:
-            self.messages.slip(place, "This is before follow-up began.")
-        elif landmark >= self.form.frozen.end:
-            self.messages.slip(
-                place,
-                f"{'Today is' if landmark_is == 'today' else 'This is'} past the study's longest "
-                f"follow-up, {self.form.followed}, so nothing can be predicted from it.",
-            )
+            self.messages.slip(self.now, "This is before follow-up began.")
+        for place in places if landmark >= end else ():
+            what = "Today" if landmark_is == "today" else "This"
+            message = f"{what} is too late for a prediction. {self.form.end_of_data}."
+            self.messages.slip(place, message)
         return landmark, landmark_is
 
     def _is_known(self, row: Visit | PastEvent, landmark: float) -> bool:

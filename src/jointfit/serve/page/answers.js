@@ -75,7 +75,7 @@ export class Answer {
         `Events so far: ${used.events.map((e) => `${model.labels[e.event]} ${clock.isDated ? "on" : "at"} ${moment(e.time)}`).join("; ") || "none"}.`,
       model.covariates.length > 0 && `${model.covariates.map((f) => `${f.label}: ${this.value(f, used.covariates[f.name])}`).join(". ")}.`,
     ];
-    const notes = [...(this.parts.risks || this.parts.forecast || []).flatMap((r) => r.note.split("; ")), ...this.parts.warnings];
+    const notes = [...[...(this.parts.risks || []), ...(this.parts.forecast || [])].flatMap((r) => r.note.split("; ")), ...this.parts.warnings];
     const told = [...new Set(notes)].filter(Boolean).map((note) =>
       note === `a new ${model.centre}`
         ? `This is the average over the study's centres. The interval leaves out the spread between them, so at one new ${model.centre} the risk may lie well outside it.`
@@ -123,7 +123,7 @@ export class Answer {
   }
 
   markerChart(marker, forecast) {
-    const { label, kind, seen } = this.model.markers[marker];
+    const { label, kind, seen, levels } = this.model.markers[marker];
     const [factor, unit] = kind === "probability" ? [100, "%"] : [1, ""];
     const rows = forecast.filter((r) => r.measured !== null).map((r) => [r.time, ...[r.measured, r.measured_lower, r.measured_upper].map((v) => factor * (v === null ? Infinity : v))]);
     const points = this.parts.measurements.filter((r) => r.marker === marker).map((r) => [r.time, factor * r.observed]);
@@ -141,7 +141,7 @@ export class Answer {
     const isCut = bottom < low || top > high;
     return chart({
       title: kind === "probability" ? `Probability of ${label}` : `${capital(label)}${isLog ? ", on a log scale" : kind === "mean level" ? ", mean level" : ""}`,
-      caption: `Dots are measurements. ${capital(this.clock.at(time))}: ${middle} (${ends.join(" to ")}).${isCut ? " At the arrows, the band goes beyond the chart." : ""}`,
+      caption: `${levels.map((level, k) => `${k + 1} is ${level}. `).join("")}Dots are measurements. ${capital(this.clock.at(time))}: ${middle} (${ends.join(" to ")}).${isCut ? " At the arrows, the band goes beyond the chart." : ""}`,
       clock: this.clock,
       series: [{ rows }],
       points,

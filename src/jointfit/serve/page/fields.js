@@ -49,13 +49,15 @@ export function clearMessages(input) {
   input.className = "";
 }
 
+export const isLeftOut = ({ key }) => /^\d+: after /.test(key);
+
 // A doubt comes with a box of its own, so that a tick confirms only what was shown.
 export function showMessage(input, { type, msg, key }) {
   const isDoubt = type === "doubt" || type === "confirmed";
   const box = html("input", { type: "checkbox", "data-key": key });
   box.checked = type === "confirmed";
   const name = input.closest("td") ? `${input.getAttribute("aria-label")} ${input.value}: `.replace(" :", ":") : "";
-  messagesOf.get(input).append(html("p", { class: isDoubt ? "doubt" : type }, name, msg, isDoubt && html("label", {}, box, " It is right")));
+  messagesOf.get(input).append(html("p", { class: isDoubt ? "doubt" : type }, name, msg, isDoubt && html("label", {}, box, isLeftOut({ key }) ? " Leave it out" : " It is right")));
   if (type === "slip" || type === "doubt") input.setAttribute("aria-invalid", true);
   input.classList.add(isDoubt ? "doubt" : type);
 }

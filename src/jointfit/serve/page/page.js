@@ -2,7 +2,7 @@
 
 import { Answer } from "./answers.js";
 import { fill, html, one } from "./elements.js";
-import { addFields, clearMessages, Grid, showMessage } from "./fields.js";
+import { addFields, clearMessages, Grid, isLeftOut, showMessage } from "./fields.js";
 import { Pasting } from "./pasting.js";
 import { capital, today } from "./words.js";
 
@@ -28,7 +28,7 @@ class Page {
     this.covariates = covariates;
     this.visits = new Grid(one("#visits"), model.visits.map((f) => (f.name === model.time.name ? { ...f, may_be_negative: model.has_early_visits } : f)), true);
     const kinds = choice("event", "Event", model.past_events, model.past_events.map((name) => capital(model.labels[name])));
-    this.events = new Grid(one("#events"), model.past_events.length ? [kinds, { ...model.time, name: "time" }] : [], false);
+    this.events = new Grid(one("#events"), model.past_events.length ? [kinds, { ...model.time, name: "time", label: isDated ? "Date" : model.time.label }] : [], false);
     this.pasting = new Pasting(this.visits, one("#pasted"), post);
     const ahead = model.unit ? `${capital(model.unit)}s ahead` : `Ahead (${model.clock})`;
     [this.landmark, ...this.aheads] = addFields(one("#question"), [
@@ -41,6 +41,11 @@ class Page {
     form.addEventListener("input", (event) => {
       this.forgetAnswer();
       clearMessages(event.target);
+      // What is said of one time may rest on another, as when a row is the copy of another.
+      const isTime = (input) => [model.time.name, "time", "landmark"].includes(input.name);
+      if (isTime(event.target) || event.target.matches("fieldset")) {
+        this.inputs().filter((input) => isTime(input) && !input.classList.contains("slip")).forEach(clearMessages);
+      }
     });
     form.addEventListener("submit", (event) => {
       event.preventDefault();
@@ -108,7 +113,7 @@ class Page {
       if (!(input instanceof Element)) return { ...said, isLoose: true };
       showMessage(input, input.name === "event" ? { ...said, msg: "Choose the event." } : said);
       const cell = `${input.getAttribute("aria-label")} ${input.value}`.trim();
-      return { ...said, msg: `${cell}${said.type === "confirmed" ? " was confirmed as right, in spite of this" : ""}: ${said.msg}` };
+      return { ...said, msg: `${cell}${said.type === "confirmed" && !isLeftOut(said) ? " was confirmed as right, in spite of this" : ""}: ${said.msg}` };
     });
   }
 
@@ -157,7 +162,7 @@ async function start() {
   const model = await (await fetch("model")).json();
   document.title = `Risk calculator: ${model.study}`;
   one("#study").textContent = model.study;
-  one("#facts").textContent = `A joint model, fitted to ${model.facts.join("; ")}.${model.problems.length ? "" : " The fit converged."}`;
+  one("#facts").textContent = `A joint model, fitted to ${model.facts.join("; ")}. ${model.end}.${model.problems.length ? "" : " The fit converged."}`;
   one("#verdict").textContent = `NOT CONVERGED: ${model.problems.join("; ")}. Do not rely on these risks.`;
   one("#verdict").hidden = !model.problems.length;
   return new Page(model);

@@ -53,17 +53,18 @@ export class Pasting {
       return grid.changed();
     }
     const before = grid.filled.length;
-    const [{ field, by }] = pasted.columns;
+    const filled = pasted.columns.map((column) => column.field).filter(Boolean);
     let action;
-    if (before && pasted.rows.length === 1 && !grid.isFilled(row) && row !== grid.rows[0]) {
+    if (before && filled.length && !filled.includes(grid.fields[0].name)) {
+      // Values go beside the times that are there, and none of the old ones stays from there on.
+      const top = position ? grid.rows.indexOf(row) : 0;
+      grid.rows.slice(top).forEach((old) => filled.forEach((field) => this.write(old, field, "")));
+      this.rows = pasted.rows.map((_, k) => grid.rows[top + k] || grid.add());
+      action = `These values went beside the times, from row ${top + 1} down.`;
+    } else if (before && pasted.rows.length === 1 && !grid.isFilled(row) && row !== grid.rows[0]) {
       row.remove();
       this.rows = [grid.add()];
       action = `One row was added to the ${before} that were here.`;
-    } else if (before && pasted.columns.length === 1 && field && (position > 0 || by !== "position") && field !== grid.fields[0].name) {
-      // A column of values goes beside the times that are there, and none of the old values stays.
-      grid.rows.forEach((old) => this.write(old, field, ""));
-      this.rows = pasted.rows.map((_, k) => grid.rows[k] || grid.add());
-      action = `${counted(pasted.rows.length, "value")} took the place of that column, from the top.`;
     } else {
       grid.clear();
       this.rows = pasted.rows.map(() => grid.add());
