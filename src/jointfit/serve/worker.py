@@ -9,6 +9,7 @@ from typing import TypeVar
 from starlette.requests import Request
 
 from jointfit.arrays.abandoning import abandoned_on
+from jointfit.progress import silenced
 
 T = TypeVar("T")
 
@@ -19,14 +20,14 @@ class Worker:
         self._thread = ThreadPoolExecutor(1)
 
     def run_now(self, work: Callable[[], T]) -> T:
-        return self._thread.submit(work).result()
+        return self._thread.submit(silenced()(work)).result()
 
     async def run_for(self, request: Request, work: Callable[[], T]) -> T:
         """Raises `AbandonedError` if the client hangs up. The request's body has been read."""
         has_gone = threading.Event()
 
         def unless_abandoned() -> T:
-            with abandoned_on(has_gone):
+            with abandoned_on(has_gone), silenced():
                 return work()
 
         async def watch() -> None:
