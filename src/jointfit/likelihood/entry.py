@@ -17,6 +17,7 @@ from jointfit.arrays.layout import Layout
 from jointfit.arrays.spans import Span, span
 from jointfit.catalog.backend import Array
 from jointfit.data.episodes import episodes_of
+from jointfit.likelihood.effects import EffectsDistribution
 from jointfit.likelihood.hazard import cumulative_hazards
 from jointfit.likelihood.population import Population
 from jointfit.likelihood.trajectory import subjects_given
@@ -88,10 +89,11 @@ def log_entry_probability(form: Form, population: Population, entry: Entry) -> A
     """Of one block, averaged over the random effects and summed over its subjects."""
 
     def given(point: Array) -> Array:
-        b = (population.cholesky * point).sum(1)[:, None] + 0 * entry.weight
+        b = point[:, None] + 0 * entry.weight
         subjects = subjects_given(form, population.values, b, entry.features)
         totals = (cumulative_hazards(form, subjects, own).values() for own in entry.spans)
         return -sum(map(sum, totals))
 
-    logs = jax.nn.logsumexp(jax.vmap(given)(entry.points) + entry.log_weights[:, None], axis=0)
+    effects = EffectsDistribution.of(population).at(entry.points.T)
+    logs = jax.nn.logsumexp(jax.vmap(given)(effects.T) + entry.log_weights[:, None], axis=0)
     return (entry.weight * logs).sum()

@@ -11,6 +11,7 @@ from jointfit.arrays.spans import AtRisk, at_risk
 from jointfit.arrays.visits import Sums, Visits, sums, visits
 from jointfit.catalog.backend import Array, namespace, total
 from jointfit.likelihood import centres
+from jointfit.likelihood.effects import EffectsDistribution
 from jointfit.likelihood.events import event_log_likelihood
 from jointfit.likelihood.markers import conjugate_terms, marker_log_likelihood
 from jointfit.likelihood.population import Population
@@ -47,8 +48,10 @@ def normal_part(form: Form, population: Population, block: Block) -> tuple[Array
     """The precision, the linear term and the constant of the effects' own density times the
     conjugate markers'. The constant leaves out the former's."""
     xp, q, n = namespace(population.values), form.effects, block.real.shape[-1]
-    precision = xp.broadcast_to(population.precision[..., None], (q, q, n))
-    linear, constant = xp.zeros((q, n), precision.dtype), xp.zeros(1, precision.dtype)
+    prior = EffectsDistribution.of(population).normal_approximation()
+    precision = xp.broadcast_to(prior.precision[..., None], (q, q, n))
+    linear = xp.broadcast_to(prior.linear[..., None], (q, n))
+    constant = xp.zeros(1, precision.dtype)
     for name, own in block.sums.items():
         effects = form.predictor(name).effects
         square, line, rest = conjugate_terms(form, form.marker(name), population.values, own)

@@ -10,6 +10,7 @@ from jointfit.data.paths import past_of
 from jointfit.data.study import NO_EVENT
 from jointfit.errors import InputError
 from jointfit.likelihood.batch import Batch
+from jointfit.likelihood.effects import EffectsDistribution
 from jointfit.likelihood.population import population
 from jointfit.quadrature.time import Rule
 
@@ -24,8 +25,8 @@ _MOST_REDRAWS = 5000
 def draw_effects(batch: Batch, rng: np.random.Generator) -> None:
     """Give the batch new random effects. Under delayed entry, only survivors to entry count."""
     frozen, entry = batch.frozen, batch.study.records.entry
-    factor = population(frozen.form, batch.values).cholesky
-    batch.b = factor @ rng.standard_normal(batch.b.shape)
+    distribution = EffectsDistribution.of(population(frozen.form, batch.values))
+    batch.b = distribution.at(rng.standard_normal(batch.b.shape))
     if not batch.layout.is_delayed:
         return
     span = batch.span(
@@ -34,7 +35,7 @@ def draw_effects(batch: Batch, rng: np.random.Generator) -> None:
     spec = frozen.spec
     fatal = spec.states.acts_in(past_of(batch.study).initial)
     fatal &= np.isin(list(spec.events), spec.selecting)[:, None]
-    waiting = np.ones((len(factor), len(entry)), bool)
+    waiting = np.ones((len(batch.values), len(entry)), bool)
     for _ in range(_MOST_REDRAWS):
         waiting &= ~(
             np.where(fatal, batch.over(span), 0).sum(1) < rng.standard_exponential(waiting.shape)
@@ -42,9 +43,9 @@ def draw_effects(batch: Batch, rng: np.random.Generator) -> None:
         if not waiting.any():
             return
         draw, subject = np.nonzero(waiting)
-        batch.b[draw, :, subject] = np.einsum(
-            "kij,kj->ki", factor[draw], rng.standard_normal((len(draw), factor.shape[1]))
-        )
+        of_each = EffectsDistribution(*(part[draw] for part in distribution))
+        normals = rng.standard_normal((len(draw), distribution.dimension, 1))
+        batch.b[draw, :, subject] = of_each.at(normals)[..., 0]
     raise InputError(
         "Under these parameters almost nobody survives to their entry time. Check the hazard and "
         "the origin."
