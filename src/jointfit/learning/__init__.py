@@ -1,1 +1,1 @@
-"""Fixing a model's constants from the training data."""
+"""Fixing a model's constants from the training data. Start reading at `learn.py`."""

@@ -1,6 +1,12 @@
-"""Levels, knots and baselines: the constants that give coefficients their meaning."""
+"""Levels, knots and baselines: the constants that give coefficients their meaning.
+
+`terms/coding.py` learns a factor's levels or knots from its values at some points. This module
+chooses the points. For a marker they are its visits. For a hazard they depend on what the factor
+reads, as `_points_for` says.
+"""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -14,18 +20,22 @@ from jointfit.data.study import RESPONSE, Study
 from jointfit.errors import InputError, listing
 from jointfit.spec.expression import columns_in, is_text, reads_marker
 from jointfit.spec.model import ModelSpec
+from jointfit.spec.syntax import Node
 from jointfit.structure.constants import HazardConstants, MarkerConstants
 from jointfit.structure.predictors import stratum_labels
 from jointfit.terms.bases import MAX_BASIS, are_apart
 from jointfit.terms.coding import MAX_COLUMNS, Coding, ordered_levels
 
+# A stretch of time is read from this share of the way in, since log(t) is undefined at its start.
+_JUST_INSIDE = 1e-9
+
 
 def marker_constants(
     spec: ModelSpec, name: str, study: Study, levels: list[str]
 ) -> MarkerConstants:
-    marker, visits = spec.markers[name], study.markers[name].visits
+    visits = study.markers[name].visits
     coding = Coding({}, spec.functions)
-    for factor in marker.term_factors:
+    for factor in spec.markers[name].term_factors:
         if factor.calls(FACTOR) and factor.args[0].key == spec.time and spec.reads_curve(name):
             raise InputError(
                 f"'{factor.text}' gives '{name}' a mean at each visit, but the hazard reads it "
@@ -37,20 +47,22 @@ def marker_constants(
 
 
 def response_levels(spec: ModelSpec, name: str, study: Study) -> list[str]:
-    marker, y = spec.markers[name], study.markers[name].visits.columns[RESPONSE]
+    """Those of an ordinal marker, in order. Any other marker has none."""
+    marker = spec.markers[name]
+    y = study.markers[name].visits.columns[RESPONSE]
     if (y == y[0]).all():
         raise InputError(f"The response '{marker.response.text}' is constant: it is always {y[0]}.")
-    if FAMILIES[marker.family].ordered:
-        declared = study.levels.get(marker.response.key)
-        levels = ordered_levels(y, declared)
-        if (is_text(y) and not declared) or len(levels) > MAX_BASIS:
-            raise InputError(
-                f"The ordinal marker '{name}' has the levels {listing(levels)}. It takes up to "
-                f"{MAX_BASIS}, in a known order: code them as numbers, or as an ordered "
-                "categorical."
-            )
-        return levels
-    return []
+    if not FAMILIES[marker.family].ordered:
+        return []
+    declared = study.levels.get(marker.response.key)
+    levels = ordered_levels(y, declared)
+    if (is_text(y) and not declared) or len(levels) > MAX_BASIS:
+        raise InputError(
+            f"The ordinal marker '{name}' has the levels {listing(levels)}. It takes up to "
+            f"{MAX_BASIS}, in a known order: code them as numbers, or as an ordered "
+            "categorical."
+        )
+    return levels
 
 
 def require_fixed_strata(spec: ModelSpec, study: Study) -> None:
@@ -62,84 +74,105 @@ def require_fixed_strata(spec: ModelSpec, study: Study) -> None:
 
 
 def hazard_constants(spec: ModelSpec, name: str, study: Study, origin: float) -> HazardConstants:
-    event, records = spec.events[name], study.records
+    event = spec.events[name]
+    records = study.records
     if len(study.events.time):
         at_risk, has_event = observed_episodes(spec, study, name)
     else:  # a planned study, whose ends of follow-up stand in for its events
-        at_risk, has_event = (
-            Intervals.of_everyone(records.entry, records.upper),
-            np.ones(len(study), bool),
-        )
+        at_risk = Intervals.of_everyone(records.entry, records.upper)
+        has_event = np.ones(len(study), bool)
     cases = at_risk.where(has_event)
     coding = _hazard_coding(spec, name, study, origin, at_risk, cases)
-    own, end, longest = on_own_clock(spec, study, name, at_risk, origin), records.upper.max(), None
-    if event.resets:  # rounded, since it is one subject's own
-        origin, end = 0.0, own.stop.max()
-        longest = float(rounded(end, end, np.ceil))
-    if isinstance(event.knots, Sequence) and not are_apart([origin, *event.knots, end]):
+
+    # The baseline reads the hazard's own clock, which starts again from 0 if it resets.
+    clock_times = on_own_clock(spec, study, name, at_risk, origin).stop
+    if event.resets:
+        first, last = 0.0, clock_times.max()
+        longest = float(rounded(last, last, np.ceil))  # since it is one subject's own time
+    else:
+        first, last = origin, records.upper.max()
+        longest = None
+    if isinstance(event.knots, Sequence) and not are_apart([first, *event.knots, last]):
         raise InputError(
-            f"The knots of '{name}' must lie apart, strictly between {origin:g} and {end:g}."
+            f"The knots of '{name}' must lie apart, strictly between {first:g} and {last:g}."
         )
     # An interval-censored event counts as at its middle.
-    times = own.stop[has_event] - (records.upper - records.exit)[cases.subject] / 2
+    event_times = clock_times[has_event] - (records.upper - records.exit)[cases.subject] / 2
     baseline = BASELINES[event.baseline]
-    state, strata, events = baseline.learn(times, origin, float(end), event.knots), [], [len(times)]
+    baseline_state = baseline.learn(event_times, first, float(last), event.knots)
+
+    strata: list[str] = []
+    event_counts = [len(event_times)]
     if event.strata:
         require_fixed_strata(spec, study)
         stratum = stratum_labels(event.strata, coding, study.covariates.fixed.__getitem__)
         strata = ordered_levels(stratum, None)
-        if len(strata) * (1 + len(baseline.coefficients(state))) > MAX_COLUMNS:
+        if len(strata) * (1 + len(baseline.coefficients(baseline_state))) > MAX_COLUMNS:
             raise InputError(
                 f"The strata of '{name}' need over {MAX_COLUMNS} baseline parameters. Use fewer."
             )
-        events = [int((stratum[cases.subject] == level).sum()) for level in strata]
-    follow_up = float(np.mean(at_risk.stop - at_risk.start))
+        event_counts = [int((stratum[cases.subject] == level).sum()) for level in strata]
     return HazardConstants(
         coding.states,
         strata=strata,
-        baseline=state,
-        follow_up=follow_up,
-        events=events,
+        baseline=baseline_state,
+        follow_up=float(np.mean(at_risk.stop - at_risk.start)),
+        events=event_counts,
         longest=longest,
-        in_baseline=[
-            factor.key
-            for factor in event.factors
-            if set(columns_in(factor)) - set(spec.timed) == {spec.time} and not reads_marker(factor)
-        ],
+        in_baseline=[factor.key for factor in event.factors if _reads_time_alone(spec, factor)],
     )
 
 
-def _points_at_risk(study: Study, column: str, at_risk: Intervals) -> tuple[np.ndarray, np.ndarray]:
-    """The subjects and times from which a term in time_of() learns its knots and levels: the ends
-    of the stretches at risk, and the one start that comes soonest after the event."""
-    starts = at_risk.start + 1e-9 * (at_risk.stop - at_risk.start)
-    soonest = np.argsort(starts - study.covariates.at(column, at_risk.subject, starts))[:1]
-    subject = np.append(at_risk.subject, at_risk.subject[soonest])
-    return subject, np.append(at_risk.stop, starts[soonest])
+def _reads_time_alone(spec: ModelSpec, factor: Node) -> bool:
+    """The time since an earlier event counts as time too."""
+    return set(columns_in(factor)) - set(spec.timed) == {spec.time} and not reads_marker(factor)
 
 
 def _hazard_coding(
     spec: ModelSpec, name: str, study: Study, origin: float, at_risk: Intervals, cases: Intervals
 ) -> Coding:
-    event, records, paths = spec.events[name], study.records, study.covariates.paths
+    def column_at(subject: np.ndarray, t: np.ndarray, column: str) -> np.ndarray:
+        return t if column == spec.time else study.covariates.at(column, subject, t)
+
     coding = Coding({}, spec.functions)
-    for factor in (
-        f for own in event.predictors.values() for f in own.factors if not reads_marker(f)
-    ):
-        subject, t = np.arange(len(study)), records.upper
-        if columns_in(factor) == [spec.time]:  # knots in time go where the events are
-            ends = [origin + 1e-9 * (t.max() - origin), t.max()]
-            subject, t = np.append(cases.subject, [0, 0]), np.append(cases.stop, ends)
-        for path in (paths[column] for column in columns_in(factor) if column in paths):
-            subject, t = (
-                np.append(subject, path.subject),
-                np.append(t, np.nextafter(path.time, np.inf)),
-            )
-        for column in (column for column in columns_in(factor) if column in spec.timed):
-            subject, t = _points_at_risk(study, column, at_risk)
-
-        def lookup(column: str, subject: np.ndarray = subject, t: np.ndarray = t) -> np.ndarray:
-            return t if column == spec.time else study.covariates.at(column, subject, t)
-
-        coding.learn(factor, lookup, study.levels)
+    for predictor in spec.events[name].predictors.values():
+        for factor in predictor.factors:
+            if not reads_marker(factor):
+                subject, t = _points_for(columns_in(factor), spec, study, origin, at_risk, cases)
+                coding.learn(factor, partial(column_at, subject, t), study.levels)
     return coding
+
+
+def _points_for(
+    columns: list[str],
+    spec: ModelSpec,
+    study: Study,
+    origin: float,
+    at_risk: Intervals,
+    cases: Intervals,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The subjects and times from which a factor of these columns learns its knots and levels."""
+    if timed := [column for column in columns if column in spec.timed]:
+        # With time_of(): the ends of the stretches at risk, and the one start that comes soonest
+        # after the earlier event, so that the whole range is seen.
+        starts = at_risk.start + _JUST_INSIDE * (at_risk.stop - at_risk.start)
+        since_event = starts - study.covariates.at(timed[-1], at_risk.subject, starts)
+        soonest = np.argsort(since_event)[:1]
+        subject = np.append(at_risk.subject, at_risk.subject[soonest])
+        return subject, np.append(at_risk.stop, starts[soonest])
+
+    if columns == [spec.time]:
+        # Knots in time go where the events are, within both ends of the study.
+        end = study.records.upper.max()
+        subject = np.append(cases.subject, [0, 0])
+        t = np.append(cases.stop, [origin + _JUST_INSIDE * (end - origin), end])
+    else:
+        subject = np.arange(len(study))
+        t = study.records.upper
+    # A covariate that changes is also read just after each change.
+    for column in columns:
+        if column in study.covariates.paths:
+            path = study.covariates.paths[column]
+            subject = np.append(subject, path.subject)
+            t = np.append(t, np.nextafter(path.time, np.inf))
+    return subject, t

@@ -1,4 +1,18 @@
-"""Where a nonlinear trajectory's parameters lie, and how far each must move to matter."""
+"""Where a nonlinear trajectory's parameters lie, and how far each must move to matter.
+
+Default priors and starting values need a typical level and a scale for each named parameter. There
+are two sources.
+
+- A named curve knows the role of each argument. A rate, for one, is of the order of 1 over the
+  spread of the times.
+- Otherwise the user has given a prior, and one curve is fitted to all subjects together: the naive
+  pooled fit. It may have several modes, so it is sought by differential evolution (Storn and Price
+  1997). With each parameter written as its prior's centre plus z prior SDs, it minimises
+
+      |z|² / 2 − w × the mean over visits of log p(y | curve).
+"""
+
+from math import ceil
 
 import numpy as np
 
@@ -12,122 +26,153 @@ from jointfit.spec.submodel import intercept_of, intercept_prior
 from jointfit.structure.model import FrozenModel
 from jointfit.structure.predictors import FrozenMarker
 
-_MOST_VISITS = 500
-_WORTH = 100  # measurements, beside the prior: one curve fits badly, however many there are
+_MOST_VISITS = 500  # taken evenly over time; one curve needs no more, and each candidate reads all
+# The weight w. One curve fits badly however many visits there are, so they count as this many.
+_WORTH_IN_VISITS = 100
+_SD_WITHOUT_PRIOR = 2  # in the scales that a named curve gives, which are only orders of magnitude
+
+# The search. Only its region matters, since the pilot goes on from there.
 _CANDIDATES = 40  # for each parameter
-_REACH = 6  # prior SDs
-_STEPS = 2.0 ** np.arange(-30, 12, 0.5)  # in prior SDs
+_GENERATIONS = 40
+_REACH = 6  # prior SDs, beyond which the prior rules a value out
+_LARGEST_FALL = 0.999  # of a positive parameter, as a share of its prior's centre
+# A vague prior is mostly flat ground, so the first candidates lie at many distances from its
+# centre: between these powers of 10, in prior SDs.
+_LOG_FIRST_DISTANCES = (-3, 0.3)
+_UNDEFINED = 1e3  # the loss of an undefined curve; the arcsinh of any finite loss is below it
+
+# The moves among which a parameter's scale is chosen, in prior SDs. A prior may be far too wide or
+# too narrow, and a scale is only needed to within a factor of √2.
+_TRIAL_MOVES = 2.0 ** np.arange(-30, 12, 0.5)
 
 
 def require_priors(spec: ModelSpec) -> None:
-    for owner, part in spec.submodels.items():
-        curve = spec.markers[owner].nonlinear if owner in spec.markers else None
-        bare = [
-            intercept_of(name)
-            for name in part.parameters
-            if not (intercept_prior(part.priors, name) or (curve and name in curve.roles))
+    for name, submodel in spec.submodels.items():
+        curve = spec.markers[name].nonlinear if name in spec.markers else None
+        roles = curve.roles if curve else {}
+        lacking = [
+            intercept_of(parameter)
+            for parameter in submodel.parameters
+            if not intercept_prior(submodel.priors, parameter) and parameter not in roles
         ]
-        if bare:
+        if lacking:
             raise InputError(
-                f"In '{owner}', give a prior for {listing(bare, 30)}, as in priors = "
-                f'{{ "{bare[0]}" = "normal(0, 1)" }}. A named parameter has no natural scale, '
+                f"In '{name}', give a prior for {listing(lacking, 30)}, as in priors = "
+                f'{{ "{lacking[0]}" = "normal(0, 1)" }}. A named parameter has no natural scale, '
                 "unless it is an argument of a named curve."
             )
 
 
-def from_roles(marker: FrozenMarker, visits: Rows, rough: np.ndarray) -> dict[str, list[float]]:
-    """The centre and scale of each parameter that a named curve knows."""
-    found, least = {}, marker.family.link.least_scale
+def typical_from_roles(
+    marker: FrozenMarker, visits: Rows, rough: np.ndarray
+) -> dict[str, list[float]]:
+    """The level and scale of each parameter that a named curve knows. `rough` holds the
+    measurements, on the trajectory's scale."""
+    typical = {}
     roles = marker.spec.nonlinear.roles if marker.spec.nonlinear else {}
     for name, (role, time, is_logged) in roles.items():
         t = marker.coding.code(time, visits.columns.__getitem__)
         if not t.std() > 0:
             raise InputError(f"The curve of '{marker.name}' needs '{time.text}' to vary.")
-        y = np.exp(rough) if is_logged else rough
-        response = Extent(y.mean(), max(y.std(), least * (not is_logged)))
-        found[name] = [*map(float, role.typical(Extent(t.mean(), t.std()), response))]
-    return found
+        if is_logged:
+            response = Extent(np.exp(rough).mean(), np.exp(rough).std())
+        else:
+            response = Extent(rough.mean(), max(rough.std(), marker.family.link.least_scale))
+        level, scale = role.typical(Extent(t.mean(), t.std()), response)
+        typical[name] = [float(level), float(scale)]
+    return typical
 
 
-class Pooled:
+def _level_and_sd(marker: FrozenMarker, parameter: str) -> tuple[float, float]:
+    if given := intercept_prior(marker.spec.priors, parameter):
+        return given.typical()
+    level, scale = marker.typical(parameter)
+    return level, scale * _SD_WITHOUT_PRIOR
+
+
+class PooledCurve:
     """One curve for all subjects, with every parameter at its intercept."""
 
     def __init__(self, frozen: FrozenModel, marker: FrozenMarker, study: Study) -> None:
-        rows = study.markers[marker.name].visits
-        order = np.argsort(rows.time, kind="stable")
-        rows = rows.where(order[:: -(-len(order) // _MOST_VISITS)])
-        self.form, self.marker = frozen.form, marker
-        self.observed, self.names = marker.observed(rows, study.ids), list(marker.spec.parameters)
+        visits = study.markers[marker.name].visits
+        by_time = np.argsort(visits.time, kind="stable")
+        visits = visits.where(by_time[:: ceil(len(by_time) / _MOST_VISITS)])
+        self.form = frozen.form
+        self.marker = marker
+        self.observed = marker.observed(visits, study.ids)
         self.leaves = {
-            name: marker.coding.products(own, rows.columns.__getitem__)[0]
-            for name, own in marker.products(()).items()
+            name: marker.coding.products(products, visits.columns.__getitem__)[0]
+            for name, products in marker.products(()).items()
         }
-        priors = [intercept_prior(marker.spec.priors, name) for name in self.names]
-        self.centre, self.sd = np.array(
-            [
-                given.typical() if given else np.multiply(marker.typical(name), (1, 2))
-                for name, given in zip(self.names, priors, strict=True)
-            ]
-        ).T
-        self.positive = np.array(
-            [frozen.parameters[k].positive for k in frozen.positions(marker.name, "unknown")]
-        )
+        self.names = list(marker.spec.parameters)
+        priors = np.array([_level_and_sd(marker, name) for name in self.names])
+        self.prior_level, self.prior_sd = priors.T
+        unknowns = frozen.positions(marker.name, "unknown")
+        self.is_positive = np.array([frozen.parameters[k].positive for k in unknowns])
 
-    def curve(self, x: np.ndarray) -> np.ndarray:
+    def curve(self, parameters: np.ndarray) -> np.ndarray:
         """From [parameter, candidate] to [candidate, visit]."""
-        variables = self.leaves | dict(zip(self.names, x[..., None], strict=True))
-        own = self.form.marker(self.marker.name)._replace(extras=())
-        return np.asarray(family_parameters(self.form, own, (), variables)[0])
+        variables = self.leaves | dict(zip(self.names, parameters[..., None], strict=True))
+        mean_alone = self.form.marker(self.marker.name)._replace(extras=())
+        m, _ = family_parameters(self.form, mean_alone, (), variables)
+        return np.asarray(m)
 
-    def start(self) -> np.ndarray:
-        """By a global search."""
+    def best_fit(self) -> np.ndarray:
         from scipy.optimize import differential_evolution
 
-        (y, offset, known), extras = self.observed, rough_extras(self.marker, self.observed.y)
+        y, offset, known = self.observed
+        extras = rough_extras(self.marker, y)
 
         def loss(z: np.ndarray) -> np.ndarray:
             with np.errstate(all="ignore"):
-                m = self.curve(self.centre[:, None] + self.sd[:, None] * z)
-                fit = self.marker.family.log_density(y, m + offset, extras, known)
-                total = 0.5 * (z**2).sum(0) - _WORTH * fit.mean(-1)
-            return np.where(np.isfinite(total), np.arcsinh(total), 1e3)
+                m = self.curve(self.prior_level[:, None] + self.prior_sd[:, None] * z)
+                log_density = self.marker.family.log_density(y, m + offset, extras, known)
+                total = 0.5 * (z**2).sum(0) - _WORTH_IN_VISITS * log_density.mean(-1)
+            # The arcsinh keeps the order of the losses, and keeps their squares from overflowing.
+            return np.where(np.isfinite(total), np.arcsinh(total), _UNDEFINED)
 
-        rng, count = np.random.default_rng(0), _CANDIDATES * len(self.names)
-        low = np.where(self.positive, -0.999 * self.centre / self.sd, -_REACH)
-        # A vague prior is mostly flat ground, so the first candidates are at many scales.
-        first = rng.normal(size=(count, len(low))) * 10 ** rng.uniform(-3, 0.3, (count, len(low)))
-        found = differential_evolution(
+        rng = np.random.default_rng(0)  # the constants must not depend on a fit's seed
+        shape = (_CANDIDATES * len(self.names), len(self.names))
+        candidates = rng.normal(size=shape) * 10 ** rng.uniform(*_LOG_FIRST_DISTANCES, shape)
+        near_zero = -_LARGEST_FALL * self.prior_level / self.prior_sd
+        best = differential_evolution(
             loss,
-            [(own, _REACH) for own in low],
-            init=first,
+            [(lowest, _REACH) for lowest in np.where(self.is_positive, near_zero, -_REACH)],
+            init=candidates,
             seed=rng,
-            maxiter=40,
+            maxiter=_GENERATIONS,
             tol=0,
             polish=False,
             vectorized=True,
             updating="deferred",
         )
-        if found.fun >= 1e3:
+        if best.fun >= _UNDEFINED:
             raise InputError(
                 f"The trajectory of '{self.marker.name}' is undefined at some visits, wherever its "
                 "priors put the parameters. Check the formula, as for the log of a negative number."
             )
-        return np.asarray(self.centre + self.sd * found.x)
+        return np.asarray(self.prior_level + self.prior_sd * best.x)
 
     def typical(self) -> dict[str, list[float]]:
-        """The scale is the least move that changes the curve by the response's SD, or by half as
-        much as any can. It is what a linear model's coefficient gets."""
-        x, found = self.start(), {}
-        here = self.curve(x[:, None])
-        for k, (name, axis) in enumerate(zip(self.names, np.eye(len(x)), strict=True)):
-            steps = self.sd[k] * _STEPS
-            with np.errstate(all="ignore"):
-                moved = [self.curve(x[:, None] + s * np.outer(axis, steps)) for s in (1, -1)]
-                change = np.fmax(*(np.sqrt(((own - here) ** 2).mean(-1)) for own in moved))
-            change = np.nan_to_num(change, nan=np.inf)
-            enough = change >= min(self.marker.constants.response[1], change.max() / 2)
-            found[name] = [
-                float(x[k]),
-                float(steps[enough.argmax()] if change.any() else self.sd[k]),
-            ]
-        return found
+        """Each parameter's level, which is its best fit, and its scale."""
+        best = self.best_fit()
+        return {name: [float(best[k]), self._scale(best, k)] for k, name in enumerate(self.names)}
+
+    def _scale(self, best: np.ndarray, parameter: int) -> float:
+        """The least move that changes the curve by the response's SD, in root mean square, or by
+        half as much as any move can. The former is what a linear model's coefficient gets."""
+        moves = self.prior_sd[parameter] * _TRIAL_MOVES
+        displacements = np.outer(np.eye(len(best))[parameter], moves)
+        fitted = self.curve(best[:, None])
+
+        def change_at(parameters: np.ndarray) -> np.ndarray:
+            return np.asarray(np.sqrt(((self.curve(parameters) - fitted) ** 2).mean(-1)))
+
+        with np.errstate(all="ignore"):
+            upwards = change_at(best[:, None] + displacements)
+            downwards = change_at(best[:, None] - displacements)
+        change = np.nan_to_num(np.fmax(upwards, downwards), nan=np.inf)
+        if not change.any():
+            return float(self.prior_sd[parameter])
+        is_enough = change >= min(self.marker.response_scale, change.max() / 2)
+        return float(moves[is_enough.argmax()])

@@ -2,6 +2,9 @@
 
 The hazard is integrated in pieces that end where a comparison in the formula switches. A jump
 inside a function is hidden from that search, and from the sampler's gradients.
+
+Jumps are sought by bisection. A segment is halved again and again, keeping the half over which the
+function changes more. A continuous function's change then shrinks to nothing, and a jump's stays.
 """
 
 from collections.abc import Callable, Iterable
@@ -42,15 +45,18 @@ def _jump(function: Callable[..., Array], arguments: np.ndarray, moving: int) ->
     points = arguments[:, order[np.linspace(0, len(order) - 1, _SEGMENTS + 1).astype(int)]]
 
     def at(x: np.ndarray) -> np.ndarray:
+        """The other arguments stay as they are at the start of each segment."""
         operands = [x if k == moving else row[:-1] for k, row in enumerate(points)]
         with np.errstate(all="ignore"), float64():
             return np.nan_to_num(np.asarray(function(*operands), float))
 
-    low, high = points[moving, :-1], points[moving, 1:]
-    size = np.ptp([at(low), at(high)])
+    low = points[moving, :-1]
+    high = points[moving, 1:]
+    function_range = np.ptp([at(low), at(high)])
     for _ in range(_HALVINGS):
         middle = (low + high) / 2
         is_in_first_half = abs(at(middle) - at(low)) > abs(at(high) - at(middle))
-        low, high = np.where(is_in_first_half, [low, middle], [middle, high])
+        low = np.where(is_in_first_half, low, middle)
+        high = np.where(is_in_first_half, middle, high)
     gaps = abs(at(high) - at(low))
-    return float(high[gaps.argmax()]) if gaps.max() > _LEAST_JUMP * size else None
+    return float(high[gaps.argmax()]) if gaps.max() > _LEAST_JUMP * function_range else None

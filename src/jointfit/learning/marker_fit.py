@@ -1,6 +1,15 @@
-"""One marker's visits, as the quick fits see them."""
+"""One marker's visits and log-likelihood, as both of the pilot's methods see them.
+
+A marker has one or more linear predictors: that of its mean, and others such as log_sigma or the
+parameters of a nonlinear curve. At a visit of subject i, predictor j is
+
+    ηⱼ = xⱼ'βⱼ + zⱼ'bᵢⱼ.
+
+The *extras* are the family's own parameters that have no predictor, such as σ or the cutpoints.
+"""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -12,90 +21,135 @@ from jointfit.structure.model import FrozenModel
 from jointfit.structure.predictors import FrozenMarker
 from jointfit.terms.scaling import to_users_units
 
+# Newton's step in the logarithm of an extra: the spacing of its differences, and its limit. The
+# limit lets an extra change by about a quarter, since the effects have yet to follow it.
+_SPACING = 0.05
+_LONGEST_STEP = 0.25
+_LEAST_BEND = 1e-9  # where an objective is not concave, this makes the step the longest allowed
+_ADDED_COUNT = 0.5  # to each level of an ordinal marker, so that an empty one has a finite logit
+# The SDs of the penalty on standardised coefficients, in their predictor's scales. That of the mean
+# only has to keep a separated binary marker finite. The others are narrower, since the data often
+# bound a curve's parameter on one side only.
+_PENALTY_SD_OF_MEAN = 10
+_PENALTY_SD_OF_OTHERS = 2
+
 
 def rough_extras(marker: FrozenMarker, y: np.ndarray) -> list[float]:
-    """A start for the family's own parameters."""
+    """A start for the extras. Cutpoints start at the logits of the cumulative shares."""
     if marker.family.ordered:
-        count = len(marker.constants.levels) + 1
-        below = np.cumsum(np.bincount(y.astype(int), minlength=count)[1:] + 0.5)
-        return list(np.log(below[:-1] / (below[-1] - below[:-1])))
-    size = marker.constants.response[1]
-    return [e.start * (1 if e.prior or e.typical else size) for e in marker.family.extras]
+        counts = np.bincount(y.astype(int), minlength=len(marker.constants.levels) + 1)[1:]
+        up_to = np.cumsum(counts + _ADDED_COUNT)
+        return list(np.log(up_to[:-1] / (up_to[-1] - up_to[:-1])))
+    # An extra with no prior and no typical value of its own is in the response's units.
+    return [
+        extra.start if extra.prior or extra.typical else extra.start * marker.response_scale
+        for extra in marker.family.extras
+    ]
 
 
-def newtons_step(objective: Callable[[float], float], nudge: float, longest: float) -> float:
-    """Uphill from 0, by differences."""
+def newtons_step(objective: Callable[[float], float], spacing: float, longest: float) -> float:
+    """−f′(0) / f″(0), by central differences. It is always uphill, and 0 if f is undefined."""
     with np.errstate(all="ignore"):
-        low, here, high = (objective(step) for step in (-nudge, 0, nudge))
-        step = nudge / 2 * (high - low) / max(2 * here - low - high, 1e-9)
+        below = objective(-spacing)
+        here = objective(0)
+        above = objective(spacing)
+        step = spacing / 2 * (above - below) / max(2 * here - below - above, _LEAST_BEND)
     return float(np.clip(np.nan_to_num(step), -longest, longest))
 
 
 class MarkerFit:
-    """`values` are those of all the markers. `eta` is [predictor, ..., visit]."""
+    """In every method, `values` holds the parameters of all the markers, and `eta` is
+    [predictor, ..., visit]."""
 
     def __init__(self, frozen: FrozenModel, marker: FrozenMarker, study: Study) -> None:
-        visits, own = study.markers[marker.name].visits, marker.predictors.values()
-        self.whole, self.form = frozen.form, frozen.form.marker(marker.name)
-        self.marker, self.subject, self.count = marker, visits.subject, len(study)
-        self.observed, parts, *_ = one_by_one(marker, visits, study.ids)
-        self.leaves = {name: parts[name][0] for name in marker.products(())}
-        self.x = [p.matrix(p.fixed, visits, study.ids) for p in own]
-        self.z = [p.matrix(p.random, visits, study.ids) for p in own]
-        forms = [frozen.form.predictor(*p.key) for p in own]
-        self.fixed = [np.array(form.fixed, int) for form in forms]
-        # The subjects' effects absorb their centres'.
-        self.effects = [
-            np.array(f.effects[: len(z)], int) for f, z in zip(forms, self.z, strict=True)
-        ]
-        self.extras = [k for k in self.form.extras if isinstance(k, int)]
-        self.centres, self.sizes = np.array([marker.typical(name) for name in marker.predictors]).T
+        visits = study.markers[marker.name].visits
+        self.marker = marker
+        self.form = frozen.form
+        self.marker_form = frozen.form.marker(marker.name)
+        self.subject = visits.subject  # of each visit
+        self.subjects = len(study)
+        arrays = one_by_one(marker, visits, study.ids)
+        self.observed = arrays.observed
+        # The data that a nonlinear curve reads, such as the time.
+        self.leaves = {name: arrays.parts[name][0] for name in marker.products(())}
+        self.extras = [k for k in self.marker_form.extras if isinstance(k, int)]
 
-    def start(self, values: np.ndarray) -> None:
-        extras = rough_extras(self.marker, self.observed.y)
-        for k, value in zip(self.form.extras, extras, strict=True):
-            if isinstance(k, int):
-                values[k] = value
+        # Each of these has an entry for each predictor.
+        self.x: list[np.ndarray] = []  # [column, visit]
+        self.z: list[np.ndarray] = []
+        self.fixed: list[np.ndarray] = []  # the positions of β among the parameters
+        self.effects: list[np.ndarray] = []  # and those of b among the random effects
+        for predictor in marker.predictors.values():
+            positions = frozen.form.predictor(*predictor.key)
+            self.x.append(predictor.matrix(predictor.fixed, visits, study.ids))
+            self.z.append(predictor.matrix(predictor.random, visits, study.ids))
+            self.fixed.append(np.array(positions.fixed, int))
+            # The centres' effects are left out, so the subjects' absorb them.
+            self.effects.append(np.array(positions.effects[: len(predictor.random)], int))
+        typical = np.array([marker.typical(name) for name in marker.predictors])
+        self.typical_levels, self.scales = typical.T
+
+    def start_extras(self, values: np.ndarray) -> None:
+        starts = rough_extras(self.marker, self.observed.y)
+        for position, start in zip(self.marker_form.extras, starts, strict=True):
+            if isinstance(position, int):  # otherwise it names a predictor
+                values[position] = start
 
     def fixed_part(self, values: np.ndarray) -> np.ndarray:
-        return np.array([values[k] @ x for k, x in zip(self.fixed, self.x, strict=True)])
+        """x'β, as [predictor, visit]."""
+        return np.array([values[fixed] @ x for fixed, x in zip(self.fixed, self.x, strict=True)])
 
     def predictors(self, values: np.ndarray, b: np.ndarray) -> np.ndarray:
-        both = zip(self.effects, self.z, strict=True)
-        return np.asarray(
-            self.fixed_part(values) + [(b[k].take(self.subject, 1) * z).sum(0) for k, z in both]
-        )
+        """η, for random effects [effect, subject]."""
+        random_part = [
+            (b[effects].take(self.subject, 1) * z).sum(0)
+            for effects, z in zip(self.effects, self.z, strict=True)
+        ]
+        return np.asarray(self.fixed_part(values) + random_part)
 
     def log_density(self, values: np.ndarray, eta: np.ndarray) -> np.ndarray:
+        """Of each measurement, as [..., visit]."""
         variables = self.leaves | dict(zip(self.marker.predictors, eta, strict=True))
-        m, extras = family_parameters(self.whole, self.form, values, variables)
+        m, extras = family_parameters(self.form, self.marker_form, values, variables)
         y, offset, known = self.observed
         return np.asarray(self.marker.family.log_density(y, m + offset, extras, known))
 
-    def refit_extras(self, values: np.ndarray, total: Callable[[np.ndarray], float]) -> None:
-        """One Newton step in each, for a `total` log-likelihood of the values."""
-        for position, k in enumerate(self.extras):
+    def refit_extras(self, values: np.ndarray, objective: Callable[[np.ndarray], float]) -> None:
+        """Take one Newton step in each extra in turn, in place, to raise `objective(values)`."""
 
-            def moved(step: float, k: int = k, position: int = position) -> np.ndarray:
-                new = values.copy()
-                if not self.marker.family.ordered:
-                    new[k] *= np.exp(step)
-                else:  # a gap between cutpoints stays positive
-                    gap = (values[k] - values[k - 1]) * np.expm1(step) if position else step
-                    new[self.extras[position:]] += gap
-                return new
+        def after(extra: int, step: float) -> float:
+            return objective(self._with_extra_moved(values, extra, step))
 
-            values[:] = moved(newtons_step(lambda step: total(moved(step)), 0.05, 0.25))
+        for extra in range(len(self.extras)):
+            step = newtons_step(partial(after, extra), _SPACING, _LONGEST_STEP)
+            values[:] = self._with_extra_moved(values, extra, step)
 
-    def add_ridge(self, ridge: np.ndarray, anchor: np.ndarray) -> None:
-        """A precision and a centre. They keep finite a separated binary marker, and a parameter
-        that the data bound on one side only."""
-        for predictor, own, centre, scale in zip(
-            self.marker.predictors.values(), self.fixed, self.centres, self.sizes, strict=True
-        ):
-            standard = np.linalg.inv(to_users_units(predictor.fixed, self.marker.constants.scaling))
+    def _with_extra_moved(self, values: np.ndarray, extra: int, step: float) -> np.ndarray:
+        """The step is on a scale on which any value is allowed: the logarithm of a positive extra,
+        or of the gap below a cutpoint. The later cutpoints move along."""
+        position = self.extras[extra]
+        moved = values.copy()
+        if not self.marker.family.ordered:
+            moved[position] *= np.exp(step)
+        elif extra == 0:
+            moved[self.extras] += step
+        else:
+            gap = values[position] - values[position - 1]
+            moved[self.extras[extra:]] += gap * np.expm1(step)
+        return moved
+
+    def set_penalty(self, precision: np.ndarray, mean: np.ndarray) -> None:
+        """Write this marker's part of a ridge penalty, (β − mean)' precision (β − mean) / 2.
+
+        The intercept of the main predictor is free. Any other is drawn to its typical level.
+        """
+        for j, predictor in enumerate(self.marker.predictors.values()):
+            units = to_users_units(predictor.fixed, self.marker.constants.scaling)
+            standardise = np.linalg.inv(units)
             if predictor.name == MAIN:
-                standard = standard[[bool(c.pieces) for c in predictor.fixed]] / (10 * scale)
+                is_slope = [bool(column.pieces) for column in predictor.fixed]
+                root = standardise[is_slope] / (_PENALTY_SD_OF_MEAN * self.scales[j])
             else:
-                standard, anchor[own[0]] = standard / (2 * scale), centre
-            ridge[np.ix_(own, own)] = standard.T @ standard
+                root = standardise / (_PENALTY_SD_OF_OTHERS * self.scales[j])
+                mean[self.fixed[j][0]] = self.typical_levels[j]
+            precision[np.ix_(self.fixed[j], self.fixed[j])] = root.T @ root

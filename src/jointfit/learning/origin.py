@@ -6,6 +6,10 @@ from jointfit.catalog.splines import rounded
 from jointfit.data.study import Records
 
 _FEWEST_WHO_SHARE = 5  # subjects with one time of entry, for it to be nobody's own
+# `rounded` keeps three digits of a width. These widths leave two digits of the study's length, and
+# one of the entry itself.
+_WIDTH_IN_LENGTHS = 10
+_WIDTH_IN_ENTRIES = 100
 
 
 def default_origin(records: Records) -> float:
@@ -19,4 +23,5 @@ def default_origin(records: Records) -> float:
     shared_by = (records.entry == earliest).sum()
     if earliest <= 0 or length <= 0 or shared_by >= min(_FEWEST_WHO_SHARE, len(records.entry)):
         return earliest
-    return min(earliest, float(rounded(earliest, min(10 * length, 100 * earliest), np.floor)))
+    width = min(_WIDTH_IN_LENGTHS * length, _WIDTH_IN_ENTRIES * earliest)
+    return min(earliest, float(rounded(earliest, width, np.floor)))

@@ -143,6 +143,12 @@ class FrozenMarker:
         return self.spec.family == "gaussian" and plain
 
     @property
+    def response_scale(self) -> float:
+        """About one SD, on the scale of the link."""
+        _, scale = self.constants.response
+        return scale
+
+    @property
     def response_size(self) -> float:
         """About one SD, on the scale of the mean."""
         return float(np.ptp(self.family.link.inverse(np.cumsum(self.constants.response))))
