@@ -5,7 +5,7 @@ import pytest
 from support import cohort, model_of
 
 import jointfit as jf
-from jointfit.sampling import course, running
+from jointfit.sampling import checkpoint, running
 
 pytestmark = pytest.mark.filterwarnings("ignore::jointfit.errors.ConvergenceWarning")
 
@@ -24,7 +24,7 @@ def test_any_block_zeroed_is_refused_or_changes_nothing(tmp_path, monkeypatch):
     )
 
     def resumed():
-        course.save(*course.load(path, {}, None), {}, again)
+        checkpoint.save(*checkpoint.load(path, {}, None), {}, again)
         with np.load(again) as arrays:
             return dict(arrays)
 

@@ -6,7 +6,7 @@ import pytest
 from support import MARKER_TRUTH, assert_recovers, cohort, model_of
 
 import jointfit as jf
-from jointfit.sampling import centring
+from jointfit.sampling import sites
 from jointfit.sampling.chain import Kept
 from jointfit.sampling.kernels import hmc, kernel
 
@@ -81,7 +81,7 @@ def test_divergences_cause_a_new_adaptation(steep, monkeypatch):
 
 def test_divergences_that_remain_fail_the_fit(steep, monkeypatch):
     monkeypatch.setattr(kernel.Kernel, "acceptance_target", lambda _, caution: np.array([0.2]))
-    monkeypatch.setattr(centring, "_USUAL_STIFFNESS", np.inf)  # so that nobody is slowed
+    monkeypatch.setattr(sites, "_USUAL_STIFFNESS", np.inf)  # so that nobody is slowed
     with pytest.warns(jf.ConvergenceWarning, match="diverged"):
         result = fit(steep, "I(value(m)**2)", draws=200)
     assert len(result.sampling["adaptations"]) == 3

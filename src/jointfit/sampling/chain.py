@@ -1,106 +1,133 @@
 """Chains: their states, their random numbers, and what they keep of their draws."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from jointfit.catalog.backend import Array, namespace
 from jointfit.sampling.adaptation import StepSize
-from jointfit.sampling.kernels.kernel import Info, Kernel, State, Tuning
+from jointfit.sampling.density import State
+from jointfit.sampling.kernels.kernel import Kernel, Tuning
+from jointfit.sampling.kernels.records import Record, Stretch
 
-Tick = Callable[[int], bool]
+Tick: TypeAlias = Callable[[int], bool]
 """Counts draws, and says whether to go on."""
+
+# In a small study a call costs more than a draw. So as the step settles, each update of it rests on
+# more draws: one more after every few updates, up to a limit.
+_UPDATES_PER_EXTRA_DRAW = 3
+_MOST_DRAWS_PER_UPDATE = 5
 
 
 class Kept:
-    """Every draw of theta; of the random effects, running moments and a few whole draws.
+    """Every draw of θ. Of the random effects, running moments and a few whole draws.
 
-    Draws times subjects is what would exhaust memory, so whole draws are thinned as they come.
-    On an accelerator, the effects stay there.
+    Draws times subjects is what would exhaust memory. So whole draws are kept at a stride, which
+    doubles whenever they grow too many. On an accelerator, the effects stay there.
     """
 
     def __init__(self, most_whole: int) -> None:
-        self.most_whole, self.stride, self.count = most_whole, 1, 0
-        self.parts: list[Info] = []
-        self.whole: dict[int, Array] = {}
+        self.most_whole = most_whole
+        self.stride = 1
+        self.count = 0
+        self.parts: list[Record] = []
+        self.whole: dict[int, Array] = {}  # by the number of the draw
         self.sums: Array = np.zeros(())
         self.squares: Array = np.zeros(())
 
-    def add(self, draws: Info, effects: Array) -> None:
-        self.parts.append(draws)
-        self.sums, self.squares = effects.sum(0) + self.sums, (effects**2).sum(0) + self.squares
-        for k in range(self.count, self.count + len(effects)):
-            if k % self.stride == 0:
-                self.whole[k] = effects[k - self.count].copy()
+    def add(self, records: Record, effects: Array) -> None:
+        self.parts.append(records)
+        self.sums = effects.sum(0) + self.sums
+        self.squares = (effects**2).sum(0) + self.squares
+        for number in range(self.count, self.count + len(effects)):
+            if number % self.stride == 0:
+                self.whole[number] = effects[number - self.count].copy()
             if len(self.whole) > self.most_whole:
                 self.stride *= 2
-                self.whole = {j: b for j, b in self.whole.items() if j % self.stride == 0}
+                self.whole = {k: b for k, b in self.whole.items() if k % self.stride == 0}
         self.count += len(effects)
 
     @property
-    def draws(self) -> Info:
-        self.parts = [Info(*map(np.concatenate, zip(*self.parts, strict=True)))]
+    def records(self) -> Record:
+        self.parts = [Record.joined(self.parts)]
         return self.parts[0]
+
+    @property
+    def divergences(self) -> int:
+        return sum(int(part.diverging.sum()) for part in self.parts)
 
 
 class Chain:
     def __init__(self, state: State, rng: np.random.Generator) -> None:
-        self.state, self.rng, self.kept = state, rng, Kept(0)
-
-
-def _advance(group: Sequence[Chain], kernel: Kernel, tuning: Tuning, count: int) -> np.ndarray:
-    """Returns the mean acceptance."""
-    rngs, rounds = [chain.rng for chain in group], []
-    for _ in range(kernel.thinning):
-        rounds.append(kernel.advance_together([c.state for c in group], tuning, rngs, count))
-        for chain, (state, *_) in zip(group, rounds[-1], strict=True):
-            chain.state = state
-    found = [_thinned(own) for own in zip(*rounds, strict=True)]
-    for chain, own in zip(group, found, strict=True):
-        chain.kept.add(*own)
-    return np.asarray(np.mean([draws.acceptance for draws, _ in found], (0, 1)))
-
-
-def _thinned(rounds: Sequence[tuple[State, Info, Array]]) -> tuple[Info, Array]:
-    """As many draws as one round has. Each also answers for the transitions that led to it."""
-    _, infos, effects = zip(*rounds, strict=True)
-    if len(rounds) == 1:
-        return infos[0], effects[0]
-
-    def by_draw(parts: Sequence[Array]) -> Array:
-        return namespace(*parts).concatenate(parts).reshape(-1, len(rounds), *parts[0].shape[1:])
-
-    every = Info(*map(by_draw, zip(*infos, strict=True)))
-    last = Info(*(part[:, -1] for part in every))._replace(
-        diverging=every.diverging.any(1),
-        evaluations=every.evaluations.sum(1),
-        acceptance=every.acceptance.mean(1),
-    )
-    return last, by_draw(effects)[:, -1]
+        self.state = state
+        self.rng = rng
+        self.kept = Kept(0)
 
 
 def adapt(
     group: Sequence[Chain],
     kernel: Kernel,
     tuning: Tuning,
-    target: np.ndarray,
+    acceptance_target: np.ndarray,
     count: int,
     tick: Tick,
 ) -> np.ndarray:
-    """Take draws of chains that move together while tuning their step size, and return it."""
-    size = StepSize(tuning.step, target, kernel.largest_step)
+    """Take `count` draws of chains that move together while tuning their step, and return it."""
+    size = StepSize(tuning.step, acceptance_target, kernel.largest_step)
     while count:
-        # In a small study a call costs more than a draw, so later updates each rest on a few.
-        draws = min(count, kernel.batch, 1 + size.count // 3, 5)
+        per_update = min(1 + size.updates // _UPDATES_PER_EXTRA_DRAW, _MOST_DRAWS_PER_UPDATE)
+        draws = min(count, kernel.batch, per_update)
         if not tick(draws * len(group)):
             break
-        size.update(_advance(group, kernel, tuning._replace(step=np.exp(size.current)), draws))
+        size.update(_advance(group, kernel, tuning._replace(step=size.trial), draws))
         count -= draws
-    return np.asarray(np.exp(size.average))
+    return size.settled
 
 
 def draw(group: Sequence[Chain], kernel: Kernel, tuning: Tuning, until: int, tick: Tick) -> None:
-    while (count := min(kernel.batch, until - group[0].kept.count)) > 0 and tick(
-        count * len(group)
-    ):
+    """Take draws of chains that move together, until each has kept that many."""
+    while group[0].kept.count < until:
+        count = min(kernel.batch, until - group[0].kept.count)
+        if not tick(count * len(group)):
+            break
         _advance(group, kernel, tuning, count)
+
+
+def _advance(group: Sequence[Chain], kernel: Kernel, tuning: Tuning, count: int) -> np.ndarray:
+    """Add `count` draws to each chain. Returns the mean acceptance of each tuned move."""
+    rngs = [chain.rng for chain in group]
+    by_chain: list[list[Stretch]] = [[] for _ in group]
+    for _ in range(kernel.strategy.moves.thinning):
+        stretches = kernel.advance_together([chain.state for chain in group], tuning, rngs, count)
+        for chain, so_far, stretch in zip(group, by_chain, stretches, strict=True):
+            chain.state = stretch.end
+            so_far.append(stretch)
+    acceptances = []
+    for chain, stretches in zip(group, by_chain, strict=True):
+        records, effects = _thinned(stretches)
+        chain.kept.add(records, effects)
+        acceptances.append(records.acceptance)
+    return np.asarray(np.mean(acceptances, (0, 1)))
+
+
+def _thinned(stretches: Sequence[Stretch]) -> tuple[Record, Array]:
+    """Of k equal stretches end to end, every k-th record and its effects.
+
+    Each draw also answers for the transitions that led to it, so that no divergence is lost.
+    """
+    thinning = len(stretches)
+    if thinning == 1:
+        return stretches[0].records, stretches[0].effects
+
+    def by_draw(transitions: Array) -> Array:
+        return transitions.reshape(-1, thinning, *transitions.shape[1:])
+
+    every = Record(*map(by_draw, Record.joined([stretch.records for stretch in stretches])))
+    last = Record(*(part[:, -1] for part in every))._replace(
+        diverging=every.diverging.any(1),
+        evaluations=every.evaluations.sum(1),
+        acceptance=every.acceptance.mean(1),
+    )
+    effects = [stretch.effects for stretch in stretches]
+    return last, by_draw(namespace(*effects).concatenate(effects))[:, -1]

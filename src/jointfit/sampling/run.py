@@ -1,4 +1,12 @@
-"""Warm up, sample until the draws can be trusted, and adapt again when they cannot."""
+"""Warm up, sample until the draws can be trusted, and adapt again when they cannot.
+
+    prepare → warm up → seek other modes → keep draws → check the quadrature → result
+                 ↑                             │                  │
+                 └──────── adapt again ────────┴──────────────────┘
+
+Any change to the sampler discards the draws so far. So those that are handed over all come from one
+fixed Markov kernel, and no adaptation can bias them.
+"""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
@@ -15,24 +23,25 @@ from jointfit.errors import INTERRUPTED, InputError
 from jointfit.learning.pilot import Pilot
 from jointfit.sampling import modes, outcome
 from jointfit.sampling.accuracy import TOLERANCE, Error
+from jointfit.sampling.checkpoint import Learned
 from jointfit.sampling.convergence import MOST_SUBJECT_R_HAT, Diagnostics
 from jointfit.sampling.course import Course
-from jointfit.sampling.kernels.hmc import HMC
+from jointfit.sampling.kernels.choice import new_kernel
 from jointfit.sampling.kernels.kernel import Kernel
-from jointfit.sampling.kernels.metropolis import Metropolis
 from jointfit.sampling.progress import Progress
 from jointfit.sampling.resources import bounded_threads, require_memory
 from jointfit.sampling.running import Run, Start
 from jointfit.sampling.sample import Interrupted, Sample
 from jointfit.sampling.settings import Settings
 from jointfit.sampling.start import rough_metric, rough_values
-from jointfit.sampling.stopping import SLOW, keep_draws, kept_values
+from jointfit.sampling.stopping import SLOW, keep_draws
 from jointfit.sampling.target import build_target
 from jointfit.sampling.warm_up import begin, learn_from_draws, use_rule, warm_up
 from jointfit.structure.model import FrozenModel
 
-MOST_ADAPTATIONS = 3
-_FEWEST_WORTH_KEEPING = 10
+MOST_ADAPTATIONS = 3  # After these the model is at fault, and the user should hear of it.
+_FEWEST_WORTH_KEEPING = 10  # draws of each chain after Ctrl-C. Fewer have no diagnostics.
+_SAME_DENSITY = 1e-9  # the relative gap that rounding could leave in a resumed log density
 
 
 def sample(
@@ -43,6 +52,7 @@ def sample(
     checkpoint: Path | None = None,
     planned: int = 0,
 ) -> Sample:
+    """Draw from the posterior. Studies `planned` for one size share their compiled code."""
     with float64(), bounded_threads(settings.threads) as threads:
         placement = Placement.available(len(study))
         layout = Layout.for_fitting(frozen, study, placement, planned)
@@ -57,57 +67,65 @@ def sample(
                 progress.close()
 
 
-def _kernel_type(name: str) -> type[Kernel]:
-    if name == "nuts":
-        from jointfit.sampling.kernels.nuts import NUTS  # BlackJAX is slow to import
-
-        return NUTS
-    return HMC if name == "hmc" else Metropolis
-
-
 def _prepare(run: Run, values: np.ndarray) -> None:
-    layout, settings, (resumed, learned) = run.layout, run.settings, run.resumed() or (None, None)
-    first = layout.initial_rule(settings.quadrature, settings.nodes)
+    """Give the run its start, its kernel and its course, from the checkpoint if there is one."""
+    layout = run.layout
+    settings = run.settings
+    resumed = run.resumed()
+    first_rule = layout.initial_rule(settings.quadrature, settings.nodes)
     metric = rough_metric(layout.frozen, layout.study, values)
 
-    def new_kernel() -> Kernel:
-        return _kernel_type(settings.sampler)(layout, build_target(layout, first, values))
+    def first_kernel() -> Kernel:
+        return new_kernel(layout, build_target(layout, first_rule, values), settings.sampler)
 
+    run.start = Start(first_kernel, metric, first_rule)
     with run.timed("arrays"):
-        room = outcome.room_for_whole_draws(layout)
-        require_memory(layout, resumed.rule if resumed else first, settings, room)
-        run.kernel, run.start = new_kernel(), Start(new_kernel, metric, first)
-        if resumed and learned:
-            run.course = resumed
-            use_rule(run, resumed.rule, anew=resumed.rule != first)
-            run.kernel = run.kernel.with_target(site=learned.site).with_moves(learned.moves)
-            run.kernel = run.kernel.with_centres(learned.centres)
-            if isinstance(run.kernel, HMC) and not learned.is_single:
-                run.kernel = run.kernel.in_double_precision()
-    with run.timed("compile"):
-        run.progress.say("Compiling the model...")
-        if resumed and resumed.two_sided:
-            modes.restore(run)
-        run.kernel.state_at(metric, np.zeros(len(values)), np.zeros(run.kernel.z_shape))
-    with run.timed("warm-up"):
-        run.course = (
-            _verified(run, resumed) if resumed else begin(run, metric, first, settings.seed)
-        )
+        rule = first_rule if resumed is None else resumed[0].rule
+        require_memory(layout, rule, settings, outcome.room_for_whole_draws(layout))
+        run.kernel = first_kernel()
+    run.progress.say("Compiling the model...")
+    if resumed is None:
+        _start_afresh(run)
+    else:
+        _resume(run, *resumed)
     run.course.seconds = run.seconds
 
 
-def _verified(run: Run, course: Course) -> Course:
-    state = course.chains[0].state
-    again = run.kernel.state_at(course.tuning.metric, state.x, state.z)
-    if not np.allclose(again.log_density, state.log_density, rtol=1e-9):
-        raise InputError(
-            f"The checkpoint {run.checkpoint} was made with other functions. Delete it to start "
-            "again."
+def _start_afresh(run: Run) -> None:
+    metric = run.start.metric
+    was_single = run.kernel.density.is_single
+    with run.timed("compile"):
+        run.kernel.state_at(
+            metric, np.zeros(len(metric.origin)), np.zeros(run.kernel.density.z_shape)
         )
-    run.progress.say(f"Resuming from {run.checkpoint}.")
+    with run.timed("warm-up"):
+        run.course = begin(run, metric, run.start.rule, run.settings.seed)
+    if was_single and not run.kernel.density.is_single:
+        run.progress.say(
+            "Terms of the model nearly cancel, so it was compiled again in double precision."
+        )
+
+
+def _resume(run: Run, course: Course, learned: Learned) -> None:
+    run.course = course
+    with run.timed("arrays"):
+        if course.rule != run.start.rule:
+            use_rule(run, course.rule)
+        run.kernel = learned.given_to(run.kernel)
+    with run.timed("compile"):
+        if course.two_sided:
+            modes.restore(run)
+        # The checkpoint cannot hold the user's functions, but a change in them shows here.
+        state = course.chains[0].state
+        again = run.kernel.state_at(course.tuning.metric, state.x, state.z)
+    if not np.allclose(again.log_density, state.log_density, rtol=_SAME_DENSITY):
+        raise InputError(
+            f"The checkpoint {run.checkpoint_path} was made with other functions. Delete it to "
+            "start again."
+        )
+    run.progress.say(f"Resuming from {run.checkpoint_path}.")
     for part, seconds in course.seconds.items():
         run.seconds[part] = run.seconds.get(part, 0) + seconds
-    return course
 
 
 def _complete(run: Run) -> Sample:
@@ -120,19 +138,21 @@ def _complete(run: Run) -> Sample:
         may_adapt = len(course.adaptations) < MOST_ADAPTATIONS
         try:
             with run.timed("sampling"):
-                if (reason := keep_draws(run, may_adapt)) is None:
-                    if modes.search(run):  # the kept draws may show what warm-up's few did not
+                reason = keep_draws(run, may_adapt)
+                if reason is None:
+                    if modes.search(run):  # The kept draws may show what warm-up's few did not.
                         continue
-                    error, better = run.auditor.assess(course.rule, run.paired())
-                    if not may_adapt or run.settings.nodes or better == course.rule:
-                        return _result(run, error, [])
+                    error, better_rule = run.auditor.assess(course.rule, run.paired())
+                    if not may_adapt or run.settings.nodes or better_rule == course.rule:
+                        return _result(run, error)
                     reason = f"a quadrature error of {max(error):.3f}"
         except KeyboardInterrupt:
-            if min(c.kept.count for c in course.chains) < _FEWEST_WORTH_KEEPING or not course.until:
+            kept = min(chain.kept.count for chain in course.chains)
+            if kept < _FEWEST_WORTH_KEEPING or not course.until:
                 raise
             run.save(now=True)
-            error = run.auditor.assess(course.rule, run.paired())[0]
-            raise Interrupted(_result(run, error, [INTERRUPTED])) from None
+            error, _ = run.auditor.assess(course.rule, run.paired())
+            raise Interrupted(_result(run, error, is_interrupted=True)) from None
         run.progress.say(f"Adapting again, after {reason}.")
         course.adaptations.append(reason)
         with run.timed("warm-up"):
@@ -140,44 +160,59 @@ def _complete(run: Run) -> Sample:
 
 
 def _adapt_again(run: Run, reason: str) -> None:
-    course, kernel = run.course, run.kernel
+    """Learn from the draws that are about to be discarded, and plan a short warm-up."""
+    course = run.course
     course.goal = 0
     if modes.search(run):
         return
     if course.two_sided:
         modes.adapt_again(run)
-    else:
-        if reason == SLOW and kernel.holds_z:
-            run.kernel = kernel.moving_z()
-        learn_from_draws(run, refine=True)
-        course.stages, course.stage = [kernel.stages[-1], 2 * kernel.stages[-1]], 0
+        return
+    if reason == SLOW and run.kernel.holds_z:
+        run.kernel = run.kernel.moving_z()
+    learn_from_draws(run, refine=True)
+    # Two stages are a first and a last, which tune only the step.
+    last_stage = run.kernel.stages[-1]
+    course.stages = [last_stage, 2 * last_stage]
+    course.stage = 0
 
 
-def _result(run: Run, error: Error, faults: list[str]) -> Sample:
-    course, draws, values = run.course, outcome.common_draws(run.course.chains), kept_values(run)
-    if draws.diverging.any():
-        faults.append(f"{draws.diverging.sum()} transition(s) diverged")
+def _result(run: Run, error: Error, is_interrupted: bool = False) -> Sample:
+    course = run.course
+    records = outcome.common_records(course.chains)
+    subjects_r_hat = outcome.subjects_r_hat(course.chains, run.layout)
+    worst_r_hat = subjects_r_hat.max(initial=1)
+
+    # These are the reasons not to trust the draws that the diagnostics of θ would not show.
+    faults = [INTERRUPTED] if is_interrupted else []
+    if records.diverging.any():
+        faults.append(f"{records.diverging.sum()} transition(s) diverged")
     if not error.within():
         faults.append(f"the quadrature's error is {max(error):.3g}, over {TOLERANCE}")
     faults += modes.faults(run)
-    r_hat = outcome.subjects_r_hat(course.chains, run.layout)
-    if not r_hat.max(initial=1) <= MOST_SUBJECT_R_HAT:
+    if not worst_r_hat <= MOST_SUBJECT_R_HAT:
+        count = (subjects_r_hat > MOST_SUBJECT_R_HAT).sum()
         faults.append(
-            f"the chains disagree on the random effects of {(r_hat > MOST_SUBJECT_R_HAT).sum()} "
-            f"subject(s), with R-hat up to {r_hat.max():.2f}"
+            f"the chains disagree on the random effects of {count} subject(s), with R-hat up to "
+            f"{worst_r_hat:.2f}"
         )
-    record = {
-        "subjects_r_hat": r_hat.max(initial=1),
-        "faults": faults,
-        "settings": asdict(run.settings) | {"seed": course.seed},
-        "rule": asdict(course.rule),
-        "quadrature_error": error._asdict(),
-        "adaptations": course.adaptations,
-        "bimodal_parameter": course.two_sided,
-        "step_size": course.tuning.step.tolist(),
-        "seconds": run.seconds,
-        "devices": f"{run.kernel.placement.shards} {jax.devices()[0].device_kind}",
-    }
-    stats = outcome.statistics(draws, run.kernel.uses_gradients)
-    effects = outcome.effects_of(course.chains, run.layout)
-    return Sample(values, stats, effects, Diagnostics.of(values), record)
+
+    values = run.values()
+    return Sample(
+        values=values,
+        stats=outcome.statistics(records, has_energy=run.kernel.uses_gradients),
+        effects=outcome.effects_of(course.chains, run.layout),
+        diagnostics=Diagnostics.of(values),
+        record={
+            "subjects_r_hat": worst_r_hat,
+            "faults": faults,
+            "settings": asdict(run.settings) | {"seed": course.seed},
+            "rule": asdict(course.rule),
+            "quadrature_error": error._asdict(),
+            "adaptations": course.adaptations,
+            "bimodal_parameter": course.two_sided,
+            "step_size": course.tuning.step.tolist(),
+            "seconds": run.seconds,
+            "devices": f"{run.layout.blocks.placement.shards} {jax.devices()[0].device_kind}",
+        },
+    )

@@ -14,28 +14,36 @@ import numpy as np
 from jointfit.arrays.layout import Layout
 from jointfit.catalog.backend import float64
 from jointfit.quadrature.time import Rule
-from jointfit.sampling import course as checkpoints
-from jointfit.sampling import outcome
+from jointfit.sampling import checkpoint, outcome
 from jointfit.sampling.accuracy import Auditor, Paired
 from jointfit.sampling.chain import Chain, Kept
-from jointfit.sampling.course import Course, Learned
-from jointfit.sampling.kernels.kernel import Kernel, Metric
+from jointfit.sampling.checkpoint import Learned
+from jointfit.sampling.course import Course
+from jointfit.sampling.kernels.kernel import Kernel
+from jointfit.sampling.metric import Metric
 from jointfit.sampling.progress import Progress
 from jointfit.sampling.settings import Settings
 
 T = TypeVar("T")
-CHECKPOINT_SECONDS = 60.0
+
+CHECKPOINT_SECONDS = 60.0  # It is little to lose, and long beside the time that a write takes.
+_FEWEST_WHOLE_DRAWS = 2  # of each chain, so that one is left when its first draws are skipped
+# The draws at which quadrature rules are compared. They give the SD of the error to about 10%, or
+# to 20% in a large study, where each is costly.
+_COMPARED_DRAWS = 48
+_COMPARED_DRAWS_IF_LARGE = 16
 
 
 class Start(NamedTuple):
-    """Before anything has been learned from draws."""
+    """What there was before anything had been learned from draws."""
 
-    new_kernel: Callable[[], Kernel]  # a large study could not spare the memory to keep one
+    new_kernel: Callable[[], Kernel]  # A large study could not spare the memory to keep one.
     metric: Metric
     rule: Rule
 
 
 class Run:
+    # These three are set as the run is prepared.
     start: Start
     kernel: Kernel
     course: Course
@@ -46,34 +54,60 @@ class Run:
         settings: Settings,
         progress: Progress,
         pool: ThreadPoolExecutor,
-        checkpoint: Path | None,
+        checkpoint_path: Path | None,
     ) -> None:
-        self.layout, self.settings, self.progress, self.pool = layout, settings, progress, pool
-        self.checkpoint, self.saved_at, self.auditor = checkpoint, time.monotonic(), Auditor(layout)
+        self.layout = layout
+        self.settings = settings
+        self.progress = progress
+        self.pool = pool
+        self.checkpoint_path = checkpoint_path
+        self.auditor = Auditor(layout)
         self.seconds: dict[str, float] = {}
+        self._saved_at = time.monotonic()
 
-    def resumed(self) -> tuple[Course, Learned] | None:
-        if self.checkpoint is None or not self.checkpoint.exists():
-            return None
-        return checkpoints.load(self.checkpoint, self._identity, self.settings.seed)
+    def on_chains(self, work: Callable[..., T], *arguments: Any) -> list[T]:
+        """Call `work(group, kernel, tuning, *arguments, tick)` for each group of chains.
 
-    @cached_property
-    def _identity(self) -> dict[str, str]:
-        return checkpoints.identity(self.layout, self.settings)
+        On a CPU each chain is a group, in a thread. On an accelerator they all move together.
+        """
 
-    def _learned(self) -> Learned:
-        kernel = self.kernel
-        is_single = getattr(kernel, "is_single", True)
-        return Learned(kernel.site, kernel.coordinates.centres, kernel.whole_moves, is_single)
+        def in_thread(group: list[Chain]) -> T:
+            with float64():
+                return work(group, self.kernel, self.course.tuning, *arguments, self.progress.tick)
 
-    def save(self, now: bool = False) -> None:
-        due = now or time.monotonic() - self.saved_at >= CHECKPOINT_SECONDS
-        if due and self.checkpoint is not None and jax.process_index() == 0:
-            try:
-                checkpoints.save(self.course, self._learned(), self._identity, self.checkpoint)
-            except OSError as error:  # the draws in memory are worth more than their copy
-                self.progress.say(f"No checkpoint could be written: {error.strerror}.")
-            self.saved_at = time.monotonic()
+        chains = self.course.chains
+        groups = [chains] if self.layout.blocks.placement.batched else [[c] for c in chains]
+        futures: list[Future[T]] = []
+        try:
+            for group in groups:
+                futures.append(self.pool.submit(in_thread, group))
+            return [future.result() for future in futures]
+        except KeyboardInterrupt:
+            self.progress.close()  # This makes each chain stop after its current draws.
+            wait(futures)
+            raise
+
+    def discard(self, most_whole: int) -> None:
+        """Forget the draws. From now on, keep this many whole draws of the effects in all."""
+        for chain in self.course.chains:
+            chain.kept = Kept(max(_FEWEST_WHOLE_DRAWS, most_whole // len(self.course.chains)))
+
+    def theta(self) -> np.ndarray:
+        """[chain, draw, coordinate]."""
+        x = outcome.common_records(self.course.chains).x
+        return np.asarray(self.course.tuning.metric.theta(x))
+
+    def values(self) -> np.ndarray:
+        """[chain, draw, parameter], in the user's units."""
+        return self.kernel.density.values(self.theta())
+
+    def paired(self, skipped: int = 0) -> Paired:
+        """Some draws of θ with their random effects, leaving out each chain's first few."""
+        density = self.kernel.density
+        most = _COMPARED_DRAWS_IF_LARGE if self.layout.is_large else _COMPARED_DRAWS
+        positions, b = outcome.whole_draws(self.course.chains, most, skipped)
+        theta = self.theta().reshape(-1, density.form.size)[positions]
+        return Paired(density.in_models_coordinates(theta), b, self.course.tuning.metric.cholesky)
 
     @contextmanager
     def timed(self, part: str) -> Iterator[None]:
@@ -83,35 +117,23 @@ class Run:
         finally:
             self.seconds[part] = self.seconds.get(part, 0) + time.perf_counter() - start
 
-    def on_chains(self, work: Callable[..., T], *arguments: Any) -> list[T]:
-        def in_thread(group: list[Chain]) -> T:
-            with float64():
-                return work(group, self.kernel, self.course.tuning, *arguments, self.progress.tick)
+    def resumed(self) -> tuple[Course, Learned] | None:
+        if self.checkpoint_path is None or not self.checkpoint_path.exists():
+            return None
+        return checkpoint.load(self.checkpoint_path, self._identity, self.settings.seed)
 
-        chains = self.course.chains
-        groups = [chains] if self.kernel.placement.batched else [[chain] for chain in chains]
-        futures: list[Future[T]] = []
+    def save(self, now: bool = False) -> None:
+        """Write the checkpoint, if there is one and it is due. Only the first process does."""
+        is_due = now or time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS
+        if not is_due or self.checkpoint_path is None or jax.process_index() != 0:
+            return
+        learned = Learned.by(self.kernel)
         try:
-            futures += (self.pool.submit(in_thread, group) for group in groups)
-            return [future.result() for future in futures]
-        except KeyboardInterrupt:
-            self.progress.close()  # each chain stops after its current draws
-            wait(futures)
-            raise
+            checkpoint.save(self.course, learned, self._identity, self.checkpoint_path)
+        except OSError as error:  # The draws in memory are worth more than their copy.
+            self.progress.say(f"No checkpoint could be written: {error.strerror}.")
+        self._saved_at = time.monotonic()
 
-    def discard(self, most_whole: int) -> None:
-        for chain in self.course.chains:
-            chain.kept = Kept(max(2, most_whole // len(self.course.chains)))
-
-    def theta(self) -> np.ndarray:
-        return np.asarray(
-            self.course.tuning.metric.theta(outcome.common_draws(self.course.chains).x)
-        )
-
-    def paired(self, skipped: int = 0) -> Paired:
-        most = 16 if self.layout.is_large else 48
-        position, b = outcome.whole_draws(self.course.chains, most, skipped)
-        theta = self.theta().reshape(-1, self.kernel.form.size)[position]
-        return Paired(
-            self.kernel.in_models_coordinates(theta), b, self.course.tuning.metric.cholesky
-        )
+    @cached_property
+    def _identity(self) -> dict[str, str]:
+        return checkpoint.identity(self.layout, self.settings)

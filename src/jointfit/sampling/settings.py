@@ -8,6 +8,17 @@ from jointfit.quadrature.time import KINDS, MAX_NODES
 from jointfit.spec.keywords import checked_keywords
 
 SAMPLERS = ("hmc", "nuts", "metropolis")
+# The least and the most of each whole number. R-hat needs two chains of a few draws, and anything
+# beyond the upper limits is more likely a slip than a wish.
+_LIMITS = {
+    "seed": (0, 2**63 - 1),
+    "chains": (2, 64),
+    "draws": (10, 1_000_000),
+    "max_draws": (10, 1_000_000),
+    "threads": (1, 4096),
+    "nodes": (2, MAX_NODES),
+}
+_OPTIONAL = ("seed", "draws", "nodes", "threads")
 
 
 @checked_keywords
@@ -28,17 +39,9 @@ class Settings:
     def __post_init__(self) -> None:
         require_choice("sampler", self.sampler, SAMPLERS)
         require_choice("quadrature", self.quadrature, KINDS)
-        limits = {
-            "seed": (0, 2**63 - 1),
-            "chains": (2, 64),
-            "draws": (10, 1_000_000),
-            "max_draws": (10, 1_000_000),
-            "threads": (1, 4096),
-            "nodes": (2, MAX_NODES),
-        }
-        for name, (least, most) in limits.items():
+        for name, (least, most) in _LIMITS.items():
             value = getattr(self, name)
-            if value is None and name in ("seed", "draws", "nodes", "threads"):
+            if value is None and name in _OPTIONAL:
                 continue
             if not isinstance(value, Integral) or not least <= int(value) <= most:
                 raise InputError(

@@ -6,7 +6,9 @@ coefficient α, the events learn about α in two ways. Through m they learn its 
 frailty can outweigh the evidence from m, the posterior can have a mode on each side of zero.
 
 Chains that start side by side all fall into one of those modes, so their agreement proves nothing.
-What the markers tell is therefore measured apart from the chains' draws of α, by a score test.
+What the markers tell is therefore measured apart from the chains' draws of α, by a score test
+(Rao's): with Sᵢ each subject's derivatives at α = 0, z is α's part of (Σ Sᵢ Sᵢ')⁻¹ Σ Sᵢ, over
+its standard error.
 """
 
 from collections.abc import Collection
@@ -14,8 +16,9 @@ from collections.abc import Collection
 import jax
 import numpy as np
 
-from jointfit.sampling.centring import Centring
-from jointfit.sampling.kernels.kernel import Kernel, Metric
+from jointfit.sampling.kernels.kernel import Kernel
+from jointfit.sampling.metric import Metric
+from jointfit.sampling.sites import SubjectSites
 from jointfit.structure.form import HazardForm
 from jointfit.structure.parameters import WIDTH
 
@@ -30,7 +33,7 @@ _KNOWN_CORRELATION = 4.0  # posterior SDs from zero, beyond which its sign is ta
 _WIDE = 3.0
 _NUDGE = 1e-5  # of a standardised coefficient, for a derivative by differences
 _LARGEST_SCORE = 1e4  # of one subject, whose hazard may overflow on an extrapolated trajectory
-_CENTRING_STEPS = 10  # at most, to take the associations out of the subjects' sites
+_SITE_STEPS = 10  # at most, to take the associations out of the subjects' sites
 
 
 def doubtful_signs(
@@ -40,7 +43,7 @@ def doubtful_signs(
 
     `theta` is [chain, draw, parameter], and `rough_errors` are standard errors from counts alone.
     """
-    parameters = kernel.layout.frozen.parameters
+    parameters = kernel.density.layout.frozen.parameters
     crossing_rate = np.diff(theta > 0, axis=1).mean((0, 1))
     one_sided = [
         k
@@ -70,7 +73,9 @@ class _TwoStageModel:
     """
 
     def __init__(self, kernel: Kernel, draws: np.ndarray) -> None:
-        self.form, self.frozen, self.means = kernel.form, kernel.layout.frozen, draws.mean(0)
+        self.form = kernel.density.form
+        self.frozen = kernel.density.layout.frozen
+        self.means = draws.mean(0)
         kinds = np.array([p.kind for p in self.frozen.parameters])
         self.is_association = kinds == "association"
         is_zero = self.is_association | (kinds == "penalised")
@@ -80,8 +85,10 @@ class _TwoStageModel:
 
     def frailty_z(self, position: int) -> float:
         """var(u) √events, for this association at 1."""
-        hazard, rng = self._hazard(position), np.random.default_rng(0)
-        x, z = np.zeros(self.form.size), np.zeros(self.kernel.z_shape)
+        hazard = self._hazard(position)
+        rng = np.random.default_rng(0)
+        x = np.zeros(self.form.size)
+        z = np.zeros(self.kernel.density.z_shape)
         *by_stratum, at_means = self._scores([*_intercepts(hazard), position], x, z)
         events = np.sum(np.sum(by_stratum, 0) ** 2)  # the squared martingale residuals
 
@@ -102,10 +109,10 @@ class _TwoStageModel:
         terms = list(self.frozen.positions(hazard.name, "baseline", "coefficient", "association"))
         x = np.where(self.is_association, self.means, 0.0)
         x[position] = 0
-        scores = self._scores(terms, x, np.zeros(self.kernel.z_shape))
+        scores = self._scores(terms, x, np.zeros(self.kernel.density.z_shape))
         if self.form.centres:
             # The centres' effects have seen the events, so only contrasts within a centre count.
-            centre = self.kernel.layout.features.centres
+            centre = self.kernel.density.layout.features.centres
             residuals = scores[np.isin(terms, _intercepts(hazard))].sum(0)
             weights = np.maximum(np.bincount(centre, residuals**2), np.finfo(float).tiny)
             means = np.array([np.bincount(centre, row * residuals) for row in scores]) / weights
@@ -125,7 +132,7 @@ class _TwoStageModel:
         def shares(point: np.ndarray) -> np.ndarray:
             """The prior and the divisor for late entry are shared out equally."""
             state = self.kernel.state_at(self.metric, point, z)
-            by_subject = self.kernel.layout.blocks.unpack(state.own)
+            by_subject = self.kernel.density.layout.blocks.unpack(state.shares)
             return by_subject + float(state.rest) / len(by_subject)
 
         moved = np.array([shares(x + _NUDGE * axis) for axis in self.metric.axes[positions]])
@@ -139,15 +146,16 @@ def _intercepts(hazard: HazardForm) -> range:
 
 
 def _with_fixed_means(kernel: Kernel, metric: Metric) -> Kernel:
-    """With sites for the metric's centre, which do not follow the hazards' coefficients."""
-    if (centres := kernel.coordinates.centres) is not None:
+    """With sites for the metric's origin, which do not follow the hazards' coefficients."""
+    centres = kernel.density.coordinates.centres
+    if centres is not None:
         kernel = kernel.with_centres(centres._replace(cross=np.zeros_like(centres.cross)))
-    site = kernel.site._replace(cross=np.zeros_like(kernel.site.cross))
-    is_normal = all(marker.conjugate for marker in kernel.form.markers)
-    if (is_normal and not kernel.layout.frozen.spec.frail) or not kernel.form.effects:
-        # The transport holds such markers exactly, so the sites held only the associations.
+    site = kernel.density.site
+    site = site._replace(cross=np.zeros_like(site.cross))
+    if kernel.strategy.sites_hold_only_associations:
+        # The associations are 0 here, so the sites are flat and need no fitting.
         flat = jax.tree.map(np.zeros_like, site)._replace(position=site.position)
-        return kernel.with_target(site=flat)
-    centring = Centring(kernel.with_target(site=site), metric)
-    centring.improve(_CENTRING_STEPS)
-    return centring.kernel
+        return kernel.with_arrays(site=flat)
+    sites = SubjectSites(kernel.with_arrays(site=site), metric)
+    sites.improve(_SITE_STEPS)
+    return sites.kernel

@@ -1,4 +1,10 @@
-"""The log posterior of (theta, z), as a sum over blocks of subjects."""
+"""The log posterior of (θ, z), and its gradient, as sums over blocks of subjects.
+
+    log p(θ, z | data) = log p(θ) + Σᵢ log p(dataᵢ, zᵢ | θ) − Σᵢ log P(i survives to entry | θ),
+
+up to a constant. The middle term includes the Jacobian of the transport from zᵢ to bᵢ, for which
+see `latent.transport`. The last term is there only under delayed entry.
+"""
 
 from typing import NamedTuple, TypeVar
 
@@ -14,6 +20,7 @@ from jointfit.likelihood.entry import Entry, entry_arrays, log_entry_probability
 from jointfit.likelihood.population import Population, population_terms
 from jointfit.likelihood.target import Block, block_arrays
 from jointfit.quadrature.time import Rule
+from jointfit.sampling.strategy import followed_parameters
 from jointfit.structure.coordinates import Coordinates
 from jointfit.structure.form import Form
 
@@ -37,84 +44,91 @@ class Target(NamedTuple):
 
 
 def build_target(layout: Layout, rule: Rule, values: np.ndarray) -> Target:
-    """With no site yet."""
-    form, (count, size) = layout.frozen.form, layout.blocks.real.shape
-    # In a cohort, a subject follows only those parameters that move them most.
-    curved = layout.frozen.has_curved_hazard
-    markers = [marker for marker in form.markers if curved or not marker.conjugate]
-    loose = [k for marker in markers for k in form.fixed_of(marker.name)]
-    loose += [k for k, p in enumerate(layout.frozen.parameters) if p.kind == "association"]
-    loose += [k for p in form.predictors if p.key[1] for k in p.fixed if k not in loose]
-    for hazard in (hazard for hazard in form.hazards if hazard.name in layout.frozen.spec.frail):
-        loose += [k for k in (*form.predictor(hazard.name).fixed, *hazard.levels) if k not in loose]
-    # The parameters of a hazard with unknowns move far along a bent ridge, which no line follows.
-    bent = [name for name, event in layout.frozen.spec.events.items() if event.parameters]
-    wanted = loose if layout.is_large else range(form.scalars)
-    crossed = np.array([k for k in wanted if layout.frozen.parameters[k].submodel not in bent], int)
-    each = (form.effects, size)
-    site = Site(
-        precision=np.zeros((count, form.effects, *each)),
-        linear=np.zeros((count, *each)),
-        cross=np.zeros((count, len(crossed), *each)),
-        anchor=np.zeros((count, len(crossed))),
-        position=np.tile(crossed, (count, 1)),
-        by_centre=np.zeros((count, form.varying - form.effects, *each))
-        if form.centres and form.effects
-        else None,
-    )
+    """The target with flat sites, which warm-up then fits."""
     return Target(
-        layout.frozen.coordinates,
-        block_arrays(layout, rule, values),
-        site,
-        entry_arrays(layout, rule),
+        coordinates=layout.frozen.coordinates,
+        blocks=block_arrays(layout, rule, values),
+        site=_flat_site(layout),
+        entry=entry_arrays(layout, rule),
+    )
+
+
+def _flat_site(layout: Layout) -> Site:
+    form = layout.frozen.form
+    blocks, subjects = layout.blocks.real.shape
+    followed = followed_parameters(layout)
+    by_centre = None
+    if form.centres and form.effects:
+        by_centre = np.zeros((blocks, form.varying - form.effects, form.effects, subjects))
+    return Site(
+        precision=np.zeros((blocks, form.effects, form.effects, subjects)),
+        linear=np.zeros((blocks, form.effects, subjects)),
+        cross=np.zeros((blocks, len(followed), form.effects, subjects)),
+        anchor=np.zeros((blocks, len(followed))),
+        position=np.tile(followed, (blocks, 1)),
+        by_centre=by_centre,
     )
 
 
 def log_divisor(program: Program, population: Population, entry: Entry | None) -> Array:
+    """The log of the chance that every subject survives to their entry."""
     if entry is None:
         return jnp.zeros(())
-    form, placement = program[:2]
-    return placement.map(lambda own: log_entry_probability(form, population, own), entry).sum()
+    of_blocks = program.placement.map(
+        lambda block: log_entry_probability(program.form, population, block), entry
+    )
+    return of_blocks.sum()
 
 
 def log_density(
     program: Program, target: Target, theta: Array, z: Array
 ) -> tuple[Array, Array, Array]:
-    """Each subject's share, the rest, and the random effects. It takes no gradient."""
-    form, placement = program[:2]
-    population, prior = population_terms(form, target.coordinates, theta)
+    """Each subject's share, the rest (which does not depend on z), and the random effects b."""
+    form, placement = program
+    population, log_prior = population_terms(form, target.coordinates, theta)
 
     def of_block(inputs: tuple[Block, Site, Array]) -> tuple[Array, Array, Array]:
-        own, constant, subjects = transported(form, population, *inputs)
-        return own, constant, subjects.effects
+        shares, constant, subjects = transported(form, population, *inputs)
+        return shares, constant, subjects.effects
 
-    own, constant, b = placement.map(of_block, (target.blocks, target.site, z))
-    return own, prior + constant.sum() - log_divisor(program, population, target.entry), b
+    shares, constant, b = placement.map(of_block, (target.blocks, target.site, z))
+    rest = log_prior + constant.sum() - log_divisor(program, population, target.entry)
+    return shares, rest, b
 
 
 def gradient(program: Program, target: Target, theta: Array, z: Array) -> tuple[Array, Array]:
-    """Of the log density, in theta and in z. It is in the precision of the target's arrays.
+    """The log density's gradient in θ and in z, computed in the precision of the target's arrays.
 
-    Each block is differentiated inside the loop, while its arrays are still in the cache.
+    The chain rule is applied by hand, in two steps. Each block is differentiated with respect to
+    the population's values inside the loop over blocks, while its arrays are still in the cache.
+    The sum is then carried back to θ once, in double precision.
     """
-    form, placement = program[:2]
-    (exact, _), backward = jax.vjp(lambda x: population_terms(form, target.coordinates, x), theta)
+    form, placement = program
+    (exact_population, _), back_to_theta = jax.vjp(
+        lambda point: population_terms(form, target.coordinates, point), theta
+    )
+    precision = target.site.linear.dtype
+    population, z = stored(jax.tree.map(lambda x: x.astype(precision), (exact_population, z)))
 
     def of_block(population: Population, z: Array, block: Block, site: Site) -> Array:
-        own, constant, _ = transported(form, population, block, site, z)
-        return own.sum() + constant.sum()
+        shares, constant, _ = transported(form, population, block, site, z)
+        return shares.sum() + constant.sum()
 
-    population, z = stored(jax.tree.map(lambda x: x.astype(target.site.linear.dtype), (exact, z)))
-    differentiated = jax.grad(of_block, (0, 1))
-    grads, grad_z = placement.map(
-        lambda inputs: differentiated(population, *inputs), (z, target.blocks, target.site)
+    def summed(by_block: Population) -> Population:
+        return jax.tree.map(lambda x: x.astype(float).sum(0), by_block)  # type: ignore[no-any-return]
+
+    block_gradient = jax.grad(of_block, (0, 1))
+    by_block, grad_z = placement.map(
+        lambda inputs: block_gradient(population, *inputs), (z, target.blocks, target.site)
     )
-    grads = jax.tree.map(lambda x: x.astype(float).sum(0), grads)
+    grad_population = summed(by_block)
     if target.entry is not None:
-        divisor = jax.grad(lambda given, own: log_entry_probability(form, given, own))
-        more = placement.map(lambda own: divisor(population, own), target.entry)
-        grads = jax.tree.map(lambda a, b: a - b.astype(float).sum(0), grads, more)
-    return backward((grads, jnp.ones(())))[0], grad_z.astype(float)
+        divisor_gradient = jax.grad(lambda given, block: log_entry_probability(form, given, block))
+        by_block = placement.map(lambda block: divisor_gradient(population, block), target.entry)
+        grad_population = jax.tree.map(jnp.subtract, grad_population, summed(by_block))
+    grad_log_prior = jnp.ones(())
+    (grad_theta,) = back_to_theta((grad_population, grad_log_prior))
+    return grad_theta, grad_z.astype(float)
 
 
 def single_precision(arrays: T) -> T:

@@ -1,4 +1,9 @@
-"""Warm-up: the step size, the metric, the subjects' sites and the quadrature rule."""
+"""Warm-up: a few stages of draws, from which the sampler learns and which are then discarded.
+
+Every stage tunes the step. After each but the first and the last, the metric and the sites are
+renewed from that stage's draws. The last renewal also refines the quadrature rule. This is Stan's
+windowed adaptation, with far shorter windows, since the curvature is measured directly.
+"""
 
 import secrets
 
@@ -12,15 +17,24 @@ from jointfit.likelihood.population import recoded
 from jointfit.quadrature.time import Rule
 from jointfit.sampling import outcome
 from jointfit.sampling.adaptation import from_curvature, from_draws
-from jointfit.sampling.centring import z_of
 from jointfit.sampling.chain import Chain, adapt
 from jointfit.sampling.course import Course
-from jointfit.sampling.kernels.kernel import Metric, Tuning
-from jointfit.sampling.recentring import recentred
+from jointfit.sampling.kernels.kernel import Tuning
+from jointfit.sampling.metric import Metric
+from jointfit.sampling.newton import curvature
+from jointfit.sampling.renewal import with_renewed_sites
 from jointfit.sampling.running import Run
-from jointfit.sampling.start import curvature, dispersed_start, settled
+from jointfit.sampling.sites import z_of
+from jointfit.sampling.start import dispersed_start, settled
 
-_SETTLED_STAGES = (10, 25, 25, 20)  # of a warm-up that starts inside the posterior
+_STAGES_FROM_INSIDE = (10, 25, 25, 20)  # Chains that start inside the posterior need not find it.
+_SEED_BITS = 31  # so that a recorded seed is an integer in R too
+_PROGRESS_SHARE = 0.3  # of the bar, which is about warm-up's part of a fit's time
+_WHOLE_DRAWS = 40  # of the effects in a stage, at which to compare quadrature rules
+_SKIPPED_ONE_IN = 10  # A stage's first draws still show the stage before, so they are skipped.
+_SITE_STEPS = 3  # The origin moves little between stages, so the sites need few.
+_CURVATURE_CHAINS = 4  # at whose states it is measured. Each costs a gradient for every parameter.
+_USUAL_ENTRY_LEVEL = 2  # A finer rule over the random effects is slow enough to warn of.
 _STRONG_SELECTION = (
     "Survival to entry depends sharply on the random effects, so it needs a much finer integral "
     "and the fit will be slow. Check the marker's model, and any visits kept after the event."
@@ -28,75 +42,105 @@ _STRONG_SELECTION = (
 
 
 def begin(run: Run, metric: Metric, rule: Rule, seed: int | None) -> Course:
+    """Settle the run's kernel, and start its chains."""
     if seed is None:
         if jax.process_count() > 1:
             raise InputError("Give every process the same seed.")
-        seed = secrets.randbits(31)
-    shared = np.random.default_rng(seed)
-    run.kernel, metric = settled(run.kernel, metric, shared)
-    inside = (
-        run.layout.is_large and run.kernel.uses_gradients and not run.layout.frozen.is_nonlinear
-    )
-    stages = list(_SETTLED_STAGES if inside else run.kernel.stages)
+        seed = secrets.randbits(_SEED_BITS)
+    rng = np.random.default_rng(seed)
+    kernel, metric = settled(run.kernel, metric, rng)
+    run.kernel = kernel
+    stages = _STAGES_FROM_INSIDE if kernel.strategy.starts_inside else kernel.stages
     chains = [
-        Chain(dispersed_start(run.kernel, metric, rng), rng)
-        for rng in shared.spawn(run.settings.chains)
+        Chain(dispersed_start(kernel, metric, chains_rng), chains_rng)
+        for chains_rng in rng.spawn(run.settings.chains)
     ]
-    return Course(seed, rule, Tuning(metric, run.kernel.initial_step), chains, stages)
+    return Course(seed, rule, Tuning(metric, kernel.initial_step), chains, list(stages))
 
 
 def warm_up(run: Run, until: int | None = None) -> None:
     """Go through the stages that are left, or through those before `until`."""
     course = run.course
     stages = course.stages[:until]
-    run.progress.begin("Warm-up", sum(stages[course.stage :]) * len(course.chains), share=0.3)
-    target = run.kernel.acceptance_target(course.caution)
+    last = len(course.stages) - 1
+    draws = sum(stages[course.stage :]) * len(course.chains)
+    run.progress.begin("Warm-up", draws, share=_PROGRESS_SHARE)
+    acceptance_target = run.kernel.acceptance_target(course.caution)
     while course.stage < len(stages):
-        run.discard(40)
+        run.discard(_WHOLE_DRAWS)
         run.save()
-        steps = run.on_chains(adapt, target, course.stages[course.stage])
+        steps = run.on_chains(adapt, acceptance_target, stages[course.stage])
         course.tuning = course.tuning._replace(step=np.exp(np.median(np.log(steps), 0)))
-        if 0 < course.stage < len(course.stages) - 1:
-            learn_from_draws(run, refine=course.stage == len(course.stages) - 2)
+        if 0 < course.stage < last:
+            learn_from_draws(run, refine=course.stage == last - 1)
         course.stage += 1
 
 
 def learn_from_draws(run: Run, refine: bool) -> None:
-    """Renew the metric, the sites and perhaps the rule, and carry the chains over to them."""
-    course, old = run.course, run.course.tuning.metric
-    skipped = course.chains[0].kept.count // 10
-    x, grad_x = (
-        part[:, skipped:].reshape(-1, len(old.centre))
-        for part in outcome.common_draws(course.chains)[:2]
-    )
-    if refine and run.settings.nodes is None:
-        use_rule(run, run.auditor.good_rule(course.rule, run.paired(skipped)))
-    mean, own = x.mean(0) @ old.axes.T @ old.axes, np.s_[:, : len(old.cholesky)]
-    metric, before = old._replace(centre=old.theta(mean)), run.kernel.coordinates
-    kernel = run.kernel = recentred(run.kernel, metric, 3)
-    points = []
-    for state in (chain.state for chain in course.chains):
-        theta = recoded(kernel.form, before, kernel.coordinates, old.theta(np.asarray(state.x)))
-        points.append((here := metric.whiten(theta), z_of(kernel, metric, here, state.b)))
+    """Renew the sites, the metric and perhaps the rule, and carry the chains over to them."""
+    course = run.course
+    old = course.tuning.metric
+    skipped = course.chains[0].kept.count // _SKIPPED_ONE_IN
+    records = outcome.common_records(course.chains)
+    x = records.x[:, skipped:].reshape(-1, len(old.origin))
+    grad_x = records.grad_x[:, skipped:].reshape(x.shape)
+    if refine:
+        refine_rule(run, skipped)
+
+    # The origin moves to the draws' mean. The centres' coordinates stay at 0, for their sites move.
+    moved = old._replace(origin=old.theta(x.mean(0) @ old.axes.T @ old.axes))
+    points = _renew_sites(run, moved)
+    kernel = run.kernel
     if kernel.uses_gradients:
-        hessians = run.pool.map(lambda point: curvature(kernel, metric, *point), points[:4])
+        curvatures = run.pool.map(
+            lambda point: curvature(kernel, moved, *point), points[:_CURVATURE_CHAINS]
+        )
+        count = len(old.cholesky)
         factor, reach = from_curvature(
-            x[own], grad_x[own], np.mean(list(hessians), 0), kernel.holds_z
+            x[:, :count], grad_x[:, :count], np.mean(list(curvatures), 0), kernel.holds_z
         )
     else:
-        factor, reach = from_draws(x), 1.0
-    new = metric._replace(cholesky=old.cholesky @ factor)
-    for chain, (here, z) in zip(course.chains, points, strict=True):
-        chain.state = kernel.state_at(new, new.whiten(metric.theta(here)), z)
+        factor = from_draws(x)
+        reach = 1.0
+    new = moved._replace(cholesky=old.cholesky @ factor)
+    for chain, (chains_x, z) in zip(course.chains, points, strict=True):
+        chain.state = kernel.state_at(new, new.whiten(moved.theta(chains_x)), z)
     course.tuning = course.tuning._replace(metric=new, reach=reach)
 
 
-def use_rule(run: Run, rule: Rule, anew: bool = False) -> None:
-    if anew or rule != run.course.rule:
-        if rule.entry_level > max(run.course.rule.entry_level, 2):
-            run.progress.say(_STRONG_SELECTION)
-        run.course.rule, blocks = (
-            rule,
-            run.kernel.target.blocks._replace(risks=at_risk(run.layout, rule)),
-        )
-        run.kernel = run.kernel.with_target(blocks=blocks, entry=entry_arrays(run.layout, rule))
+def _renew_sites(run: Run, metric: Metric) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Fit the sites at a new origin. Returns the x and z at which each chain then has the same
+    parameters and random effects as it had."""
+    before = run.kernel.density.coordinates
+    run.kernel = with_renewed_sites(run.kernel, metric, _SITE_STEPS)
+    density = run.kernel.density
+    points = []
+    for chain in run.course.chains:
+        theta = run.course.tuning.metric.theta(np.asarray(chain.state.x))
+        x = metric.whiten(recoded(density.form, before, density.coordinates, theta))
+        points.append((x, z_of(run.kernel, metric, x, chain.state.b)))
+    return points
+
+
+def refine_rule(run: Run, skipped: int = 0) -> None:
+    """Take a quadrature rule that is accurate at the chains' draws, unless the user fixed one."""
+    if run.settings.nodes is not None:
+        return
+    old = run.course.rule
+    rule = run.auditor.good_rule(old, run.paired(skipped))
+    if rule == old:
+        return
+    if (rule.nodes, rule.shared) != (old.nodes, old.shared):
+        run.progress.say(f"The cumulative hazard needs a finer rule. Going on with {rule}.")
+    if rule.entry_level > max(old.entry_level, _USUAL_ENTRY_LEVEL):
+        run.progress.say(_STRONG_SELECTION)
+    elif rule.entry_level > old.entry_level:
+        run.progress.say("Survival to entry needs a finer integral. Going on with more points.")
+    use_rule(run, rule)
+
+
+def use_rule(run: Run, rule: Rule) -> None:
+    """Give the kernel this rule's arrays. The chains' states must then be evaluated again."""
+    run.course.rule = rule
+    blocks = run.kernel.density.exact.blocks._replace(risks=at_risk(run.layout, rule))
+    run.kernel = run.kernel.with_arrays(blocks=blocks, entry=entry_arrays(run.layout, rule))

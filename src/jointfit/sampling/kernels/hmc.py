@@ -1,267 +1,251 @@
-"""Split Hamiltonian Monte Carlo, after a move of each subject alone.
+"""The default sampler. A transition is two moves:
 
-The whitened posterior is close to a standard normal, whose flow is a rotation. The integrator
-takes that rotation exactly, and its kicks come only from the rest of the density (the order is
-Casas, Sanz-Serna and Shaw's, 2022). Kicks may be in single precision: a path is only a proposal,
-and the exact density decides on it.
+1. each subject alone, by `moves.subjects`;
+2. θ, and z too unless it is held, along a Hamiltonian path of random length, by
+   `moves.hamiltonian`.
 """
 
-from collections.abc import Callable
-from copy import copy
-from typing import Any, NamedTuple, Self
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jointfit.arrays.compiling import compiled
-from jointfit.arrays.layout import Layout
 from jointfit.catalog.backend import Array
-from jointfit.latent.normal import Expansion, from_gradients
-from jointfit.quadrature.effects import sigma_points
-from jointfit.sampling.kernels.kernel import (
-    DIVERGENT_ENERGY,
-    Info,
-    Kernel,
-    Metric,
-    State,
-    Tuning,
-    is_on_side,
-    record_draws,
-    side_by_side,
-    state_at,
-    taken,
-)
-from jointfit.sampling.kernels.subjects import SubjectMoves, proposed
-from jointfit.sampling.target import Program, Target, gradient, single_precision
-from jointfit.structure.coordinates import CentreSite
+from jointfit.sampling.density import State, WhitenedDensity
+from jointfit.sampling.kernels.kernel import Kernel, SubjectTuning, Tuning
+from jointfit.sampling.kernels.records import Record, Stretch, take_transitions
+from jointfit.sampling.metric import Metric
+from jointfit.sampling.moves.acceptance import Thresholds, sweep
+from jointfit.sampling.moves.hamiltonian import Momentum, move_along_path
+from jointfit.sampling.moves.subjects import QUARTER_TURN, move_subjects
+from jointfit.sampling.target import Program, Target
 
-# A quarter turn gives independent draws of a normal. Near a half turn, draws only change sign,
-# which flatters the bulk ESS while the tails stop mixing.
+# A path's length is uniform on this range, in radians. A quarter turn gives independent draws of a
+# normal. Near a half turn draws only change sign, which flatters the bulk ESS while the tails stop
+# mixing.
 _PATH = (0.9, 2.3)
-_LONGER = 0.25  # with z held, which leaves draws a little alike
-_WITH_FRAILTY = 1.6  # times as long: few events leave a frailty tied to its SD, even in z
-_MOST_STEPS = 200
-_LOCAL_SHARE = 0.15  # of the subjects' own moves, for one whom fresh draws seldom suit
-_COHORT_SHARE = 0.6  # of a cohort's draws move its subjects, on whom theta hardly depends
+_MOST_STEPS = 200  # This bounds the cost of a transition when the step has collapsed.
+# Some of the subjects' moves are short turns, for anyone whom fresh draws seldom suit.
+_SHORT_TURN = 0.5
+_SHORT_TURN_RATE = 0.15
+_DIVERGENT_ERROR = 1000.0  # A path whose energy rises by this has diverged, as in Stan.
 
 
 class Plan(NamedTuple):
-    """Of one draw. With a step of 0, the state is only evaluated."""
+    """The choices for a transition that do not depend on the chain's state."""
 
-    step: Array
+    angle: Array  # of the subjects' move, which is left out if this is 0
+    step: Array  # With a step of 0, the state is only evaluated.
     steps: Array
-    angle: Array  # of the subjects' own move; 0 for none
-    with_value: Array
-    side: Array  # a path is refused if it ends with other signs than these
+    with_value: Array  # whether the density is computed
+    side: Array
 
 
 class Noise(NamedTuple):
-    px: Array
-    pz: Array
-    normal: Array
-    choice: Array
-    thresholds: Array  # exponential, for each subject
-    threshold: Array
+    """The random numbers of a transition."""
+
+    momentum_x: Array
+    momentum_z: Array
+    subjects_normal: Array
+    subjects_uniform: Array
+    subjects_thresholds: Array
+    path_threshold: Array
 
 
-def _path(
-    program: Program, quick: Target, metric: Metric, pace: Array, start: State, n: Noise, plan: Plan
-) -> tuple[State, Array]:
-    """Its end, with the last gradient, and its gain in kinetic energy."""
+_DISTRIBUTIONS = Noise("normal", "normal", "normal", "uniform", "exponential", "exponential")
 
-    def halves(own: Array) -> tuple[Callable[..., Any], Array]:
-        cos, sin = jax.lax.optimization_barrier((jnp.cos(own / 2), jnp.sin(own / 2)))
-        return lambda q, p: (cos * q + sin * p, cos * p - sin * q), 2 * sin
 
-    (turn_x, kick_x), (turn_z, kick_z) = (
-        halves(plan.step),
-        halves(plan.step * (0 if pace is None else pace)),
+def _noise_shapes(subjects: SubjectTuning, state: State) -> Noise:
+    """Noise that the moves will not read is a single number."""
+    return Noise(
+        momentum_x=state.x.shape,
+        momentum_z=() if subjects.pace is None else state.z.shape,
+        subjects_normal=state.z.shape,
+        subjects_uniform=() if subjects.mixture is None else state.shares.shape,
+        subjects_thresholds=state.shares.shape,
+        path_threshold=(),
     )
 
-    def leap(_: Array, carried: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
-        state, px, pz = carried
-        (x, px), (z, pz) = (
-            turn_x(state.x, px),
-            (state.z, pz) if pace is None else turn_z(state.z, pz),
-        )
-        grad_theta, grad_z = gradient(program, quick, metric.theta(x), z)
-        grad_x = metric.in_x(grad_theta)
-        x, px = turn_x(x, px + jnp.where(kick_x != 0, kick_x * (grad_x + x), 0))
-        if pace is not None:
-            z, pz = turn_z(z, pz + jnp.where(kick_z != 0, kick_z * (grad_z + z), 0))
-        return state._replace(x=x, z=z, grad_x=grad_x, grad_z=grad_z), px, pz
 
-    end, px, pz = jax.lax.fori_loop(0, plan.steps, leap, (start, n.px, n.pz))
-    return end, 0.5 * ((px**2 - n.px**2).sum() + (pz**2 - n.pz**2).sum())
+def _transition(
+    density: WhitenedDensity, subjects: SubjectTuning, state: State, inputs: tuple[Plan, Noise]
+) -> tuple[State, Record]:
+    plan, noise = inputs
+    momentum = Momentum(noise.momentum_x, noise.momentum_z)
+    moves = [
+        partial(
+            move_subjects,
+            mixture=subjects.mixture,
+            angle=plan.angle,
+            normal=noise.subjects_normal,
+            uniform=noise.subjects_uniform,
+        ),
+        partial(
+            move_along_path,
+            gradient=density.gradient,
+            momentum=momentum,
+            step=plan.step,
+            steps=plan.steps,
+            pace=subjects.pace,
+        ),
+    ]
+    state, decisions = sweep(
+        moves,
+        density,
+        state,
+        Thresholds(jnp.full(len(moves), noise.path_threshold), noise.subjects_thresholds),
+        plan.side,
+        first=jnp.where(plan.angle == 0, 1, 0),
+        with_value=plan.with_value,
+        is_forced=plan.step == 0,
+    )
+    path_error = decisions.errors[-1]
+    is_sound = path_error < _DIVERGENT_ERROR  # This is false for NaN.
+    acceptance = jnp.where(is_sound, jnp.exp(-jnp.maximum(path_error, 0)), 0.0)
+    energy = 0.5 * ((momentum.x**2).sum() + (momentum.z**2).sum()) - state.log_density
+    return state, Record.of(state, energy, ~is_sound, plan.steps, acceptance)
 
 
-def _transitions(
+@compiled
+def _advance(
     program: Program,
-    targets: tuple[Target, Target],
-    moves: SubjectMoves,
-    metric: Metric,
+    arrays: tuple[Target, Target, Metric],
+    subjects: SubjectTuning,
     state: State,
     inputs: tuple[Plan, Noise],
     count: Array,
-) -> tuple[State, Info, Array]:
-    def transition(state: State, inputs: tuple[Plan, Noise]) -> tuple[State, Info]:
-        plan, noise = inputs
-
-        def of_subjects(old: State) -> tuple[State, Array, Array]:
-            z, ratio = proposed(moves.mixture, old.z, noise.normal, noise.choice, plan.angle)
-            return old._replace(z=z), ratio + noise.thresholds, jnp.array(jnp.inf)
-
-        def along_path(old: State) -> tuple[State, Array, Array]:
-            end, gain = _path(program, targets[1], metric, moves.pace, old, noise, plan)
-            return end, jnp.full(old.own.shape, -jnp.inf), gain
-
-        def evaluated(new: State) -> State:
-            found = state_at(program, targets[0], metric, new.x, new.z)
-            return found._replace(grad_x=new.grad_x, grad_z=new.grad_z)
-
-        def move(kind: Array, carried: tuple[State, Array]) -> tuple[State, Array]:
-            """In a loop, so that the density is compiled once."""
-            old = carried[0]
-            new, slack, gain = jax.lax.cond(kind == 0, of_subjects, along_path, old)
-            new = jax.lax.cond(plan.with_value, evaluated, lambda same: same, new)
-            error = gain - (new.own - old.own).sum() - (new.rest - old.rest)
-            allowed = (error < noise.threshold) & is_on_side(plan.side, metric.theta(new.x))
-            whole = (kind == 1) & (allowed | (plan.step == 0))
-            return old.moved_to(new, new.own - old.own + slack > 0, whole), error
-
-        state, error = jax.lax.fori_loop((plan.angle == 0) * 1, 2, move, (state, jnp.zeros(())))
-        sound = error < DIVERGENT_ENERGY  # false for NaN
-        energy = 0.5 * ((noise.px**2).sum() + (noise.pz**2).sum()) - state.log_density
-        chance = jnp.where(sound, jnp.exp(-jnp.maximum(error, 0)), 0.0)
-        return state, Info.of(state, energy, ~sound, plan.steps, chance)
-
-    return record_draws(transition, state, inputs, count)
-
-
-_advance = compiled(_transitions)
+) -> Stretch:
+    transition = partial(_transition, WhitenedDensity(program, *arrays), subjects)
+    return take_transitions(transition, state, inputs, count)
 
 
 @compiled
 def _advance_batched(
     program: Program,
-    targets: tuple[Target, Target],
-    moves: SubjectMoves,
-    metric: Metric,
+    arrays: tuple[Target, Target, Metric],
+    subjects: SubjectTuning,
     states: list[State],
     plans: Plan,
     keys: Array,
     count: Array,
-) -> list[tuple[State, Info, Array]]:
-    """All the chains in one program, along the same paths, with noise made on the device."""
+) -> list[Stretch]:
+    """For an accelerator: all the chains at once, on one plan, with noise made on the device."""
+    transition = partial(_transition, WhitenedDensity(program, *arrays), subjects)
 
-    def one(state: State, key: Array) -> tuple[State, Array, Array]:
-        own = jax.random.split(jax.random.wrap_key_data(key, impl="threefry2x32"), 6)
-        kinds = [jax.random.normal] * 3 + [jax.random.uniform] + [jax.random.exponential] * 2
-        shapes = _shapes(moves, len(state.x), state.z.shape)
-        noise = (
-            draw(k, (len(plans.step), *s)) for draw, k, s in zip(kinds, own, shapes, strict=True)
+    def advance_chain(state: State, key_data: Array) -> Stretch:
+        key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
+        parts = zip(
+            jax.random.split(key, len(Noise._fields)),
+            _DISTRIBUTIONS,
+            _noise_shapes(subjects, state),
+            strict=True,
         )
-        return _transitions(program, targets, moves, metric, state, (plans, Noise(*noise)), count)
+        batch = len(plans.step)
+        noise = [getattr(jax.random, name)(key, (batch, *shape)) for key, name, shape in parts]
+        return take_transitions(transition, state, (plans, Noise(*noise)), count)
 
-    results = jax.vmap(one)(jax.tree.map(lambda *parts: jnp.stack(parts), *states), keys)
-    return [jax.tree.map(lambda x, k=k: x[k], results) for k in range(len(states))]
-
-
-def _shapes(moves: SubjectMoves, size: int, z_shape: tuple[int, ...]) -> Noise:
-    pz, choice = (
-        () if part is None else s for part, s in zip(moves, (z_shape, z_shape[::2]), strict=True)
-    )
-    return Noise((size,), pz, z_shape, choice, z_shape[::2], ())
+    stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *states)
+    stretches = jax.vmap(advance_chain)(stacked, keys)
+    return [jax.tree.map(lambda x, k=k: x[k], stretches) for k in range(len(states))]
 
 
-class GradientKernel(Kernel):
-    def slope(self, metric: Metric, x: np.ndarray, z: np.ndarray) -> np.ndarray:
-        return side_by_side(self.gradient(metric, x, self.in_blocks(z))[1])
-
-    def expansion(self, metric: Metric, x: np.ndarray) -> Expansion:
-        q = self.form.effects
-        points = sigma_points(q).points if q > 2 else q**0.5 * np.vstack([np.eye(q), -np.eye(q)])
-        return from_gradients(np.array([self.slope(metric, x, z[:, None]) for z in points]), points)
-
-
-class HMC(GradientKernel):
+class HMC(Kernel):
     has_paces = True
-
-    def __init__(self, layout: Layout, target: Target, is_single: bool = True) -> None:
-        super().__init__(layout, target)
-        self.is_single, self.quick = is_single, self.target
-        if is_single:
-            self.quick = Target(self.target[0], *self.placement.put(single_precision(target[1:])))
-
-    def with_target(self, **parts: Any) -> Self:
-        other = super().with_target(**parts)
-        other.quick = other.target
-        if self.is_single:
-            other.quick = self.quick._replace(**self.placement.put(single_precision(parts)))
-        return other
-
-    def with_centres(self, site: CentreSite | None) -> Self:
-        other = super().with_centres(site)
-        other.quick = self.quick._replace(coordinates=other.target.coordinates)
-        return other
-
-    def in_double_precision(self) -> Self:
-        other = copy(self)
-        other.is_single, other.quick = False, self.target
-        return other
-
-    def _run(self, metric: Metric, state: State, inputs: Any, count: int) -> Any:
-        targets = self.target, self.quick
-        return _advance(self.program, targets, self.moves, metric, state, inputs, count)
-
-    def _evaluated(self, metric: Metric, x: np.ndarray, z: Array, with_value: bool) -> State:
-        """By a path of no length, so that nothing more is compiled."""
-        z, zeros = np.asarray(z), np.zeros(self.z_shape)
-        blank = State(x, z, np.zeros(self.z_shape[::2]), np.zeros(()), zeros, 0 * x, zeros)
-        once = 0.0, int(not with_value), 0.0, with_value, np.zeros(len(x))
-        plan = Plan(*(np.repeat([part], self.batch, 0) for part in once))
-        noise = Noise(*(np.zeros((self.batch, *s)) for s in _shapes(self.moves, len(x), z.shape)))
-        state: State = self._run(metric, blank, (plan, noise), 1)[0]
-        return state
-
-    def state_at(self, metric: Metric, x: np.ndarray, z: Array) -> State:
-        return jax.device_get(self._evaluated(metric, x, z, True))  # type: ignore[no-any-return]
-
-    def gradient(self, metric: Metric, x: np.ndarray, z: Array) -> tuple[np.ndarray, np.ndarray]:
-        state = self._evaluated(metric, x, z, False)
-        return np.asarray(state.grad_x), np.asarray(state.grad_z)
-
-    def _plans(self, tuning: Tuning, rng: np.random.Generator) -> Plan:
-        frozen = self.layout.frozen
-        length = tuning.reach * (_WITH_FRAILTY if frozen.spec.frail and not self.holds_z else 1)
-        path = length * rng.uniform(*_PATH, self.batch) + _LONGER * self.holds_z
-        steps = np.minimum(np.ceil(path / tuning.step), _MOST_STEPS).astype(int)
-        angle = np.where(rng.uniform(size=self.batch) < _LOCAL_SHARE, 0.5, np.pi / 2)
-        step = np.minimum(path / steps, tuning.step)
-        if self.holds_z and not frozen.is_nonlinear:
-            angle *= rng.uniform(size=self.batch) < _COHORT_SHARE
-        side = self.sides(tuning)
-        return Plan(step, steps, angle * bool(self.form.effects), np.ones(self.batch, bool), side)
+    largest_step = 2.3  # One such step is the longest path of a normal posterior.
 
     def advance(
         self, state: State, tuning: Tuning, rng: np.random.Generator, count: int
-    ) -> tuple[State, Info, np.ndarray]:
-        kinds = [rng.standard_normal] * 3 + [rng.random] + [rng.standard_exponential] * 2
-        shapes = _shapes(self.moves, self.form.size, self.z_shape)
+    ) -> Stretch:
         plans = self._plans(tuning, rng)
-        counts = [count, count, *[count * plans.angle.any()] * 3, count]
+        shapes = _noise_shapes(self.subjects, state)
+        # A cohort's noise is costly, so it is drawn only if the subjects will move.
+        subjects_count = count if plans.angle.any() else 0
         noise = Noise(
-            *(self.noise(kind, n, *s) for kind, n, s in zip(kinds, counts, shapes, strict=True))
+            self._noise(rng.standard_normal, count, shapes.momentum_x),
+            self._noise(rng.standard_normal, count, shapes.momentum_z),
+            self._noise(rng.standard_normal, subjects_count, shapes.subjects_normal),
+            self._noise(rng.random, subjects_count, shapes.subjects_uniform),
+            self._noise(rng.standard_exponential, subjects_count, shapes.subjects_thresholds),
+            self._noise(rng.standard_exponential, count, shapes.path_threshold),
         )
-        return taken(self._run(tuning.metric, state, (plans, noise), count), count)
+        return self._run(tuning.metric, state, plans, noise, count).first(count)
 
     def advance_together(
         self, states: list[State], tuning: Tuning, rngs: list[np.random.Generator], count: int
-    ) -> list[tuple[State, Info, Array]]:
-        if not self.placement.batched:
+    ) -> list[Stretch]:
+        density = self.density
+        if not density.placement.batched:
             return super().advance_together(states, tuning, rngs, count)
         keys = np.array([rng.integers(2**32, size=2, dtype=np.uint32) for rng in rngs])
-        given = (self.target, self.quick), self.moves, tuning.metric, states
-        results = _advance_batched(self.program, *given, self._plans(tuning, rngs[0]), keys, count)
-        return [taken(result, count, on_device=self.batch == 1) for result in results]
+        plans = self._plans(tuning, rngs[0])
+        arrays = (density.exact, density.quick, tuning.metric)
+        stretches = _advance_batched(
+            density.program, arrays, self.subjects_on_device, states, plans, keys, count
+        )
+        return [stretch.first(count, keep_on_device=self.batch == 1) for stretch in stretches]
+
+    def _plans(self, tuning: Tuning, rng: np.random.Generator) -> Plan:
+        """For a batch of transitions."""
+        settings = self.strategy.moves
+        stretch = tuning.reach * settings.path_stretch
+        length = stretch * rng.uniform(*_PATH, self.batch) + settings.extra_path
+        steps = np.minimum(np.ceil(length / tuning.step), _MOST_STEPS).astype(int)
+        is_short = rng.uniform(size=self.batch) < _SHORT_TURN_RATE
+        angle = np.where(is_short, _SHORT_TURN, QUARTER_TURN)
+        if settings.subject_move_rate < 1:
+            angle[rng.uniform(size=self.batch) >= settings.subject_move_rate] = 0
+        if not self.density.form.effects:
+            angle[:] = 0
+        return Plan(
+            angle=angle,
+            step=np.minimum(length / steps, tuning.step),
+            steps=steps,
+            with_value=np.ones(self.batch, bool),
+            side=self._sides(tuning),
+        )
+
+    def _run(self, metric: Metric, state: State, plans: Plan, noise: Noise, count: int) -> Stretch:
+        density = self.density
+        arrays = (density.exact, density.quick, metric)
+        stretch: Stretch = _advance(
+            density.program, arrays, self.subjects_on_device, state, (plans, noise), count
+        )
+        return stretch
+
+    def state_at(self, metric: Metric, x: np.ndarray, z: Array) -> State:
+        state: State = jax.device_get(self._evaluated(metric, x, z, with_value=True))
+        return state
+
+    def gradient(self, metric: Metric, x: np.ndarray, z: Array) -> tuple[np.ndarray, np.ndarray]:
+        state = self._evaluated(metric, x, z, with_value=False)
+        return np.asarray(state.grad_x), np.asarray(state.grad_z)
+
+    def _evaluated(self, metric: Metric, x: np.ndarray, z: Array, with_value: bool) -> State:
+        """The value, or else the gradient, by a path of no length.
+
+        Compiling is most of a small fit's time, and in this way nothing more is compiled.
+        """
+        blocks, _, subjects = z_shape = self.density.z_shape
+        zeros = np.zeros(z_shape)
+        start = State(
+            x=x,
+            z=np.asarray(z),
+            shares=np.zeros((blocks, subjects)),
+            rest=np.zeros(()),
+            b=zeros,
+            grad_x=np.zeros(len(x)),
+            grad_z=zeros,
+        )
+        plans = Plan(
+            angle=np.zeros(self.batch),
+            step=np.zeros(self.batch),
+            steps=np.full(self.batch, 0 if with_value else 1),
+            with_value=np.full(self.batch, with_value),
+            side=np.zeros((self.batch, len(x))),
+        )
+        shapes = _noise_shapes(self.subjects, start)
+        noise = Noise(*(np.zeros((self.batch, *shape)) for shape in shapes))
+        return self._run(metric, start, plans, noise, count=1).end

@@ -1,36 +1,85 @@
-"""A Metropolis sampler that takes no derivative.
+"""A sampler that takes no derivative: Metropolis within Gibbs.
 
-Subjects are independent given theta, so all of z is proposed at once and accepted subject by
-subject. Then theta moves, block by block. Each proposal is a partial rotation towards fresh
-normal noise (Crank-Nicolson), which leaves the whitened posterior's normal part invariant.
+A transition is a few sweeps through these moves:
+
+1. each subject alone, by `moves.subjects`;
+2. each group of a few parameters in turn, by `moves.parameters`.
+
+It needs only the density's values, even to fit the sites, so it also serves a hazard with a step.
 """
+
+import math
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jointfit.arrays.compiling import compiled
-from jointfit.arrays.layout import Layout
 from jointfit.catalog.backend import Array
 from jointfit.latent.mixture import Mixture
 from jointfit.latent.normal import Expansion, from_values, stencil
-from jointfit.sampling.kernels.kernel import (
-    Info,
-    Kernel,
-    Metric,
-    State,
-    Tuning,
-    is_on_side,
-    record_draws,
-    state_at,
-    taken,
-)
-from jointfit.sampling.kernels.subjects import proposed
+from jointfit.sampling.density import Density, State, WhitenedDensity
+from jointfit.sampling.kernels.kernel import FIRST_STEP, Kernel, Tuning
+from jointfit.sampling.kernels.records import Record, Stretch, take_transitions
+from jointfit.sampling.metric import Metric
+from jointfit.sampling.moves.acceptance import Move, Thresholds, sweep
+from jointfit.sampling.moves.parameters import move_parameters
+from jointfit.sampling.moves.subjects import QUARTER_TURN, move_subjects
+from jointfit.sampling.strategy import Strategy
 from jointfit.sampling.target import Program, Target
 
-_SWEEPS = 4  # for each kept draw
-_BLOCK = 6
-_WIDER = 1.3  # theta's proposals are wider than its posterior, or chains would stick in the tails
+_SWEEPS = 4  # in a transition, since one sweep's moves are too short to be worth a draw
+_LARGEST_GROUP = 6  # Larger groups need fewer evaluations, but accept only shorter moves.
+# A random walk in several dimensions does best at about the second rate. The subjects' is higher,
+# because one angle serves them all, and the least normal of them must still move.
+_SUBJECTS_ACCEPTANCE = 0.6
+_PARAMETERS_ACCEPTANCE = 0.3
+# An angle is the tuned one times a uniform on this range, capped at 1. The short turns keep a
+# subject or a group moving where it is far from normal.
+_ANGLE_FACTOR = (0.2, 2.0)
+
+
+class Inputs(NamedTuple):
+    """The random numbers of one transition. The subjects' move is number 0."""
+
+    parameters_normal: Array  # [sweep, coordinate]
+    subjects_normal: Array  # [sweep, block, effect, subject]
+    subjects_uniform: Array  # [sweep, block, subject]
+    subjects_thresholds: Array  # [sweep, block, subject]
+    thresholds: Array  # [sweep, move]
+    angles: Array  # [move]
+    side: Array
+
+
+def _transition(
+    density: WhitenedDensity, groups: Array, mixture: Mixture | None, state: State, inputs: Inputs
+) -> tuple[State, Record]:
+    def make_sweep(k: Array, carried: tuple[State, Array]) -> tuple[State, Array]:
+        old, acceptance = carried
+        moves: list[Move] = [
+            partial(
+                move_subjects,
+                mixture=mixture,
+                angle=jnp.where(k == 0, QUARTER_TURN, inputs.angles[0]),
+                normal=inputs.subjects_normal[k],
+                uniform=inputs.subjects_uniform[k],
+            )
+        ]
+        # The groups do not overlap, so one vector of noise serves them all.
+        normal = inputs.parameters_normal[k]
+        for members, angle in zip(groups, inputs.angles[1:], strict=True):
+            moves.append(partial(move_parameters, members=members, angle=angle, normal=normal))
+        thresholds = Thresholds(inputs.thresholds[k], inputs.subjects_thresholds[k])
+        new, decisions = sweep(moves, density, old, thresholds, inputs.side)
+        return new, acceptance + decisions.rates / _SWEEPS
+
+    count = len(inputs.angles)
+    state, acceptance = jax.lax.fori_loop(0, _SWEEPS, make_sweep, (state, jnp.zeros(count)))
+    return state, Record.of(
+        state, energy=jnp.nan, diverging=False, evaluations=_SWEEPS * count, acceptance=acceptance
+    )
 
 
 @compiled
@@ -38,81 +87,69 @@ def _advance(
     program: Program,
     target: Target,
     metric: Metric,
-    masks: Array,
+    groups: Array,
     mixture: Mixture | None,
     state: State,
-    inputs: tuple[Array, ...],
+    inputs: Inputs,
     count: Array,
-) -> tuple[State, Info, Array]:
-    moves = len(masks)  # the first has an empty mask, and moves z
+) -> Stretch:
+    density = WhitenedDensity(program, target, target, metric)
+    transition = partial(_transition, density, groups, mixture)
+    return take_transitions(transition, state, inputs, count, tuned_moves=1 + len(groups))
 
-    def draw(state: State, noise: tuple[Array, ...]) -> tuple[State, Info]:
-        for_x, for_z, choices, subject_thresholds, thresholds, angles, side = noise
 
-        def move(k: Array, carried: tuple[State, Array]) -> tuple[State, Array]:
-            (old, rates), (sweep, kind) = carried, divmod(k, moves)
-            angle, on_z = angles[kind], kind == 0
-            turned = jnp.cos(angle) * old.x + jnp.sin(angle) * _WIDER * for_x[sweep]
-            x = jnp.where(masks[kind], turned, old.x)
-            angle = jnp.where(sweep == 0, np.pi / 2, angle)
-            z, ratio = proposed(mixture, old.z, for_z[sweep], choices[sweep], angle)
-            new = state_at(program, target, metric, x, jnp.where(on_z, z, old.z))
-            each = on_z & (new.own - old.own + ratio + subject_thresholds[sweep] > 0)
-            change = (new.own - old.own).sum() + new.rest - old.rest
-            change += 0.5 * (x @ x - old.x @ old.x) / _WIDER**2
-            whole = ~on_z & (change + thresholds[sweep, kind] > 0)
-            whole &= is_on_side(side, metric.theta(x))
-            rate = (each | whole).mean(dtype=float) / _SWEEPS
-            return old.moved_to(new, each, whole), rates.at[kind].add(rate)
-
-        state, rates = jax.lax.fori_loop(0, _SWEEPS * moves, move, (state, jnp.zeros(moves)))
-        return state, Info.of(state, jnp.nan, False, _SWEEPS * moves, rates)
-
-    return record_draws(draw, state, inputs, count, moves)
+@compiled
+def _state_at(program: Program, target: Target, metric: Metric, x: Array, z: Array) -> State:
+    return WhitenedDensity(program, target, target, metric).state_at(x, z)
 
 
 class Metropolis(Kernel):
     uses_gradients = False
-    nudge = 0.5  # a step in a trajectory has no slope at any smaller scale
-    largest_step = np.pi / 2
+    nudge = 0.5  # A step in a trajectory has no slope at any smaller scale.
+    largest_step = QUARTER_TURN
+    # With no curvature to go by, the metric comes from the draws alone, which takes many more.
     stages = (60, 60, 100, 150, 250, 400, 80)
-    _start = staticmethod(compiled(state_at))
 
-    def __init__(self, layout: Layout, target: Target) -> None:
-        super().__init__(layout, target)
-        blocks = np.array_split(np.arange(self.form.size), -(-self.form.size // _BLOCK))
-        self.masks = np.array(
-            [np.isin(np.arange(self.form.size), block) for block in [np.arange(0), *blocks]]
-        )
-        self.initial_step = np.full(len(self.masks), 0.3)
+    def __init__(self, density: Density, strategy: Strategy) -> None:
+        super().__init__(density, strategy)
+        coordinates = np.arange(density.form.size)
+        groups = np.array_split(coordinates, math.ceil(len(coordinates) / _LARGEST_GROUP))
+        self.groups = np.array([np.isin(coordinates, group) for group in groups])
+        self.initial_step = np.full(1 + len(groups), FIRST_STEP)
 
     def acceptance_target(self, caution: int) -> np.ndarray:
-        return np.array([0.6] + [0.3] * (len(self.masks) - 1))
-
-    def state_at(self, metric: Metric, x: np.ndarray, z: Array) -> State:
-        state: State = self._start(self.program, self.target, metric, x, z)
-        return state
-
-    def expansion(self, metric: Metric, x: np.ndarray, z: Array = 0.0) -> Expansion:
-        points = stencil(self.form.effects).points[..., None]
-        shares = [self.state_at(metric, x, self.in_blocks(z + own)).own for own in points]
-        return from_values(np.reshape(shares, (len(points), -1)), self.form.effects)
-
-    def slope(self, metric: Metric, x: np.ndarray, z: np.ndarray) -> np.ndarray:
-        return self.expansion(metric, x, z)[0]
+        return np.append(_SUBJECTS_ACCEPTANCE, np.full(len(self.groups), _PARAMETERS_ACCEPTANCE))
 
     def advance(
         self, state: State, tuning: Tuning, rng: np.random.Generator, count: int
-    ) -> tuple[State, Info, np.ndarray]:
-        inputs = (
-            self.noise(rng.standard_normal, count, _SWEEPS, self.form.size),
-            self.noise(rng.standard_normal, count, _SWEEPS, *self.z_shape),
-            self.noise(rng.random, count, _SWEEPS, *self.z_shape[::2]),
-            self.noise(rng.standard_exponential, count, _SWEEPS, *self.z_shape[::2]),
-            self.noise(rng.standard_exponential, count, _SWEEPS, len(self.masks)),
-            # Some short moves let a subject or a block that is far from normal keep moving.
-            tuning.step * np.minimum(rng.uniform(0.2, 2, (self.batch, len(self.masks))), 1),
-            self.sides(tuning),
+    ) -> Stretch:
+        density = self.density
+        moves = 1 + len(self.groups)
+        for_each_subject = (_SWEEPS, *state.shares.shape)
+        inputs = Inputs(
+            parameters_normal=self._noise(rng.standard_normal, count, (_SWEEPS, len(state.x))),
+            subjects_normal=self._noise(rng.standard_normal, count, (_SWEEPS, *density.z_shape)),
+            subjects_uniform=self._noise(rng.random, count, for_each_subject),
+            subjects_thresholds=self._noise(rng.standard_exponential, count, for_each_subject),
+            thresholds=self._noise(rng.standard_exponential, count, (_SWEEPS, moves)),
+            angles=tuning.step * np.minimum(rng.uniform(*_ANGLE_FACTOR, (self.batch, moves)), 1),
+            side=self._sides(tuning),
         )
-        given = self.target, tuning.metric, self.masks, self.moves.mixture
-        return taken(_advance(self.program, *given, state, inputs, count), count)
+        arrays = (density.exact, tuning.metric, self.groups, self.subjects_on_device.mixture)
+        stretch: Stretch = _advance(density.program, *arrays, state, inputs, count)
+        return stretch.first(count)
+
+    def state_at(self, metric: Metric, x: np.ndarray, z: Array) -> State:
+        state: State = _state_at(self.density.program, self.density.exact, metric, x, z)
+        return state
+
+    def expansion(self, metric: Metric, x: np.ndarray, z: Array = 0.0) -> Expansion:
+        """From the density's values at a stencil of points around z."""
+        effects = self.density.form.effects
+        offsets = stencil(effects).points[..., None]
+        states = (self.state_at(metric, x, self.density.in_blocks(z + step)) for step in offsets)
+        return from_values(np.array([np.ravel(state.shares) for state in states]), effects)
+
+    def slope(self, metric: Metric, x: np.ndarray, z: np.ndarray) -> np.ndarray:
+        slope, _ = self.expansion(metric, x, z)
+        return slope
