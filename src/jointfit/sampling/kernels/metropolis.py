@@ -112,7 +112,7 @@ class Metropolis(Kernel):
 
     def __init__(self, density: Density, strategy: Strategy) -> None:
         super().__init__(density, strategy)
-        coordinates = np.arange(density.form.size)
+        coordinates = np.arange(self.density.form.size)
         groups = np.array_split(coordinates, math.ceil(len(coordinates) / _LARGEST_GROUP))
         self.groups = np.array([np.isin(coordinates, group) for group in groups])
         self.initial_step = np.full(1 + len(groups), FIRST_STEP)
