@@ -19,6 +19,7 @@ def stop_if_abandoned() -> None:
 
 @contextmanager
 def abandoned_on(signal: threading.Event) -> Iterator[None]:
+    """Within this block, compiled code raises `AbandonedError` once the signal is set."""
     before = _signal.set(signal)
     try:
         stop_if_abandoned()

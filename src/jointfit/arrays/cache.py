@@ -27,7 +27,10 @@ from jointfit import installed
 from jointfit.errors import InputError
 from jointfit.files import replacing
 
-MOST_BYTES = 300_000_000
+MOST_BYTES = 300_000_000  # of the folder, which nobody is expected to clear by hand
+_PRIVATE = 0o700  # its programs are run, so nobody else may write to it
+_COMPRESSION = 1  # zlib's quickest level, since the user waits for it
+_NEVER = 1e9  # seconds of compiling, below which JAX's own cache stores nothing
 _LIBRARIES = ("jax", "jaxlib", "numpy", "blackjax")  # whose code ends up in a program
 _setting_lock = threading.Lock()
 
@@ -41,17 +44,17 @@ def folder() -> Path | None:
         root = user_cache_path("jointfit")
     with suppress(OSError):
         for path in (root, root / "compiled"):
-            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            path.mkdir(mode=_PRIVATE, parents=True, exist_ok=True)
             if hasattr(os, "getuid") and path.lstat().st_uid != os.getuid():
                 return None
-            if stat.S_IMODE(path.stat().st_mode) != 0o700:
-                path.chmod(0o700)
+            if stat.S_IMODE(path.stat().st_mode) != _PRIVATE:
+                path.chmod(_PRIVATE)
         return root / "compiled"
     return None
 
 
 @functools.cache
-def _everything_else() -> str:
+def _environment() -> str:
     """Our source, the compiler's settings, and the processor."""
     hashed = hashlib.sha256()
     for path in installed.source_files():
@@ -80,7 +83,7 @@ def kept(description: str, compile_it: Callable[[], Any], arguments: Any) -> Any
     if home is None or not installed.is_as_imported():
         with _without_jaxs_cache():
             return compile_it()
-    key = _everything_else() + _imported_versions() + description
+    key = _environment() + _imported_versions() + description
     path = home / hashlib.sha256(key.encode()).hexdigest()
     with suppress(Exception):  # missing or damaged
         code, results = pickle.loads(zlib.decompress(path.read_bytes()))
@@ -98,7 +101,7 @@ def kept(description: str, compile_it: Callable[[], Any], arguments: Any) -> Any
     ):
         code, _, results = serialize_executable.serialize(program)
         with replacing(path, private=True) as partial:
-            partial.write_bytes(zlib.compress(pickle.dumps((code, results)), 1))
+            partial.write_bytes(zlib.compress(pickle.dumps((code, results)), _COMPRESSION))
         _trim(home)
     return program
 
@@ -112,7 +115,7 @@ def _without_jaxs_cache() -> Iterator[None]:
     setting = "jax_persistent_cache_min_compile_time_secs"
     with _setting_lock:
         before = getattr(jax.config, setting)
-        jax.config.update(setting, 1e9)
+        jax.config.update(setting, _NEVER)
         try:
             yield
         finally:
@@ -121,8 +124,9 @@ def _without_jaxs_cache() -> Iterator[None]:
 
 def _trim(home: Path) -> None:
     """Those used longest ago go first."""
-    files = sorted(((p.stat(), p) for p in home.iterdir()), key=lambda f: -f[0].st_mtime)
+    stats = {path: path.stat() for path in home.iterdir()}
     total = 0
-    for about, path in files:
-        if (total := total + about.st_size) > MOST_BYTES:
+    for path in sorted(stats, key=lambda path: -stats[path].st_mtime):
+        total += stats[path].st_size
+        if total > MOST_BYTES:
             path.unlink(missing_ok=True)

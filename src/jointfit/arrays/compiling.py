@@ -1,4 +1,13 @@
-"""Compile a function once for each form of model and shape of data."""
+"""Compile a function once for each form of model and shape of data.
+
+`compiled` is used in place of `jax.jit`. Its function's first argument is *static*: it is part of
+the program, and the other arguments are the program's input. Beyond `jax.jit`, it
+
+- computes in double precision, whatever the user's own JAX is set to;
+- keeps programs on disk (`cache.py`), and only a few of them in memory;
+- compiles again if a user's function has changed what it does (`user_calls.py`);
+- lets another thread stop a computation between two calls (`abandoning.py`).
+"""
 
 import functools
 import re
@@ -19,8 +28,8 @@ from jointfit.structure.form import Form
 CPU_OPTIONS: dict[str, Any] = {
     # XLA's YNNPACK fusions fragment the heap until a long fit runs out of memory.
     "xla_cpu_experimental_ynn_fusion_type": "",
-    "xla_cpu_prefer_vector_width": 512,
-    "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_prefer_vector_width": 512,  # bits: the widest, where the processor has them
+    "xla_llvm_disable_expensive_passes": True,  # since compiling is much of a small fit's time
     # The first splits sums into slower pieces. The second would take out `stored`.
     "xla_disable_hlo_passes": "tree_reduction_rewriter,cse_barrier_expander",
 }
@@ -39,10 +48,16 @@ class _Built:
     def suits(self, form: Form) -> bool:
         """Tracing is too slow for every call, so it is done once for each fit, which has a form
         object of its own. A fit refuses a function that changes later."""
-        if form is not self.checked_for and any(c.digest() != then for c, then in self.digests):
+        if form is self.checked_for:
+            return True
+        if any(call.digest() != when_compiled for call, when_compiled in self.digests):
             return False
         self.checked_for = form
         return True
+
+
+def _form_of(static: Any) -> Any:
+    return static[0] if isinstance(static, tuple) else static
 
 
 def _with_form(static: Any, form: Form) -> Any:
@@ -55,7 +70,9 @@ def _with_form(static: Any, form: Form) -> Any:
 def _build(
     function: Callable[..., Any], static: Any, arguments: tuple[Any, ...], shapes: tuple[Any, ...]
 ) -> _Built:
-    form, *parts = static if isinstance(static, tuple) else (static,)
+    """A program that runs on several devices is not kept on disk."""
+    form = _form_of(static)
+    parts = static if isinstance(static, tuple) else ()
     placement = next((part for part in parts if isinstance(part, Placement)), Placement())
 
     def jitted(static: Any) -> Any:
@@ -80,7 +97,7 @@ def _build(
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """The first argument is a form, or a tuple that starts with one. The rest are arrays."""
-    programs: dict[Any, _Built] = {}
+    programs: dict[Any, _Built] = {}  # in the order of their last use
     lock = threading.Lock()
 
     @functools.wraps(function)
@@ -93,9 +110,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         with jax.enable_x64(True):
             with lock:
                 built = programs.pop((static, shapes), None)
-                if built is None or not built.suits(
-                    static[0] if isinstance(static, tuple) else static
-                ):
+                if built is None or not built.suits(_form_of(static)):
                     built = _build(function, static, arguments, shapes)
                 programs[static, shapes] = built
                 if len(programs) > _MOST_IN_MEMORY:

@@ -1,4 +1,9 @@
-"""Where the blocks of subjects live, and how a function is run over them."""
+"""Where the blocks of subjects live, and how a function is run over them.
+
+Given the parameters, subjects are independent, so each block can be computed apart. A CPU takes
+them in turn, and an accelerator all at once. With several devices or processes, each holds a
+*shard*: an equal run of the blocks. The *mesh* is JAX's list of those devices.
+"""
 
 import contextvars
 import os
@@ -15,7 +20,10 @@ from jointfit.errors import InputError
 
 T = TypeVar("T")
 _BY_BLOCK = PartitionSpec("blocks")
-_WORTH_SHARDING = 50_000  # subjects, for several accelerators in one process
+# With fewer subjects, several accelerators in one process spend more on messages than they save.
+_WORTH_SHARDING = 50_000
+# For each thread at a time: enough to even out their lengths, and few results to hold in memory.
+_JOBS_PER_THREAD = 8
 
 
 @dataclass(frozen=True)
@@ -40,22 +48,20 @@ class Placement:
         """Those that this process holds."""
         if self.mesh is None:
             return list(range(count))
-        owners = np.repeat(
-            [device.process_index for device in self.mesh.devices], count // self.shards
-        )
+        processes = [device.process_index for device in self.mesh.devices]
+        owners = np.repeat(processes, count // self.shards)
         return list(np.flatnonzero(owners == jax.process_index()))
 
     def put(self, blocks: T) -> T:
+        """Move arrays whose first axis is the block to the devices that hold those blocks."""
         if self.mesh is None:
             return jax.device_put(blocks)  # type: ignore[no-any-return]
         sharding = NamedSharding(self.mesh, _BY_BLOCK)
 
         def share(x: Any) -> Any:
-            return (
-                x
-                if isinstance(x, jax.Array)
-                else jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
-            )
+            if isinstance(x, jax.Array):
+                return x
+            return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
 
         return jax.tree.map(share, blocks)  # type: ignore[no-any-return]
 
@@ -63,10 +69,9 @@ class Placement:
         """`function` of each block, stacked."""
 
         def local(blocks: Any) -> Any:
-            if len(jax.tree.leaves(blocks)[0]) == 1:
-                return jax.tree.map(
-                    lambda x: x[None], function(jax.tree.map(lambda x: x[0], blocks))
-                )
+            if len(jax.tree.leaves(blocks)[0]) == 1:  # a single block needs no loop
+                only = jax.tree.map(lambda x: x[0], blocks)
+                return jax.tree.map(lambda x: x[None], function(only))
             return jax.vmap(function)(blocks) if self.batched else jax.lax.map(function, blocks)
 
         if self.mesh is None:
@@ -88,7 +93,8 @@ def available_threads() -> int:
     limit = os.environ.get("JOINTFIT_THREADS", "")
     if limit and not (limit.isdecimal() and int(limit) > 0):
         raise InputError(f"JOINTFIT_THREADS must be a whole number from 1; it is '{limit}'.")
-    return min(cores or 1, int(limit or 10**6))
+    cores = cores or 1
+    return min(cores, int(limit)) if limit else cores
 
 
 def in_threads(work: Callable[[Any], T], jobs: Sequence[Any]) -> Iterator[T]:
@@ -98,7 +104,8 @@ def in_threads(work: Callable[[Any], T], jobs: Sequence[Any]) -> Iterator[T]:
         yield from map(work, jobs)
         return
     context = contextvars.copy_context()  # which knows whether the caller has been abandoned
+    at_a_time = _JOBS_PER_THREAD * threads
     with ThreadPoolExecutor(threads) as pool:
-        for first in range(0, len(jobs), 8 * threads):
-            some = jobs[first : first + 8 * threads]
+        for first in range(0, len(jobs), at_a_time):
+            some = jobs[first : first + at_a_time]
             yield from pool.map(lambda job: context.copy().run(work, job), some)

@@ -1,6 +1,24 @@
-"""What the likelihood needs to know about some subjects, at some times."""
+"""What the likelihood needs to know about some subjects, at some times.
 
-from collections.abc import Iterable, Sequence
+A *feature* is a number that follows from the data alone. A linear predictor is a sum over a few
+*parts* that change with time, each with a coefficient that belongs to the subject
+(`structure/predictors.py`). For `y ~ age + t + treated:t + (t | id)`,
+
+    m(t) = (β₀ + β₁ age + b₀) × 1 + (β₂ + β₃ treated + b₁) × t.
+
+So there are two kinds of feature. `age` and `treated` are stored once for each subject, in
+`SubjectFeatures`. The parts 1 and t are stored at every time, in `TimeFeatures`.
+
+A *reading* is what a hazard takes from a trajectory. A linear map of m(t) is that map of each part,
+with the same coefficients. So it costs the likelihood no more than the value does:
+
+    value(y)  (1, t)        slope(y)  (0, 1)        area(y)  (t, t² / 2)
+
+A nonlinear m(t) has no such parts. Its derivatives are expressions of their own, and its area is a
+sum over points along one more axis. A *leaf* is a piece of data inside a nonlinear expression.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -17,20 +35,25 @@ from jointfit.spec.predictor import MAIN
 from jointfit.spec.user_functions import require_same_functions
 from jointfit.structure.form import Key
 from jointfit.structure.model import FrozenModel
+from jointfit.structure.predictors import FrozenHazard
 from jointfit.terms.coding import Coding, Piece, Product, product_text, require_finite
 from jointfit.terms.timeline import Breaks, Timeline
 
-WEIGHTS = f"{LEAF}weights"
-# Where the panels of an area end. A linear one is summed once, so it can afford to follow log(t).
+WEIGHTS = f"{LEAF}weights"  # among a reading's parts: those of the points of a nonlinear area
+# Where the panels of an area end, as shares of its range. A nonlinear curve is computed at all of
+# their points in every gradient, so it gets few, which are shorter where curves bend most.
 _SHARES = (0, 0.04, 0.2, 0.45, 0.72, 1)
+# A linear one is summed once, so it can afford to follow log(t).
 _GRADED_SHARES = (0, *(0.25 ** np.arange(8, 0, -1)), 0.5, 0.75, 1)
+_KINKS = 1  # panels end where a function jumps, or its derivatives up to this order do
 
 
 class SubjectFeatures(NamedTuple):
-    own: dict[Key, Array]  # [column that has one, subject]
-    strata: dict[str, Array]  # [stratum, subject or 1]
-    smooths: dict[str, tuple[tuple[Array, Array], ...]]  # the knots and the mixing of each
-    centre: Array  # each one's position, or None
+    # By predictor, [column, subject]: the factor that is constant in time, of each column with one.
+    own: dict[Key, Array]
+    strata: dict[str, Array]  # by hazard, [stratum, subject or 1]: 1 for the subject's
+    smooths: dict[str, tuple[tuple[Array, Array], ...]]  # by hazard: each one's knots and mixing
+    centre: Array  # the position of each subject's, or None
 
 
 Parts = dict[str, tuple[Array, ...]]
@@ -40,9 +63,9 @@ Parts = dict[str, tuple[Array, ...]]
 
 class TimeFeatures(NamedTuple):
     readings: dict[Association, Parts]
-    leaves: tuple[Array, ...]
+    leaves: tuple[Array, ...]  # of the hazards' expressions, as in I(value(y) / weight)
     hazards: dict[str, Parts]
-    baselines: dict[str, Array]
+    baselines: dict[str, Array]  # by hazard: its baseline's basis, on its own clock
 
 
 class Features:
@@ -50,49 +73,56 @@ class Features:
 
     def __init__(self, frozen: FrozenModel, study: Study) -> None:
         require_same_functions(frozen.spec, frozen.constants.function_values)
-        self.frozen, self.study = frozen, (study := capped(study, frozen.constants.highest_counts))
-        self.lines = {
-            m.name: self._line(m.coding, study.markers[m.name].covariates) for m in frozen.markers
-        }
-        self.lines |= {h.name: self._line(h.coding, study.covariates) for h in frozen.hazards}
-        self.plain_line = self._line(Coding({}, frozen.spec.functions), study.covariates)
+        self.frozen = frozen
+        self.study = capped(study, frozen.constants.highest_counts)
+        # Each submodel's data as functions of time, under its own levels and knots.
+        self.lines: dict[str, Timeline] = {}
+        for marker in frozen.markers:
+            covariates = self.study.markers[marker.name].covariates
+            self.lines[marker.name] = self._timeline(marker.coding, covariates)
+        for hazard in frozen.hazards:
+            self.lines[hazard.name] = self._timeline(hazard.coding, self.study.covariates)
+        self._leaves = self._timeline(Coding({}, frozen.spec.functions), self.study.covariates)
 
-    def _line(self, coding: Coding, covariates: Covariates) -> Timeline:
+    def _timeline(self, coding: Coding, covariates: Covariates) -> Timeline:
         frozen = self.frozen
         return Timeline(
             coding, covariates, frozen.spec.time, frozen.origin, frozen.end, len(self.study)
         )
 
-    def _checked(
+    def _finite(
         self, values: Iterable[np.ndarray], products: Sequence[Product], subject: np.ndarray
     ) -> tuple[np.ndarray, ...]:
+        """The products' values, or an error that names the term and the subjects."""
         values = tuple(values)
         if not all(np.isfinite(v).all() for v in values):
             require_finite(values, map(product_text, products), self.study.ids[subject])
         return values
 
+    def _values(
+        self, line: Timeline, products: Sequence[Product], subject: np.ndarray, t: np.ndarray
+    ) -> tuple[np.ndarray, ...]:
+        return self._finite(line.values(products, subject, t), products, subject)
+
     def of(self, subject: np.ndarray) -> SubjectFeatures:
-        own = {}
+        constant_factors = {}
         for predictor in self.frozen.predictors:
-            line, products = self.lines[predictor.submodel], list(filter(None, predictor.own))
-            own[predictor.key] = line.own_values(products, subject)
-            self._checked(own[predictor.key], products, subject)
-        hazards = self.frozen.hazards
-        return SubjectFeatures(
-            own,
-            {
-                h.name: h.stratum(lambda name: self.study.covariates.at(name, subject))
-                for h in hazards
-            },
-            {
-                h.name: tuple(
-                    (np.array(s["knots"]), np.array(s["mixing"]))
-                    for s in h.constants.smooths.values()
-                )
-                for h in hazards
-            },
-            self.centres[subject] if self.frozen.form.centres else None,
-        )
+            products = [product for product in predictor.own if product]
+            values = self.lines[predictor.submodel].own_values(products, subject)
+            self._finite(values, products, subject)
+            constant_factors[predictor.key] = values
+        strata = {}
+        smooths = {}
+        for hazard in self.frozen.hazards:
+            strata[hazard.name] = hazard.stratum(
+                lambda column: self.study.covariates.at(column, subject)
+            )
+            smooths[hazard.name] = tuple(
+                (np.array(smooth["knots"]), np.array(smooth["mixing"]))
+                for smooth in hazard.constants.smooths.values()
+            )
+        centre = self.centres[subject] if self.frozen.form.centres else None
+        return SubjectFeatures(constant_factors, strata, smooths, centre)
 
     @cached_property
     def centres(self) -> np.ndarray:
@@ -102,16 +132,20 @@ class Features:
         return numbers.astype(np.int32)
 
     @cached_property
-    def _clocks(self) -> dict[str, Rows]:
-        spec, origin = self.frozen.spec, self.frozen.origin
-        resetting = (name for name, event in spec.events.items() if event.resets)
-        return {name: clock_path(spec, self.study, name, origin) for name in resetting}
+    def _reset_clocks(self) -> dict[str, Rows]:
+        """By hazard: the times at which each subject's clock was reset."""
+        spec = self.frozen.spec
+        return {
+            name: clock_path(spec, self.study, name, self.frozen.origin)
+            for name, event in spec.events.items()
+            if event.resets
+        }
 
     def zero(self, hazard: str, subject: np.ndarray, t: np.ndarray) -> np.ndarray:
         """When the clock that its baseline reads stood at 0."""
-        if hazard not in self._clocks:
+        if hazard not in self._reset_clocks:
             return np.zeros((1, 1))
-        return self._clocks[hazard].at(ZERO, subject[None], t)
+        return self._reset_clocks[hazard].at(ZERO, subject[None], t)
 
     def at(
         self,
@@ -121,104 +155,133 @@ class Features:
         readings: Iterable[Association] = (),
     ) -> TimeFeatures:
         """For these hazards, and for any further readings of trajectories."""
-        frozen, own = self.frozen, [h for h in self.frozen.hazards if h.name in hazards]
-        wanted = dict.fromkeys([*(a for h in own for a in frozen.associations[h.name]), *readings])
-
-        def data(line: Timeline, products: Sequence[Product]) -> tuple[np.ndarray, ...]:
-            return self._checked(line.values(products, subject, t), products, subject)
-
+        frozen = self.frozen
+        chosen = [hazard for hazard in frozen.hazards if hazard.name in hazards]
+        of_hazards = [a for hazard in chosen for a in frozen.associations[hazard.name]]
+        associations = dict.fromkeys([*of_hazards, *readings])
+        leaves = [(Piece(leaf, 0),) for leaf in frozen.form.leaves] if chosen else []
         return TimeFeatures(
-            {a: {} if a.kind == RANDOM else self._reading(a, subject, t) for a in wanted},
-            data(self.plain_line, [(Piece(leaf, 0),) for leaf in frozen.form.leaves if own]),
-            {
-                h.name: {
-                    name: data(self.lines[h.name], [part.timed for part in predictor.parts])
-                    for name, predictor in h.predictors.items()
-                }
-                for h in own
-            },
-            {
-                h.name: h.baseline.basis(h.constants.baseline, t - self.zero(h.name, subject, t))
-                for h in own
-            },
+            readings={a: self._reading(a, subject, t) for a in associations},
+            leaves=self._values(self._leaves, leaves, subject, t),
+            hazards={h.name: self._parts(h.name, h.predictors, subject, t) for h in chosen},
+            baselines={h.name: self._baseline(h, subject, t) for h in chosen},
         )
 
+    def _parts(
+        self, submodel: str, names: Iterable[str], subject: np.ndarray, t: np.ndarray
+    ) -> Parts:
+        """Of the predictors with these names."""
+        predictors = self.frozen.submodel(submodel).predictors
+        return {
+            name: self._values(self.lines[submodel], predictors[name].timed, subject, t)
+            for name in names
+        }
+
+    def _baseline(self, hazard: FrozenHazard, subject: np.ndarray, t: np.ndarray) -> Array:
+        on_its_clock = t - self.zero(hazard.name, subject, t)
+        return hazard.baseline.basis(hazard.constants.baseline, on_its_clock)
+
     def _reading(self, association: Association, subject: np.ndarray, t: np.ndarray) -> Parts:
-        """A linear map of a linear predictor is that map of each of its parts. A nonlinear m(t)
-        has its own derivatives, and is integrated over points along one more axis."""
-        functional, line = FUNCTIONALS[association.kind], self.lines[association.marker]
-        t = np.maximum(t - association.lag, line.origin) if association.lag else t
+        if association.kind == RANDOM:  # a random effect needs no data
+            return {}
+        line = self.lines[association.marker]
+        if association.lag:
+            t = np.maximum(t - association.lag, line.origin)
         if association.kind == PARAMETER:
-            parts = self.frozen.submodel(association.marker).predictors[association.effect].parts
-            products = [part.timed for part in parts]
-            values = line.values(products, subject, t)
-            return {association.effect: self._checked(values, products, subject)}
-        marker, order = self.frozen.marker(association.marker), max(functional.derivative, 0)
-        whole = functional.on_response_scale and marker.family.own_mean
-        wanted = marker.products(marker.predictors if whole else marker.spec.of_trajectory, order)
+            return self._parts(association.marker, [association.effect], subject, t)
+
+        functional = FUNCTIONALS[association.kind]
+        marker = self.frozen.marker(association.marker)
+        is_integral = functional.derivative < 0
+        order = 0 if is_integral else functional.derivative
+        # A family's mean may read its other predictors too, as a lognormal's reads sigma.
+        reads_all = functional.on_response_scale and marker.family.own_mean
+        needed = marker.products(
+            marker.predictors if reads_all else marker.spec.of_trajectory, order
+        )
         start = np.maximum(t - association.window, line.origin)
-        if functional.derivative < 0 and (marker.curves or np.isfinite(association.half_life)):
-            return self._at_points(association, wanted, subject, start, t)
-        found = {}
-        for name, products in wanted.items():
-            if marker.curves or not functional.derivative:
-                values = line.values(products, subject, t)
-                for k in range(1, 1 + order * (name in marker.predictors)):
-                    rates = line.derivatives(products, subject, t, k)
-                    found[name + k * RATE] = self._checked(rates, products, subject)
-            elif order:
+        if is_integral and (marker.curves or np.isfinite(association.half_life)):
+            return self._integral_by_points(association, needed, subject, start, t)
+
+        parts = {}
+        for name, products in needed.items():
+            if is_integral:
+                values = line.areas(products, subject, start, t, functional.averaged)
+            elif order and not marker.curves:
                 values = line.derivatives(products, subject, t, order)
             else:
-                values = line.areas(products, subject, start, t, functional.averaged)
-            found[name] = self._checked(values, products, subject)
-        return found
+                values = line.values(products, subject, t)
+            if marker.curves and name in marker.predictors:
+                # The chain rule needs the derivatives of a parameter that changes with time.
+                for k in range(1, order + 1):
+                    rates = line.derivatives(products, subject, t, k)
+                    parts[name + k * RATE] = self._finite(rates, products, subject)
+            parts[name] = self._finite(values, products, subject)
+        return parts
 
-    def _at_points(
+    def _integral_by_points(
         self,
         association: Association,
-        wanted: dict[str, list[Product]],
+        needed: dict[str, list[Product]],
         subject: np.ndarray,
         start: np.ndarray,
         t: np.ndarray,
     ) -> Parts:
-        name, found = association.marker, {}
-        is_linear, line = not self.frozen.marker(name).curves, self.lines[name]
-        factors = [piece.factor for own in wanted.values() for product in own for piece in product]
+        """∫ w(s) m(s) ds from `start` to t, by quadrature, where w halves with each half-life into
+        the past. A linear m(t) is summed here. A nonlinear one keeps a first axis over points."""
+        line = self.lines[association.marker]
+        is_linear = not self.frozen.marker(association.marker).curves
+        pieces = (piece for products in needed.values() for p in products for piece in p)
+        factors = [piece.factor for piece in pieces]
         shares = _GRADED_SHARES if is_linear else _SHARES
         times, weights = line.points(factors, subject, start, t, association.half_life, shares)
         if FUNCTIONALS[association.kind].averaged:  # over no time at all, it is the value
             weights = np.where(weights.any(0), weights, 1.0)
             weights = weights / weights.sum(0)
-        for key, products in wanted.items():
-            flat = line.values(products, subject, times.reshape(-1, times.shape[-1]))
-            found[key] = tuple(
-                v.reshape(*times.shape[:2], -1) if len(v) > 1 else v
-                for v in self._checked(flat, products, subject)
-            )
+        points, nodes, rows = times.shape
+        parts = {}
+        for name, products in needed.items():
+            values = self._values(line, products, subject, times.reshape(-1, rows))
+            parts[name] = tuple(v.reshape(points, nodes, -1) if len(v) > 1 else v for v in values)
         if is_linear:
-            return {MAIN: tuple((weights * v).sum(0) for v in found[MAIN])}
-        return found | {WEIGHTS: (weights,)}
+            return {MAIN: tuple((weights * part).sum(0) for part in parts[MAIN])}
+        return parts | {WEIGHTS: (weights,)}
 
     @cached_property
     def breaks(self) -> Breaks:
         """Where any hazard has a kink or a jump."""
         frozen = self.frozen
-        parts = [self.plain_line.breaks(frozen.form.leaves, 1)]
-        read = {a for name in frozen.spec.markers for a in frozen.spec.readings_of(name)}
-        for a in (a for a in read if a.kind != RANDOM):
-            factors = frozen.spec.trajectory_factors(a.marker)
-            kinks = self.lines[a.marker].breaks(factors, 1 + FUNCTIONALS[a.kind].derivative)
-            own = Breaks.union([Breaks(np.array([frozen.origin])), kinks])
-            parts += [own.later(delay) for delay in (a.lag, a.lag + a.window) if np.isfinite(delay)]
+        sources = [self._leaves.breaks(frozen.form.leaves, _KINKS), *self._breaks_of_readings()]
         for hazard in frozen.hazards:
-            plain = [factor for factor in hazard.spec.factors if not reads_marker(factor)]
-            parts.append(self.lines[hazard.name].breaks(plain, 1))
-            knots = np.array(hazard.baseline.jumps(hazard.constants.baseline))
-            if (clock := self._clocks.get(hazard.name)) is None:
-                parts.append(Breaks(knots))
+            covariates = [factor for factor in hazard.spec.factors if not reads_marker(factor)]
+            sources.append(self.lines[hazard.name].breaks(covariates, _KINKS))
+            sources.append(self._breaks_of_baseline(hazard))
+        breaks = Breaks.union(sources)
+        return breaks._replace(shared=np.unique(breaks.shared[breaks.shared > frozen.origin]))
+
+    def _breaks_of_readings(self) -> Iterator[Breaks]:
+        """A trajectory's kinks, and its start, reach the hazard after the lag. They do so again
+        when they leave a window."""
+        spec = self.frozen.spec
+        origin = Breaks(np.array([self.frozen.origin]))
+        for reading in {a for name in spec.markers for a in spec.readings_of(name)}:
+            if reading.kind == RANDOM:
                 continue
-            times = clock.columns[ZERO][:, None] + knots
-            row, knot = np.nonzero(times < clock.ends(np.full(len(self.study), np.inf))[:, None])
-            parts.append(Breaks(subject=clock.subject[row], time=times[row, knot]))
-        found = Breaks.union(parts)
-        return found._replace(shared=np.unique(found.shared[found.shared > frozen.origin]))
+            # A slope has a kink where the trajectory's second derivative jumps.
+            order = _KINKS + FUNCTIONALS[reading.kind].derivative
+            factors = spec.trajectory_factors(reading.marker)
+            kinks = Breaks.union([origin, self.lines[reading.marker].breaks(factors, order)])
+            for delay in (reading.lag, reading.lag + reading.window):
+                if np.isfinite(delay):
+                    yield kinks.later(delay)
+
+    def _breaks_of_baseline(self, hazard: FrozenHazard) -> Breaks:
+        """On a reset clock, its jumps follow each reset, for as long as no other comes."""
+        jumps = np.array(hazard.baseline.jumps(hazard.constants.baseline))
+        if hazard.name not in self._reset_clocks:
+            return Breaks(jumps)
+        resets = self._reset_clocks[hazard.name]
+        times = resets.columns[ZERO][:, None] + jumps
+        next_reset = resets.ends(np.full(len(self.study), np.inf))
+        reset, jump = np.nonzero(times < next_reset[:, None])
+        return Breaks(subject=resets.subject[reset], time=times[reset, jump])

@@ -1,4 +1,4 @@
-"""A model and a study, cut into blocks."""
+"""A model and a study, cut into blocks. The arrays of compiled code are built from it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -14,7 +14,9 @@ from jointfit.quadrature.time import Rule
 from jointfit.spec.expression import Association
 from jointfit.structure.model import FrozenModel
 
-LARGE_FROM = 3000  # subjects
+# From this many subjects there are several blocks, and those within one exit at similar times.
+LARGE_FROM = 3000
+_MANY_BREAKS = 2  # for each subject; the pieces between them are short, and need fewer nodes
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,13 +38,13 @@ class Layout:
     ) -> "Layout":
         """A large study is sorted by exit, so that each block can share its nodes. Studies that
         were `planned` for the same number of subjects get one shape, and so one program."""
-        order = np.arange(len(study))
         if len(study) >= LARGE_FROM:
             order = np.argsort(study.records.exit, kind="stable")
+        else:
+            order = np.arange(len(study))
         size = Blocks(planned, placement=placement).size if planned else None
-        return cls(
-            frozen, study.of(order), Blocks(len(study), size, bool(planned), placement), order
-        )
+        blocks = Blocks(len(study), size, dense=bool(planned), placement=placement)
+        return cls(frozen, study.of(order), blocks, order)
 
     @property
     def is_large(self) -> bool:
@@ -67,20 +69,23 @@ class Layout:
     ) -> TimeFeatures:
         """The features at times [node, subject or 1]."""
 
-        def build(k: int) -> TimeFeatures:
-            subject = self.blocks.subject[k]
-            return self.features.at(
-                subject, t if t.shape[1] == 1 else t[:, subject], hazards, readings
-            )
+        def build(block: int) -> TimeFeatures:
+            subject = self.blocks.subject[block]
+            times = t if t.shape[1] == 1 else t[:, subject]
+            return self.features.at(subject, times, hazards, readings)
 
         return self.blocks.stack(build)
 
     def initial_rule(self, kind: str = "gauss", nodes: int | None = None) -> Rule:
-        breaks, frozen = self.features.breaks, self.frozen
-        pieces = len(breaks.shared) + len(breaks.time) / len(self.study) >= 2
-        power_law = any(hazard.baseline.power_law for hazard in frozen.hazards)
-        rule = Rule.initial(kind, nodes, pieces, bool(frozen.form.steps), power_law)
+        """The rule over time to try first. `kind` and `nodes` are the user's settings."""
+        breaks = self.features.breaks
+        breaks_per_subject = len(breaks.shared) + len(breaks.time) / len(self.study)
+        has_steps = bool(self.frozen.form.steps)
+        power_law = any(hazard.baseline.power_law for hazard in self.frozen.hazards)
+        rule = Rule.initial(kind, nodes, breaks_per_subject >= _MANY_BREAKS, has_steps, power_law)
+        # A block can share its nodes if its subjects' hazards are smooth between the same times.
         is_sorted = self.is_large and (np.diff(self.study.records.exit) >= 0).all()
-        if not is_sorted or kind != "gauss" or nodes or len(breaks.time) or frozen.form.steps:
-            return rule
-        return replace(rule, shared=True, graded=power_law)
+        is_default = kind == "gauss" and not nodes
+        if is_sorted and is_default and not len(breaks.time) and not has_steps:
+            return replace(rule, shared=True, graded=power_law)
+        return rule

@@ -6,7 +6,15 @@ Whoever has the event within a slot is taken to have had it at the slot's middle
 that of an ordinary subject with one more event, and is integrated over t in the ordinary way. So
 the error is that of the midpoint rule in s, which is of second order in the step.
 
-One further slot, the last, is for those who have had no such event since the landmark.
+One further slot, the last, is for those who have had no such event since the landmark. With the
+cells (0, 1) and (1, 2), and a jump at 1.25:
+
+    slot                 0 to 1   1 to 1.25   1.25 to 2   no event
+    event taken as at     0.5       1.125       1.625
+    share of cell 0        1          0           0          0
+    share of cell 1        0         0.25        0.75        0
+
+These slots are stretches of time. They have nothing to do with the slots of tiles.
 """
 
 import itertools
@@ -17,7 +25,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jointfit.arrays.cells import CELL_RULE, cell_panels, raised_counts
+from jointfit.arrays.cells import CELL_RULE, cell_panels, further_events, raised_counts
 from jointfit.arrays.features import Features
 from jointfit.arrays.layout import Layout
 from jointfit.arrays.spans import Span, on_panels
@@ -49,69 +57,79 @@ class BySlot(NamedTuple):
 
 def _without_clock(node: Node, clock: str) -> Iterator[Node]:
     """The largest parts of an expression that read columns, but no marker and not the clock."""
+    if not columns_in(node):
+        return
     if clock in columns_in(node) or reads_marker(node):
-        for arg in node.args if columns_in(node) else ():
+        for arg in node.args:
             yield from _without_clock(arg, clock)
-    elif columns_in(node):
+    else:
         yield node
 
 
 def _jumps(layout: Layout, start: np.ndarray) -> np.ndarray:
     """[jump, subject]: the times of an event at which a later hazard jumps. Padded with inf."""
-    spec, parts = layout.frozen.spec, []
+    spec = layout.frozen.spec
+    sources = []
     for name, column in itertools.product(layout.frozen.events, spec.timed):
         terms = (part for f in spec.events[name].factors for part in _without_clock(f, spec.time))
         in_event_time = replace(layout.features.lines[name], clock=column)
-        parts.append(in_event_time.breaks([t for t in terms if column in columns_in(t)], 0))
-    shared, subject, time = Breaks.union(parts)
-    ahead = np.unique((subject + 1j * time)[time > start[subject]])
-    subject, rank = unrolled(np.bincount(ahead.real.astype(int), minlength=len(start)))
+        sources.append(in_event_time.breaks([t for t in terms if column in columns_in(t)], 0))
+    jumps = Breaks.union(sources)
+    is_ahead = jumps.time > start[jumps.subject]
+    subject, time = np.unique(np.stack([jumps.subject, jumps.time])[:, is_ahead], axis=1)
+    subject, rank = unrolled(np.bincount(subject.astype(int), minlength=len(start)))
     personal = np.full((rank.max(initial=-1) + 1, len(start)), np.inf)
-    personal[rank, subject] = ahead.imag
-    return np.vstack([np.unique(shared)[:, None].repeat(len(start), 1), personal])
+    personal[rank, subject] = time
+    return np.vstack([np.unique(jumps.shared)[:, None].repeat(len(start), 1), personal])
 
 
 class SlottedFuture:
     """For cells with these `edges` [grid, edge, subject], the first of which is the landmark."""
 
     def __init__(self, layout: Layout, edges: np.ndarray) -> None:
-        self.layout, self.edges = layout, edges
-        start, end = edges[:, :1], edges[:, -1:]
+        self.layout = layout
+        self.edges = edges
+        start = edges[:, :1]
+        end = edges[:, -1:]
         jumps = _jumps(layout, edges[0, 0])
         # A jump outside the grid gives an empty slot at its end, so that the shapes stay the same.
         jumps = np.where((jumps > start) & (jumps < end), jumps, end)
         bounds = np.sort(np.concatenate([edges, jumps], 1), 1)
-        # These are [grid, slot, subject].
-        self.begins = np.concatenate([(bounds[:, :-1] + bounds[:, 1:]) / 2, start], 1)
+        # These are [grid, slot, subject]. In the last slot, the hazard runs from the landmark.
+        middles = (bounds[:, :-1] + bounds[:, 1:]) / 2
+        self.begins = np.concatenate([middles, start], 1)
         self.lengths = np.concatenate([np.diff(bounds, axis=1), np.zeros(start.shape)], 1)
         self.cell = (edges[:, 1:-1, None] <= self.begins[:, None]).sum(1)
 
     def slots(self) -> list[Slots]:
         """For each grid."""
         cells = np.arange(self.edges.shape[1] - 1)
-        starts_in = (cells[:, None, None] == self.cell[:, None]) * 1.0
+        starts_in = (cells[:, None, None] == self.cell[:, None]).astype(float)
         lengths = starts_in * self.lengths[:, None]
         shares = lengths / lengths.sum(2, keepdims=True)
         return list(map(Slots, shares, starts_in))
 
     def spans(self, name: str, event: int, shape: tuple[int, ...]) -> list[BySlot]:
         """For each grid: a hazard whose clocks restart at this event. `shape` is of its counts."""
-        frozen, spec = self.layout.frozen, self.layout.frozen.spec
-        # One copy of each subject for each grid and slot.
+        frozen = self.layout.frozen
+        # One copy of each subject for each grid and slot, who has had the event in that slot.
         grid, slot, subject = np.indices(self.begins.shape).reshape(3, -1)
-        copies, rows = self.layout.study.of(subject), np.arange(len(subject))
-        begins, past = self.begins.ravel(), past_of(copies)
+        copies = self.layout.study.of(subject)
+        rows = np.arange(len(copies))
+        begins = self.begins.ravel()
+        past = past_of(copies)
         added = Rows(rows, begins, {"hazard": np.full(len(rows), event)}).where(slot < slot.max())
-        after = with_past(spec, copies, past._replace(events=past.events.plus(added)))
+        after = with_past(frozen.spec, copies, past._replace(events=past.events.plus(added)))
 
         edges = self.edges[grid, :, subject].T
         cell_end = edges[self.cell.ravel() + 1, rows]
-        edges, breaks = np.maximum(edges, cell_end), Features(frozen, after).breaks
+        edges = np.maximum(edges, cell_end)  # so the cells up to the event's have no length
+        breaks = Features(frozen, after).breaks
         first = cell_panels(begins[None, None], cell_end[None, None], breaks, _GRADED_RULE)
         later = cell_panels(edges[None, :-1], edges[None, 1:], breaks)
         by_count = []
-        for more in itertools.product(*map(range, shape)):
-            counts = raised_counts(spec, copies, self.edges[0, 0, subject], more)
+        for more in further_events(shape):
+            counts = raised_counts(frozen.spec, copies, self.edges[0, 0, subject], more)
             features = Features(frozen, after.with_paths(counts))
             spans = [
                 on_panels(features, [name], rows, starts[0], lengths[0], CELL_RULE)
@@ -125,7 +143,7 @@ class SlottedFuture:
         _, slots, _ = self.begins.shape
 
         def by_slot(x: np.ndarray) -> np.ndarray:
-            if x.shape[-1] == 1:
+            if x.shape[-1] == 1:  # it is the same for all the copies
                 return np.broadcast_to(x, (slots, *x.shape))
             return np.moveaxis(x.reshape(*x.shape[:-1], *self.begins.shape)[..., grid, :, :], -2, 0)
 

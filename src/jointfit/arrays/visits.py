@@ -1,10 +1,11 @@
-"""A marker's measurements: one by one, or for a plain Gaussian marker, as sums."""
+"""A marker's measurements: one by one, or for a plain Gaussian marker, as sufficient statistics."""
 
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from jointfit.arrays.blocks import PADDING
 from jointfit.arrays.features import Parts
 from jointfit.arrays.layout import Layout
 from jointfit.catalog.backend import Array
@@ -13,34 +14,46 @@ from jointfit.spec.predictor import MAIN
 from jointfit.structure.predictors import FrozenMarker, Observed
 from jointfit.terms.coding import product_text, require_finite
 
+_ROW_COST = 2  # gathering a row of tiles costs about as much as this many visits' densities
+# A dense row has at least this many slots, so that patients with few visits share compiled code.
+_STANDARD_SLOTS = 8
+
 
 class Visits(NamedTuple):
+    """In tiles, so each array is [slot, row]. See `blocks.py`."""
+
     observed: Observed
     parts: Parts
-    live: Array  # [slot, row]
+    live: Array  # false for padding
     owner: Array | None
 
 
 class Sums(NamedTuple):
-    """With r the residual at the anchor and d = beta - anchor, the sum of squares is
-    |r - X d - Z b|². These are its cross-products, so its cost is free of the number of visits."""
+    """A Gaussian log-likelihood needs only the sum of squares,
 
-    zz: Array
-    xz: Array
-    zr: Array
+        |y − Xβ − Zb|² = |r − Xd − Zb|²,    with r = y − X anchor and d = β − anchor.
+
+    These are its cross-products, so its cost is free of the number of visits. With an anchor near
+    β, they are small, and little is lost to rounding when they are subtracted.
+    """
+
+    zz: Array  # Z'Z, as [effect, effect, subject]
+    xz: Array  # X'Z, as [coefficient, effect, subject]
+    zr: Array  # Z'r, as [effect, subject]
     anchor: Array
-    count: Array
-    squares: Array  # of (r, X), for each subject or summed over the block
+    count: Array  # of the visits, for each subject or summed over the block
+    squares: Array  # (r, X)'(r, X), likewise
 
 
 def by_subject(left: np.ndarray, right: np.ndarray, subject: np.ndarray, count: int) -> np.ndarray:
-    """Each subject's sum over visits of left[j] * right[k], as [j, k, subject]."""
-    sums, first = (
-        np.zeros((len(left), len(right), count)),
-        np.flatnonzero(np.diff(subject, prepend=-1)),
-    )
-    for j, k in np.ndindex(sums.shape[:2] if len(subject) else 0):
-        sums[j, k, subject[first]] = np.add.reduceat(left[j] * right[k], first)
+    """Each of `count` subjects' sum over visits of left[j] * right[k], as [j, k, subject]. The
+    visits are sorted by subject."""
+    sums = np.zeros((len(left), len(right), count))
+    if not len(subject):
+        return sums
+    first_visits = np.flatnonzero(np.diff(subject, prepend=-1))
+    for j, k in np.ndindex(len(left), len(right)):
+        sums[j, k, subject[first_visits]] = np.add.reduceat(left[j] * right[k], first_visits)
     return sums
 
 
@@ -55,42 +68,56 @@ def one_by_one(marker: FrozenMarker, rows: Rows, ids: np.ndarray) -> Visits:
 
 
 def visits(layout: Layout, marker: FrozenMarker) -> Visits:
-    rows, blocks = layout.study.markers[marker.name].visits, layout.blocks
-    (item, owner), flat = (
-        blocks.tiles(rows.subject, 2, 8),
-        one_by_one(marker, rows, layout.study.ids),
-    )
+    rows = layout.study.markers[marker.name].visits
+    tiles = layout.blocks.tiles(rows.subject, _ROW_COST, _STANDARD_SLOTS)
+    unpacked = one_by_one(marker, rows, layout.study.ids)
+    constant_shape = (layout.blocks.count, 1, 1)
 
     def packed(values: np.ndarray) -> np.ndarray:
-        # Padding repeats a real visit, so that its density is finite before it is masked.
-        return np.asarray((values if len(values) else np.ones(1))[item])
+        # Padding repeats the last real visit, so that its density is finite before it is masked.
+        return np.asarray((values if len(values) else np.ones(1))[tiles.item])
 
-    one = np.ones((blocks.count, 1, 1))
-    parts = {
-        name: tuple(
-            packed(v) if product else one for v, product in zip(flat.parts[name], own, strict=True)
+    parts = {}
+    for name, products in marker.products(marker.predictors).items():
+        parts[name] = tuple(
+            packed(values) if product else np.ones(constant_shape)  # the empty product
+            for values, product in zip(unpacked.parts[name], products, strict=True)
         )
-        for name, own in marker.products(marker.predictors).items()
-    }
-    observed = jax.tree.map(packed, flat.observed)
+    observed = jax.tree.map(packed, unpacked.observed)
     if not marker.spec.offsets:
-        observed = observed._replace(offset=0 * one)
-    return Visits(observed, parts, item >= 0, owner)
+        observed = observed._replace(offset=np.zeros(constant_shape))
+    return Visits(observed, parts, tiles.item != PADDING, tiles.owner)
 
 
 def sums(layout: Layout, marker: FrozenMarker, anchor: np.ndarray, each: bool) -> Sums:
-    """With `each`, the squares are kept for each subject."""
-    study, blocks, predictor = layout.study, layout.blocks, marker.predictors[MAIN]
-    rows, n = study.markers[marker.name].visits, len(study)
-    x, z = (predictor.matrix(c, rows, study.ids) for c in (predictor.fixed, predictor.varying))
-    both = np.vstack([marker.rough(marker.observed(rows, study.ids)) - anchor @ x, x])
-    zz, zb = (blocks.pack(by_subject(z, right, rows.subject, n)) for right in (z, both))
+    """With `each`, the count and the squares are kept for each subject. Sampling needs only their
+    totals, since they do not involve the random effects."""
+    study = layout.study
+    blocks = layout.blocks
+    predictor = marker.predictors[MAIN]
+    rows = study.markers[marker.name].visits
+    x = predictor.matrix(predictor.fixed, rows, study.ids)
+    z = predictor.matrix(predictor.varying, rows, study.ids)
+    residual = marker.rough(marker.observed(rows, study.ids)) - anchor @ x
+    r_and_x = np.vstack([residual, x])
+
+    def of_subjects(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        return blocks.pack(by_subject(left, right, rows.subject, len(study)))
+
     if each:
-        count = blocks.pack(np.bincount(rows.subject, minlength=n) * 1.0)
-        squares = blocks.pack(by_subject(both, both, rows.subject, n))
+        count = blocks.pack(np.bincount(rows.subject, minlength=len(study)))
+        squares = of_subjects(r_and_x, r_and_x)
     else:
         edges = np.searchsorted(rows.subject, blocks.size * np.arange(blocks.count + 1))
-        count = np.diff(edges)[:, None] * 1.0
-        squares = np.array([own @ own.T for own in np.split(both, edges[1:-1], 1)])[..., None]
-    xz, zr = np.ascontiguousarray(zb[:, :, 1:].swapaxes(1, 2)), np.ascontiguousarray(zb[:, :, 0])
-    return Sums(zz, xz, zr, np.tile(anchor, (blocks.count, 1)), count, squares)
+        count = np.diff(edges)[:, None]
+        by_block = np.split(r_and_x, edges[1:-1], 1)
+        squares = np.array([columns @ columns.T for columns in by_block])[..., None]
+    with_z = of_subjects(z, r_and_x)
+    return Sums(
+        zz=of_subjects(z, z),
+        xz=np.ascontiguousarray(with_z[:, :, 1:].swapaxes(1, 2)),
+        zr=np.ascontiguousarray(with_z[:, :, 0]),
+        anchor=np.tile(anchor, (blocks.count, 1)),
+        count=count.astype(float),
+        squares=squares,
+    )

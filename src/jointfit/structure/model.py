@@ -51,6 +51,9 @@ class FrozenModel:
     def marker(self, name: str) -> FrozenMarker:
         return self.markers[list(self.spec.markers).index(name)]
 
+    def hazard(self, name: str) -> FrozenHazard:
+        return self.hazards[list(self.spec.events).index(name)]
+
     @property
     def submodels(self) -> list[Submodel]:
         return [*self.markers, *self.hazards]

@@ -74,6 +74,11 @@ class LinearPredictor:
         self.parts = list(dict.fromkeys(parts))
         self.part_of = tuple(map(self.parts.index, parts))
 
+    @property
+    def timed(self) -> list[Product]:
+        """What changes with time, in each part."""
+        return [part.timed for part in self.parts]
+
     def _named(self, columns: list[Column]) -> list[Column]:
         form = f"{self.name}[{{}}]" if self.name else "{}"
         return [Column(form.format(c.name), form.format(c.term), c.pieces) for c in columns]
