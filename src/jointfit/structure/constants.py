@@ -1,4 +1,8 @@
-"""What is fixed before sampling: levels, knots, centres and scales. It is all plain data."""
+"""What is fixed before sampling: levels, knots, centres and scales. It is all plain data.
+
+`learning/` fills these in. They are stored with every fit and every exported model, under these
+very names, so a field can be added with a default but never renamed.
+"""
 
 from collections.abc import Mapping
 from copy import deepcopy
@@ -11,22 +15,22 @@ from jointfit.terms.scaling import Scaling
 @dataclass(frozen=True)
 class SubmodelConstants:
     factors: dict[str, dict[str, Any]]  # the levels and the knots of each
-    scaling: Scaling = field(default_factory=dict)  # by term
-    random_scaling: Scaling = field(default_factory=dict)
+    scaling: Scaling = field(default_factory=dict)  # by column: the fields of a `Scale`
+    random_scaling: Scaling = field(default_factory=dict)  # the same, for the random effects
 
 
 @dataclass(frozen=True)
 class MarkerConstants(SubmodelConstants):
     levels: list[str] = field(default_factory=list)  # of an ordinal response
-    response: list[float] = field(default_factory=lambda: [0.0, 1.0])  # its centre and scale
+    response: list[float] = field(default_factory=lambda: [0.0, 1.0])  # its level and scale
     typical: dict[str, list[float]] = field(default_factory=dict)  # the same of each parameter
 
 
 @dataclass(frozen=True)
 class HazardConstants(SubmodelConstants):
     strata: list[str] = field(default_factory=list)
-    baseline: dict[str, Any] = field(default_factory=dict)
-    smooths: dict[str, dict[str, Any]] = field(default_factory=dict)
+    baseline: dict[str, Any] = field(default_factory=dict)  # what its kind learns, such as knots
+    smooths: dict[str, dict[str, Any]] = field(default_factory=dict)  # the basis of each s()
     follow_up: float = 1.0  # the mean time at risk
     events: list[int] = field(default_factory=list)  # in each stratum
     longest: float | None = None  # time at risk on a reset clock
@@ -39,13 +43,13 @@ class HazardConstants(SubmodelConstants):
 @dataclass(frozen=True)
 class Constants:
     model: str  # everything in the model that these depend on
-    origin: float
+    origin: float  # when the hazards start
     end: float  # of the last follow-up
     changing: dict[str, list[str]]  # the covariates that change with time, by submodel
-    profile: dict[str, Any]
+    profile: dict[str, Any]  # what the training data looked like, to compare new subjects with
     markers: dict[str, MarkerConstants]
     events: dict[str, HazardConstants]
-    centres: list[str] = field(default_factory=list)
+    centres: list[str] = field(default_factory=list)  # their names
     highest_counts: dict[str, int] = field(default_factory=dict)  # by the column of previous()
     function_values: dict[str, list[float | None]] = field(default_factory=dict)  # of the user's
 
@@ -54,16 +58,19 @@ class Constants:
 
     @classmethod
     def from_dict(cls, given: Mapping[str, Any]) -> "Constants":
-        own = deepcopy(dict(given))
-        for marker in own["markers"].values():  # format 1 kept these apart
+        stored = deepcopy(dict(given))
+        for marker in stored["markers"].values():  # format 1 kept these apart
             for term, scale in marker.pop("scale_scaling", {}).items():
                 marker["scaling"][f"log_sigma[{term}]"] = scale
         return cls(
-            *(own[key] for key in ("model", "origin", "end", "changing")),
-            profile=own.get("profile", {}),
-            markers={name: MarkerConstants(**part) for name, part in own["markers"].items()},
-            events={name: HazardConstants(**part) for name, part in own["events"].items()},
-            centres=own.get("centres", []),
-            highest_counts=own.get("highest_counts", {}),
-            function_values=own.get("function_values", {}),
-        )  # type: ignore[misc]
+            model=stored["model"],
+            origin=stored["origin"],
+            end=stored["end"],
+            changing=stored["changing"],
+            profile=stored.get("profile", {}),
+            markers={name: MarkerConstants(**part) for name, part in stored["markers"].items()},
+            events={name: HazardConstants(**part) for name, part in stored["events"].items()},
+            centres=stored.get("centres", []),
+            highest_counts=stored.get("highest_counts", {}),
+            function_values=stored.get("function_values", {}),
+        )

@@ -1,7 +1,17 @@
-"""The table of random effects."""
+"""The table of random effects: which there are, in what order, and which may correlate.
 
+All of a subject's effects form one vector b ~ N(0, D). D is block diagonal: the effects within a
+*block* correlate freely, and those in different blocks are independent. With the markers
+`y ~ (t | id) + (1 | centre)` and `w ~ (1 | id)`, and a hazard with the frailty `(1 | id)`:
+
+    y:Intercept   y:t   w:Intercept  |  death:Intercept  |  y:Intercept | centre
+    the markers, by default              a frailty           a centre's, which come last
+
+These blocks have nothing to do with the blocks of subjects in `arrays/`.
+"""
+
+from collections import Counter
 from collections.abc import Sequence
-from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -12,45 +22,37 @@ from jointfit.structure.predictors import FrozenMarker, LinearPredictor, Submode
 from jointfit.terms.coding import Column
 from jointfit.terms.scaling import to_users_units
 
-MAX_EFFECTS = 30
-PRODUCT_UP_TO = 3  # random effects, for a product of rules over each
+MAX_EFFECTS = 30  # each subject's work grows with the cube of this, and D with its square
+PRODUCT_UP_TO = 3  # random effects, for a product of rules over each; its points grow as a power
 
 
 class Effect(NamedTuple):
     submodel: str
     predictor: str
     term: str
-    block: int  # effects in different blocks are independent
+    block: int  # a label that the effects of one block share
+
+
+class _Bar(NamedTuple):
+    """The columns that one formula lets correlate: those of (t | id), or each one of (t || id)."""
+
+    submodel: Submodel
+    predictor: LinearPredictor
+    columns: list[Column]
 
 
 class Effects(tuple[Effect, ...]):
     @classmethod
     def of(cls, submodels: Sequence[Submodel], correlated: bool) -> "Effects":
         """The subject's, and then the centre's. Only the former correlate across markers."""
-        markers = [part for part in submodels if isinstance(part, FrozenMarker)]
-        joined = correlated and len(markers) > 1
-        keys: list[int] = []
-        for marker in markers:
-            counts = [len(p.blocks) for p in marker.predictors.values() if p.blocks]
-            together = marker.spec.correlated and len(counts) > 1
-            if together and max(counts) > 1:
-                raise InputError(
-                    f"One formula of '{marker.name}' has uncorrelated random effects, which is not "
-                    "supported together with correlation between its formulas. Use one bar in "
-                    "each, or set correlated = false on the marker."
-                )
-            if joined and sum(counts) > 1 and not together:
-                raise InputError(
-                    "Uncorrelated random effects within a marker are not supported together with "
-                    "correlation across markers. Use one bar in each formula, or set correlated = "
-                    "false."
-                )
-            own = range(len(keys), len(keys) + sum(counts))
-            keys += [0 if joined else own[0] if together else k for k in own]
+        bars = _bars(submodels)
+        markers = [submodel for submodel in submodels if isinstance(submodel, FrozenMarker)]
+        blocks = _blocks_of_markers(markers, correlated and len(markers) > 1)
+        blocks += range(len(blocks), len(bars))  # each later bar is a block by itself
         table = cls(
-            Effect(*predictor.key, column.name, keys[k] if k < len(keys) else k)
-            for k, (_, predictor, block) in enumerate(_blocks(submodels))
-            for column in block
+            Effect(*bar.predictor.key, column.name, block)
+            for bar, block in zip(bars, blocks, strict=True)
+            for column in bar.columns
         )
         if len(table) > MAX_EFFECTS:
             raise InputError(
@@ -60,34 +62,76 @@ class Effects(tuple[Effect, ...]):
 
     @property
     def blocks(self) -> tuple[int, ...]:
-        return tuple(len(list(own)) for _, own in groupby(effect.block for effect in self))
+        """Their sizes. The effects of a block are next to each other."""
+        return tuple(Counter(effect.block for effect in self).values())
 
     @property
     def names(self) -> list[str]:
         return [f"{effect.submodel}:{effect.term}" for effect in self]
 
     def within(self, predictor: LinearPredictor) -> tuple[int, ...]:
-        return tuple(k for k, effect in enumerate(self) if effect[:2] == predictor.key)
+        """The positions of its effects."""
+        return tuple(k for k, e in enumerate(self) if (e.submodel, e.predictor) == predictor.key)
 
     def position(self, submodel: str, term: str) -> int:
-        own = {effect.term: k for k, effect in enumerate(self) if effect.submodel == submodel}
-        for name, k in own.items():
+        positions = {effect.term: k for k, effect in enumerate(self) if effect.submodel == submodel}
+        for name, position in positions.items():
             if same_term(name, term):
-                return k
-        raise unknown(f"random effect of '{submodel}'", term, own)
+                return position
+        raise unknown(f"random effect of '{submodel}'", term, positions)
 
 
-def _blocks(submodels: Sequence[Submodel]) -> list[tuple[Submodel, LinearPredictor, list[Column]]]:
-    predictors = [(part, p) for part in submodels for p in part.predictors.values()]
-    own = [(part, p, block) for part, p in predictors for block in p.blocks]
-    return own + [(part, p, block) for part, p in predictors for block in p.centre_blocks]
+def _bars(submodels: Sequence[Submodel]) -> list[_Bar]:
+    of_subject = []
+    of_centre = []
+    for submodel in submodels:
+        for predictor in submodel.predictors.values():
+            of_subject += [_Bar(submodel, predictor, bar) for bar in predictor.blocks]
+            of_centre += [_Bar(submodel, predictor, bar) for bar in predictor.centre_blocks]
+    return of_subject + of_centre
+
+
+def _blocks_of_markers(markers: Sequence[FrozenMarker], across_markers: bool) -> list[int]:
+    """The block of each of their bars for the subject, as the position of that block's first bar.
+
+    A block has no zeros inside it. So two bars of one formula, which are meant to be independent,
+    cannot both correlate with a third.
+    """
+    blocks: list[int] = []
+    for marker in markers:
+        bars_by_formula = [len(p.blocks) for p in marker.predictors.values() if p.blocks]
+        bars = sum(bars_by_formula)
+        across_formulas = marker.spec.correlated and len(bars_by_formula) > 1
+        if across_formulas and max(bars_by_formula) > 1:
+            raise InputError(
+                f"One formula of '{marker.name}' has uncorrelated random effects, which is not "
+                "supported together with correlation between its formulas. Use one bar in "
+                "each, or set correlated = false on the marker."
+            )
+        if across_markers and bars > 1 and not across_formulas:
+            raise InputError(
+                "Uncorrelated random effects within a marker are not supported together with "
+                "correlation across markers. Use one bar in each formula, or set correlated = "
+                "false."
+            )
+        first = len(blocks)
+        if across_markers:
+            blocks += [0] * bars
+        elif across_formulas:
+            blocks += [first] * bars
+        else:
+            blocks += range(first, first + bars)
+    return blocks
 
 
 def effect_basis(submodels: Sequence[Submodel], count: int) -> np.ndarray:
     """From effects of standardised columns, on a standardised response, to the user's."""
-    matrix, at = np.zeros((count, count)), 0
-    for part, predictor, block in _blocks(submodels):
-        own, at = slice(at, at + len(block)), at + len(block)
-        units = to_users_units(block, part.constants.random_scaling)
-        matrix[own, own] = units * part.typical(predictor.name)[1]
+    matrix = np.zeros((count, count))
+    start = 0
+    for submodel, predictor, columns in _bars(submodels):
+        stop = start + len(columns)
+        _, scale = submodel.typical(predictor.name)
+        units = to_users_units(columns, submodel.constants.random_scaling)
+        matrix[start:stop, start:stop] = units * scale
+        start = stop
     return matrix

@@ -1,4 +1,16 @@
-"""The shape of a model, with none of its numbers. Equal forms share compiled code."""
+"""The shape of a model, with none of its numbers. Equal forms share compiled code.
+
+A form is all that compiled code knows of a model: which expressions to compute, and where in the
+arrays each parameter and random effect lies. Knots, scales and priors' arguments reach it as
+arrays. So one model is compiled once, whatever study it is fitted to.
+
+For `y ~ t + (t | id)` and an exponential hazard with `value(y)`, the values are
+
+    Intercept, t, sigma, value(y), Intercept,   sd(Intercept), sd(t),   cor(Intercept, t)
+    scalars = 5                                 varying = 2             one of the pairs
+
+and those eight are the `population`. Any centres' own effects follow them.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,10 +26,13 @@ Key: TypeAlias = tuple[str, str]
 
 
 def cut(values: Array, positions: range) -> Array:
+    """A slice, which compiles to less than indexing by the positions would."""
     return values[positions.start : positions.stop]
 
 
 class PredictorForm(NamedTuple):
+    """See `LinearPredictor`."""
+
     key: Key
     fixed: range  # among the parameters
     effects: tuple[int, ...]  # among the random effects
@@ -29,7 +44,7 @@ class PredictorForm(NamedTuple):
 class MarkerForm(NamedTuple):
     name: str
     family: str
-    conjugate: bool
+    conjugate: bool  # whether its likelihood is exactly normal in the random effects
     extras: tuple[int | str, ...]  # the family's own: a parameter's position, or a predictor's name
     curves: tuple[Node, ...]  # a nonlinear m(t), and those of its derivatives that are read
 
@@ -37,7 +52,7 @@ class MarkerForm(NamedTuple):
 class HazardForm(NamedTuple):
     name: str
     baseline: str
-    censoring: bool
+    censoring: bool  # whether it models dropout, which predictions leave out
     strata: int
     levels: range  # for each stratum, the Intercept and then the baseline's coefficients
     smooths: tuple[tuple[Node, range], ...]  # the argument, and the penalised coefficients
@@ -49,18 +64,19 @@ class Form:
     predictors: tuple[PredictorForm, ...]
     markers: tuple[MarkerForm, ...]
     hazards: tuple[HazardForm, ...]
-    shared_effects: tuple[tuple[Association, int], ...]  # for random()
+    shared_effects: tuple[tuple[Association, int], ...]  # the position that each random() reads
     leaves: tuple[Node, ...]  # the data inside expressions that read markers
-    steps: tuple[Node, ...]
-    functions: tuple[tuple[str, Callable[..., Array]], ...]
+    steps: tuple[Node, ...]  # comparisons that read markers, at which a hazard jumps
+    functions: tuple[tuple[str, Callable[..., Array]], ...]  # the user's
     blocks: tuple[int, ...]  # sizes of the sets of correlated random effects
     scalars: int  # how many parameters precede the random effects' SDs and correlations
-    priors: tuple[str, ...]
+    priors: tuple[str, ...]  # the names of the distributions that occur
     effects: int  # how many of the random effects are the subject's. The rest are the centre's.
-    centres: int
+    centres: int  # how many there are
 
     @property
     def varying(self) -> int:
+        """How many random effects there are, of a subject and of a centre together."""
         return sum(self.blocks)
 
     @property
@@ -74,12 +90,14 @@ class Form:
 
     @property
     def size(self) -> int:
+        """How many parameters there are in all."""
         return self.population + (self.varying - self.effects) * self.centres
 
     def predictor(self, submodel: str, name: str = "") -> PredictorForm:
         return next(p for p in self.predictors if p.key == (submodel, name))
 
     def fixed_of(self, submodel: str) -> list[int]:
+        """The positions of the coefficients of all its predictors."""
         return [k for p in self.predictors if p.key[0] == submodel for k in p.fixed]
 
     def marker(self, name: str) -> MarkerForm:

@@ -1,5 +1,18 @@
-"""A model with all of its constants fixed."""
+"""A model with all of its constants fixed.
 
+A `FrozenModel` is what the user said (a `ModelSpec`) together with what was learned from the
+training data (`Constants`). All else is worked out from those two when it is first asked for:
+
+    markers, hazards   their columns and linear predictors (`predictors.py`)
+    effects            the table of random effects (`effects.py`)
+    parameters         the list of parameters, with their priors (`parameters.py`, `priors.py`)
+    form               the model's shape, for compiled code (`form.py`)
+    coordinates        the map from what is sampled to the values (`coordinates.py`)
+
+So a stored fit needs only the description, the constants and the draws.
+"""
+
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,10 +27,10 @@ from jointfit.spec.syntax import Node
 from jointfit.structure.constants import Constants
 from jointfit.structure.coordinates import Coordinates, coordinates_of
 from jointfit.structure.effects import PRODUCT_UP_TO, Effects, effect_basis
-from jointfit.structure.form import Form, PredictorForm
+from jointfit.structure.form import Form, HazardForm, MarkerForm, PredictorForm
 from jointfit.structure.parameters import Parameter, ParameterList
 from jointfit.structure.predictors import FrozenHazard, FrozenMarker, LinearPredictor, Submodel
-from jointfit.structure.priors import apply_priors
+from jointfit.structure.priors import apply_hazard_priors, apply_remaining_priors
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,11 +72,11 @@ class FrozenModel:
         return [*self.markers, *self.hazards]
 
     def submodel(self, name: str) -> Submodel:
-        return next(part for part in self.submodels if part.name == name)
+        return next(submodel for submodel in self.submodels if submodel.name == name)
 
     @property
     def predictors(self) -> list[LinearPredictor]:
-        return [predictor for part in self.submodels for predictor in part.predictors.values()]
+        return [p for submodel in self.submodels for p in submodel.predictors.values()]
 
     @property
     def events(self) -> list[str]:
@@ -88,21 +101,19 @@ class FrozenModel:
     def has_curved_hazard(self) -> bool:
         """Whether a log hazard is not linear in the random effects. An event may then be explained
         in two ways, as by a high or a low marker under a square."""
-        linear = [RANDOM, *(name for name, f in FUNCTIONALS.items() if not f.on_response_scale)]
-        events = self.spec.events.values()
-        readers = [[f for f in term if reads_marker(f)] for e in events for term in e.terms]
-        for name in self.spec.events:
+        for name, event in self.spec.events.items():
+            if any(map(reads_marker, event.smooths)):
+                return True
+            # At a new centre, the centre's coefficient of a marker is a random effect too.
+            varying = (factor for bar in event.random for term in bar.terms for factor in term)
+            if self.new_centre and any(map(reads_marker, varying)):
+                return True
+            if not all(map(_is_linear, event.terms)):
+                return True
             for term, unknown in self.shared_terms(name).items():
-                parts = (part for part in multiplicands(term) if reads_marker(part))
-                readers.append(
-                    [p for p in parts if not (p.calls(PARAMETER) and Association.of(p) == unknown)]
-                )
-        curved = [node for e in events for node in e.smooths]
-        if self.new_centre:
-            curved += [f for e in events for bar in e.random for term in bar.terms for f in term]
-        return any(map(reads_marker, curved)) or any(
-            len(own) > 1 or not own[0].calls(*linear) for own in readers if own
-        )
+                if not _is_linear(_without(unknown, multiplicands(term))):
+                    return True
+        return False
 
     @property
     def suits_a_product_rule(self) -> bool:
@@ -135,12 +146,11 @@ class FrozenModel:
     @cached_property
     def associations(self) -> dict[str, list[Association]]:
         """What each hazard reads."""
-        return {
-            name: list(
-                dict.fromkeys(Association.of(n) for f in e.factors for n in associations_in(f))
-            )
-            for name, e in self.spec.events.items()
-        }
+        by_hazard = {}
+        for name, event in self.spec.events.items():
+            nodes = (node for factor in event.factors for node in associations_in(factor))
+            by_hazard[name] = list(dict.fromkeys(map(Association.of, nodes)))
+        return by_hazard
 
     def shared_terms(self, hazard: str) -> dict[Node, Association]:
         """A hazard's terms that have a shared coefficient, each with that unknown."""
@@ -155,65 +165,81 @@ class FrozenModel:
     @cached_property
     def associations_at(self) -> dict[str, set[int]]:
         """For each hazard that has any: the positions of its associations' coefficients."""
-        positions = {name: set(self.positions(name, "association")) for name in self.spec.events}
-        for name, own in positions.items():
+        by_hazard = {}
+        for name in self.spec.events:
+            positions = set(self.positions(name, "association"))
             for term, unknown in self.shared_terms(name).items():
                 if len(associations_in(term)) > 1:  # one is the unknown itself
-                    own.add(self.coefficient_of(unknown))
-        return {name: own for name, own in positions.items() if own}
+                    positions.add(self.coefficient_of(unknown))
+            if positions:
+                by_hazard[name] = positions
+        return by_hazard
 
     @cached_property
     def _built(self) -> tuple[Form, tuple[Parameter, ...]]:
+        """They are built together, since the form records where each parameter was put."""
         parameters = ParameterList()
-        markers = tuple(parameters.add_marker(marker) for marker in self.markers)
+        markers = [parameters.add_marker(marker) for marker in self.markers]
         hazards = []
         for hazard in self.hazards:
             hazards.append(parameters.add_hazard(hazard))
             if not self.draft:
-                apply_priors(parameters, [hazard], ())
+                apply_hazard_priors(parameters, hazard)
         for hazard in self.hazards:
             for term, unknown in self.shared_terms(hazard.name).items():
                 position = parameters.coefficients[unknown.marker, unknown.effect][0]
-                parameters.centre_shared_term(hazard, term.text, position)
-        scalars, blocks = len(parameters), self.all_effects.blocks
+                parameters.standardise_shared_term(hazard, term.text, position)
+        scalars = len(parameters)
         parameters.add_effects(self.all_effects, self.effect_basis, self.spec.centre)
         if not self.draft:
-            varying = [part for part in self.submodels if part.spec.random]
-            apply_priors(parameters, varying, blocks)
+            apply_remaining_priors(parameters, self.submodels, self.all_effects.blocks)
         parameters.add_centres(self.centre_effects, self.constants.centres)
+        return self._form_of(parameters, markers, hazards, scalars), tuple(parameters)
+
+    def _form_of(
+        self,
+        parameters: ParameterList,
+        markers: list[MarkerForm],
+        hazards: list[HazardForm],
+        scalars: int,
+    ) -> Form:
         predictors = tuple(
             PredictorForm(
-                p.key,
-                parameters.coefficients[p.key],
-                self.all_effects.within(p),
-                p.part_of,
-                tuple(map(bool, p.own)),
-                tuple(part.readings for part in p.parts),
+                key=predictor.key,
+                fixed=parameters.coefficients[predictor.key],
+                effects=self.all_effects.within(predictor),
+                part_of=predictor.part_of,
+                has_own=tuple(map(bool, predictor.own)),
+                readings=tuple(part.readings for part in predictor.parts),
             )
-            for p in self.predictors
+            for predictor in self.predictors
         )
-        shared = dict.fromkeys(
-            a for own in self.associations.values() for a in own if a.kind == RANDOM
-        )
-        readers = [f for e in self.spec.events.values() for f in e.factors if reads_marker(f)]
+        shared_effects = {
+            association: self.effects.position(association.marker, association.effect)
+            for of_hazard in self.associations.values()
+            for association in of_hazard
+            if association.kind == RANDOM
+        }
+        factors = (factor for event in self.spec.events.values() for factor in event.factors)
+        leaves = (leaf for factor in factors if reads_marker(factor) for leaf in data_parts(factor))
+        # Shrunk coefficients and correlations have densities of their own.
         priors = (
             p.prior.name for p in parameters if p.prior and not p.shrunk_by and p.kind != "cor"
         )
-        form = Form(
+        return Form(
             predictors=predictors,
-            markers=markers,
+            markers=tuple(markers),
             hazards=tuple(hazards),
-            shared_effects=tuple((a, self.effects.position(a.marker, a.effect)) for a in shared),
-            leaves=tuple(dict.fromkeys(part for f in readers for part in data_parts(f))),
+            shared_effects=tuple(shared_effects.items()),
+            leaves=tuple(dict.fromkeys(leaves)),
             steps=tuple(self.spec.steps),
             functions=tuple(self.spec.functions.items()),
-            blocks=blocks,
+            blocks=self.all_effects.blocks,
             scalars=scalars,
             priors=tuple(dict.fromkeys(priors)),
             effects=len(self.effects),
             centres=0 if self.new_centre else len(self.constants.centres),
         )
-        return form, tuple(parameters)
 
     @property
     def form(self) -> Form:
@@ -230,8 +256,20 @@ class FrozenModel:
 
     def typical_values(self, known: np.ndarray) -> np.ndarray:
         """After those that are `known`, 0; but a named parameter is at its prior's centre."""
-        rest = [p.typical * (p.kind == "unknown") for p in self.parameters[len(known) :]]
+        rest = [p.typical if p.kind == "unknown" else 0.0 for p in self.parameters[len(known) :]]
         return np.append(known, rest)
 
     def positions(self, submodel: str, *kinds: str) -> np.ndarray:
         return np.flatnonzero([p.submodel == submodel and p.kind in kinds for p in self.parameters])
+
+
+def _is_linear(factors: Iterable[Node]) -> bool:
+    """Whether their product is linear in the trajectories: at most one of them reads a marker, and
+    it is a plain association, with no function around it."""
+    linear = [RANDOM, *(name for name, f in FUNCTIONALS.items() if not f.on_response_scale)]
+    readers = [factor for factor in factors if reads_marker(factor)]
+    return len(readers) <= 1 and all(reader.calls(*linear) for reader in readers)
+
+
+def _without(unknown: Association, factors: Iterable[Node]) -> list[Node]:
+    return [f for f in factors if not (f.calls(PARAMETER) and Association.of(f) == unknown)]

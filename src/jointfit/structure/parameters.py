@@ -1,8 +1,25 @@
-"""The list of population parameters, each with its default prior and its scale for sampling."""
+"""The list of population parameters, each with its default prior and its scale for sampling.
+
+The list is in this order, which is that of every array of values:
+
+1. For each marker: its predictors' coefficients, and then its family's own parameters.
+2. For each hazard: its coefficients, its unknowns, each stratum's intercept and baseline, its
+   smooths, and the SDs that shrink them.
+3. The random effects' SDs, and then their correlations.
+4. Each centre's effects.
+
+The default priors are weakly informative, and free of units (Gelman, Jakulin, Pittau and Su 2008).
+For a predictor with a typical level and scale, and a column with the SD s:
+
+    coefficient ~ N(0, (2.5 scale / s)²),    intercept at the columns' means ~ N(level, (5 scale)²).
+
+`terms/scaling.py` widens the former for a nearly collinear column, and `terms/indicators.py`
+narrows it for a rare level.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -10,18 +27,34 @@ from jointfit.catalog.priors import DISTRIBUTIONS, LKJ, Prior, prior
 from jointfit.spec.model import SHARED
 from jointfit.spec.predictor import MAIN
 from jointfit.spec.submodel import intercept_prior
+from jointfit.spec.syntax import Node
 from jointfit.structure.effects import Effects
 from jointfit.structure.form import HazardForm, Key, MarkerForm, correlated_pairs
-from jointfit.structure.predictors import (
-    FrozenHazard,
-    FrozenMarker,
-    Submodel,
-    is_association,
-)
+from jointfit.structure.predictors import FrozenHazard, FrozenMarker, Submodel, is_association
+from jointfit.terms.coding import Column
 from jointfit.terms.scaling import scale_of
 
 WIDTH = 2.5  # the default prior SD of a standardised coefficient
+_INTERCEPT_WIDTH = 2 * WIDTH  # since a predictor's level is only a rough guess
+# A term's mean moves with an unknown inside it, and the hazard's intercept must be free to follow.
+_WIDENING_FOR_UNKNOWNS = 5
+# Of a penalised curve's typical distance from its unpenalised part, in log hazard. The long tail
+# lets the data ask for a much wigglier curve.
 _SMOOTHNESS = prior("half_student_t", 4, 1)
+_CORRELATIONS = prior(LKJ, 2)  # nearly flat, but 0 where a correlation matrix is singular
+
+Kind = Literal[
+    "coefficient",
+    "association",  # the coefficient of a term that reads a marker
+    "unknown",  # the intercept of a named parameter, such as a threshold or a curve's rate
+    "baseline",  # a hazard's intercept, or an unpenalised coefficient of its baseline
+    "penalised",  # a coefficient of a spline
+    "shrinkage",  # the SD of such coefficients, or a horseshoe's scale
+    "extra",  # a family's own, such as sigma or a cutpoint
+    "sd",
+    "cor",
+    "centre",  # one effect of one centre
+]
 
 
 @dataclass
@@ -31,171 +64,258 @@ class Parameter:
     submodel: str
     term: str
     prior: Prior | None
-    # Or association, unknown (a named parameter's intercept), baseline, penalised, shrinkage,
-    # extra, sd, cor, centre.
-    kind: str = "coefficient"
-    positive: bool = False
+    kind: Kind = "coefficient"
+    positive: bool = False  # x is then sampled as a logarithm
     scale: float = 1.0
     shift: float = 0.0
+    # Of an intercept: the mean of each column, by the position of that column's coefficient.
     centres: dict[int, float] = field(default_factory=dict)
-    prior_is_default: bool = True  # a default applies to the centred value
+    prior_is_default: bool = True  # a default is of the intercept at those means
     follows: int | None = None  # a cutpoint is the one before it plus a positive gap
     # In place of a prior of its own, x may be normal with the product of these as its SD.
     shrunk_by: tuple[int, ...] = ()
-    slab: float = np.inf
-    information: float = 0.0
-    shown: bool = True
-    aliases: Sequence[str] = ()
+    slab: float = np.inf  # the most that this SD can be
+    information: float = 0.0  # roughly, the precision that the data alone would give x
+    shown: bool = True  # in the summary
+    aliases: Sequence[str] = ()  # the wider keys by which a user's prior may name it
 
     @property
     def typical(self) -> float:
         return self.scale if self.positive else self.shift
 
+    def take_prior(self, given: Prior) -> None:
+        self.prior = given
+        self.prior_is_default = False
+
+
+class _Spline(NamedTuple):
+    """Penalised coefficients, which share an SD."""
+
+    sd_term: str
+    positions: Sequence[int]
+
 
 class ParameterList(list[Parameter]):
-    def __init__(self) -> None:
-        self.coefficients: dict[Key, range] = {}
+    """The list while it is being built. Its methods say where they put what they add."""
 
-    def add(self, *args: Any, **keywords: Any) -> int:
-        self.append(Parameter(*args, **keywords))
+    def __init__(self) -> None:
+        self.coefficients: dict[Key, range] = {}  # the positions of each predictor's
+
+    def add(self, parameter: Parameter) -> int:
+        self.append(parameter)
         return len(self) - 1
 
-    def since(self, start: int) -> range:
+    def _since(self, start: int) -> range:
         return range(start, len(self))
 
-    def add_predictor(
-        self, owner: Submodel, name: str, level: float, size: float
+    def _add_predictor(
+        self, submodel: Submodel, name: str, level: float, scale: float
     ) -> dict[int, float]:
-        """Add the coefficients of a predictor of this level and size, and return their centres."""
-        start, centres, submodel = len(self), {}, owner.name
-        predictor, scaling = owner.predictors[name], owner.constants.scaling
-        intercept = any(not column.pieces for column in predictor.fixed)
+        """Add its coefficients, and return their columns' means, by position."""
+        predictor = submodel.predictors[name]
+        has_intercept = any(not column.pieces for column in predictor.fixed)
+        # With no intercept, the other coefficients have to carry the level too.
+        size = scale if has_intercept else np.hypot(scale, level)
+        start = len(self)
+        means = {}
         for column in predictor.fixed:
-            if not column.pieces:
-                default = prior("normal", level, 2 * WIDTH * size)
-                k = self.add(submodel, column.name, default, scale=size, shift=level)
-                if name in owner.spec.parameters:
-                    self[k].kind, given = "unknown", intercept_prior(owner.spec.priors, name)
-                    if given and DISTRIBUTIONS[given.name].positive and len(predictor.fixed) == 1:
-                        self[k].positive, self[k].scale, self[k].shift = True, level, 0.0
-                continue
-            centre, scale, inflation, narrowing = scale_of(scaling, column.name)
-            unit = (size if intercept else np.hypot(size, level)) / scale
-            kind = "association" if is_association(column) else "coefficient"
-            aliases = [column.term, *["associations"] * is_association(column)]
-            default = prior("normal", 0, WIDTH * unit * inflation * narrowing)
-            k = self.add(submodel, column.name, default, kind, scale=unit, aliases=aliases)
-            centres[k] = centre
-        if intercept:
-            self[start].centres = centres
-        self.coefficients[predictor.key] = self.since(start)
-        return centres
+            if column.pieces:
+                position = self.add(_coefficient(submodel, column, size))
+                means[position] = scale_of(submodel.constants.scaling, column.name).centre
+            else:
+                self.add(_intercept(submodel, name, column, level, scale))
+        if has_intercept:
+            self[start].centres = means
+        self.coefficients[predictor.key] = self._since(start)
+        return means
 
     def add_marker(self, marker: FrozenMarker) -> MarkerForm:
-        name, levels, size = marker.name, marker.constants.levels, marker.constants.response[1]
-        centres = {
-            key: self.add_predictor(marker, key, *marker.typical(key)) for key in marker.predictors
+        means = {
+            name: self._add_predictor(marker, name, *marker.typical(name))
+            for name in marker.predictors
         }
         extras: list[int | str] = []
         for extra in marker.family.extras:
             if extra.predictor in marker.predictors:
                 extras.append(extra.predictor)
-            else:
-                default, scale = (
-                    extra.prior or prior("half_normal", WIDTH * size),
-                    1.0 if extra.prior else size,
-                )
-                extras.append(self.add(name, extra.term, default, "extra", True, scale))
-        extras += [
-            self.add(
-                name,
+                continue
+            # One with no prior of its own is in the response's units, as sigma is.
+            scale = 1.0 if extra.prior else marker.response_scale
+            default = extra.prior or prior("half_normal", WIDTH * scale)
+            parameter = Parameter(
+                marker.name, extra.term, default, "extra", positive=True, scale=scale
+            )
+            extras.append(self.add(parameter))
+        extras += self._add_cutpoints(marker, means.get(MAIN, {}))
+        curves = tuple(curve.expression for curve in marker.curves)
+        return MarkerForm(marker.name, marker.spec.family, marker.conjugate, tuple(extras), curves)
+
+    def _add_cutpoints(self, marker: FrozenMarker, means: dict[int, float]) -> range:
+        """They are an ordinal marker's intercepts, but the predictor is subtracted from them."""
+        levels = marker.constants.levels
+        start = len(self)
+        for k in range(1, len(levels)):
+            cutpoint = Parameter(
+                marker.name,
                 f"cutpoint[{levels[k - 1]}|{levels[k]}]",
-                prior("normal", 0, 2 * WIDTH * size),
+                prior("normal", 0, _INTERCEPT_WIDTH * marker.response_scale),
                 "extra",
-                centres={j: -centre for j, centre in centres.get(MAIN, {}).items()},
+                centres={position: -mean for position, mean in means.items()},
                 follows=len(self) - 1 if k > 1 else None,
                 aliases=("cutpoint",),
             )
-            for k in range(1, len(levels))
-        ]
-        curves = tuple(curve.expression for curve in marker.curves)
-        return MarkerForm(name, marker.spec.family, marker.conjugate, tuple(extras), curves)
+            self.add(cutpoint)
+        return self._since(start)
 
     def add_hazard(self, hazard: FrozenHazard) -> HazardForm:
-        name, constants = hazard.name, hazard.constants
-        centres = self.add_predictor(hazard, MAIN, 0.0, 1.0)
-        for key in hazard.spec.parameters:
-            self.add_predictor(hazard, key, *hazard.typical(key))
-        # One event in a typical follow-up. The Weibull's centring absorbs the unit of time.
-        level = 0.0 if hazard.baseline.power_law else -np.log(constants.follow_up)
-        start, curves = len(self), []
-        # A term's centre moves with an unknown inside it, and the intercept must be free to follow.
-        width = 2 * WIDTH * (5 if hazard.spec.parameters or hazard.spec.shared_terms else 1)
-        for suffix, events in zip(hazard.strata, constants.events, strict=True):
-            default = prior("normal", level, width)
-            intercept = self.add(
-                name, f"Intercept{suffix}", default, "baseline", shift=level, aliases=("Intercept",)
-            )
-            self[intercept].centres, penalised = dict(centres), []
-            for c in hazard.baseline.coefficients(constants.baseline):
-                k = self.add(
-                    name, c.term + suffix, c.prior, "baseline", c.positive, aliases=(c.term,)
-                )
-                self[k].information, self[k].shown = (
-                    c.information * events,
-                    c.term != "baseline[trend]",
-                )
-                self[intercept].centres[k] = c.centre
-                penalised += [k] * (c.prior is None)
-            curves += [(f"sd(baseline){suffix}", penalised)] * bool(penalised)
-        levels, smooths = self.since(start), []
-        for node in (node for node in hazard.spec.smooths if node.key in constants.smooths):
-            start = len(self)
-            for k, information in enumerate(constants.smooths[node.key]["information"], 1):
-                self.add(
-                    name, f"{node.text}[{k}]", None, information=information * sum(constants.events)
-                )
-            smooths.append((node.args[0], self.since(start)))
-            curves.append((f"sd({node.text})", list(self.since(start))))
-        for term, members in curves:
-            sd = self.add(
-                name, term, _SMOOTHNESS, "shrinkage", True, aliases=(term.rsplit("[", 1)[0],)
-            )
-            for k in members:
-                self[k].shrunk_by, self[k].kind, self[k].shown = (sd,), "penalised", False
+        means = self._add_predictor(hazard, MAIN, level=0.0, scale=1.0)
+        for name in hazard.spec.parameters:
+            self._add_predictor(hazard, name, *hazard.typical(name))
+
+        splines = []
+        start = len(self)
+        for suffix, events in zip(hazard.strata, hazard.constants.events, strict=True):
+            if penalised := self._add_baseline(hazard, suffix, events, means):
+                splines.append(_Spline(f"sd(baseline){suffix}", penalised))
+        levels = self._since(start)
+
+        smooths = []
+        for node in hazard.spec.smooths:
+            if node.key in hazard.constants.smooths:  # a draft has yet to learn them
+                positions = self._add_smooth(hazard, node)
+                smooths.append((node.args[0], positions))
+                splines.append(_Spline(f"sd({node.text})", positions))
+        for spline in splines:
+            self._add_penalty(hazard, spline)
         return HazardForm(
-            name,
-            hazard.spec.baseline,
-            hazard.censoring,
-            len(hazard.strata),
-            levels,
-            tuple(smooths),
-            hazard.spec.shared_terms,
+            name=hazard.name,
+            baseline=hazard.spec.baseline,
+            censoring=hazard.censoring,
+            strata=len(hazard.strata),
+            levels=levels,
+            smooths=tuple(smooths),
+            shared_terms=hazard.spec.shared_terms,
         )
 
-    def centre_shared_term(self, hazard: FrozenHazard, term: str, position: int) -> None:
+    def _add_baseline(
+        self, hazard: FrozenHazard, suffix: str, events: int, means: dict[int, float]
+    ) -> list[int]:
+        """Add one stratum's intercept and baseline, and return the penalised positions."""
+        # One event in a typical follow-up. The Weibull's centring absorbs the unit of time.
+        level = 0.0 if hazard.baseline.power_law else -np.log(hazard.constants.follow_up)
+        width = _INTERCEPT_WIDTH
+        if hazard.spec.parameters or hazard.spec.shared_terms:
+            width *= _WIDENING_FOR_UNKNOWNS
+        intercept = Parameter(
+            hazard.name,
+            f"Intercept{suffix}",
+            prior("normal", level, width),
+            "baseline",
+            shift=level,
+            centres=dict(means),
+            aliases=("Intercept",),
+        )
+        self.add(intercept)
+        penalised = []
+        for coefficient in hazard.baseline.coefficients(hazard.constants.baseline):
+            parameter = Parameter(
+                hazard.name,
+                coefficient.term + suffix,
+                coefficient.prior,
+                "baseline",
+                positive=coefficient.positive,
+                information=coefficient.information * events,
+                shown=coefficient.term != "baseline[trend]",
+                aliases=(coefficient.term,),
+            )
+            position = self.add(parameter)
+            intercept.centres[position] = coefficient.centre
+            if coefficient.prior is None:
+                penalised.append(position)
+        return penalised
+
+    def _add_smooth(self, hazard: FrozenHazard, node: Node) -> range:
+        events = sum(hazard.constants.events)
+        start = len(self)
+        for k, per_event in enumerate(hazard.constants.smooths[node.key]["information"], 1):
+            term = f"{node.text}[{k}]"
+            self.add(Parameter(hazard.name, term, None, information=per_event * events))
+        return self._since(start)
+
+    def _add_penalty(self, hazard: FrozenHazard, spline: _Spline) -> None:
+        in_any_stratum = spline.sd_term.rsplit("[", 1)[0]
+        sd = Parameter(
+            hazard.name,
+            spline.sd_term,
+            _SMOOTHNESS,
+            "shrinkage",
+            positive=True,
+            aliases=(in_any_stratum,),
+        )
+        position = self.add(sd)
+        for k in spline.positions:
+            self[k].shrunk_by = (position,)
+            self[k].kind = "penalised"
+            self[k].shown = False
+
+    def standardise_shared_term(self, hazard: FrozenHazard, term: str, position: int) -> None:
         """Let the intercepts follow a shared coefficient, as they follow the hazard's own."""
-        centre, scale, *_ = scale_of(hazard.constants.scaling, term)
+        measured = scale_of(hazard.constants.scaling, term)
         coefficient = self[position]
         if coefficient.centres or coefficient.positive:  # its own coordinate is not a plain one
             return
-        coefficient.scale = min(coefficient.scale, 1 / scale)
+        coefficient.scale = min(coefficient.scale, 1 / measured.scale)
         for p in self:
             if p.submodel == hazard.name and p.kind == "baseline" and "Intercept" in p.aliases:
-                p.centres[position] = p.centres.get(position, 0.0) + centre
+                p.centres[position] = p.centres.get(position, 0.0) + measured.centre
 
     def add_effects(self, effects: Effects, basis: np.ndarray, centre: str | None) -> None:
-        for effect, size in zip(effects, np.linalg.norm(basis, axis=1), strict=True):
-            default = prior("half_normal", WIDTH * size)
-            self.add(effect.submodel, f"sd({effect.term})", default, "sd", True)
-        for i, j in correlated_pairs(effects.blocks):
-            a, b = effects[j], effects[i]
-            name, term = a.submodel, f"cor({a.term.removesuffix(f' | {centre}')}, {b.term})"
-            if a.submodel != b.submodel:
-                name, term = SHARED, f"cor({effects.names[j]}, {effects.names[i]})"
-            self.add(name, term, prior(LKJ, 2), "cor", aliases=("cor",))
+        """`centre` is the column that holds the centres, if there are any."""
+        # These are the SDs that the user's effects would have, if the standardised ones had 1.
+        for effect, scale in zip(effects, np.linalg.norm(basis, axis=1), strict=True):
+            default = prior("half_normal", WIDTH * scale)
+            self.add(Parameter(effect.submodel, f"sd({effect.term})", default, "sd", positive=True))
+        for row, column in correlated_pairs(effects.blocks):
+            first = effects[column]
+            second = effects[row]
+            if first.submodel == second.submodel:
+                submodel = first.submodel
+                term = f"cor({first.term.removesuffix(f' | {centre}')}, {second.term})"
+            else:
+                submodel = SHARED
+                term = f"cor({effects.names[column]}, {effects.names[row]})"
+            self.add(Parameter(submodel, term, _CORRELATIONS, "cor", aliases=("cor",)))
 
     def add_centres(self, effects: Effects, centres: Sequence[str]) -> None:
         for effect in effects:
             for centre in centres:
-                self.add(effect.submodel, f"{effect.term}[{centre}]", None, "centre", shown=False)
+                term = f"{effect.term}[{centre}]"
+                self.add(Parameter(effect.submodel, term, None, "centre", shown=False))
+
+
+def _intercept(
+    submodel: Submodel, predictor: str, column: Column, level: float, scale: float
+) -> Parameter:
+    default = prior("normal", level, _INTERCEPT_WIDTH * scale)
+    if predictor not in submodel.spec.parameters:
+        return Parameter(submodel.name, column.name, default, scale=scale, shift=level)
+    # With other columns beside it, an intercept's coordinate is not its value, and cannot keep it
+    # positive.
+    given = intercept_prior(submodel.spec.priors, predictor)
+    stands_alone = len(submodel.predictors[predictor].fixed) == 1
+    if given and DISTRIBUTIONS[given.name].positive and stands_alone:
+        return Parameter(submodel.name, column.name, default, "unknown", positive=True, scale=level)
+    return Parameter(submodel.name, column.name, default, "unknown", scale=scale, shift=level)
+
+
+def _coefficient(submodel: Submodel, column: Column, size: float) -> Parameter:
+    """`size` is the change of its predictor that one SD of the column may be expected to make."""
+    measured = scale_of(submodel.constants.scaling, column.name)
+    unit = size / measured.scale
+    default = prior("normal", 0, WIDTH * unit * measured.inflation * measured.narrowing)
+    if is_association(column):
+        aliases = (column.term, "associations")
+        return Parameter(
+            submodel.name, column.name, default, "association", scale=unit, aliases=aliases
+        )
+    return Parameter(submodel.name, column.name, default, scale=unit, aliases=(column.term,))

@@ -1,4 +1,19 @@
-"""Linear predictors, and the markers and hazards that are made of them."""
+"""Linear predictors, and the markers and hazards that are made of them.
+
+A linear predictor is Σ coefficient × column, over its fixed and random columns. The likelihood
+needs it at many times for each subject, so each column is split into what changes with time, which
+is its *part*, and what is the subject's own. For `y ~ age + t + treated:t + (t | id)`:
+
+    column        Intercept   age   t   treated:t   random Intercept   random t
+    part              1        1    t       t              1              t
+    own               1       age   1    treated           1              1
+
+Columns with the same part are added up first, once for each subject:
+
+    m(t) = (β₀ + β₁ age + b₀) × 1 + (β₂ + β₃ treated + b₁) × t.
+
+So the work at each time grows with the number of parts, and not with the number of covariates.
+"""
 
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
@@ -28,6 +43,12 @@ from jointfit.terms.coding import (
     require_finite,
 )
 
+# The scales of predictors that have no response to measure. A random effect's default prior is a
+# half-normal of 2.5 times its scale, and an SD of 1 in a log hazard is already a large one.
+_SCALE_OF_LOG_HAZARD = 0.4
+_SCALE_OF_LOG_SIGMA = 0.5  # a covariate seldom changes a residual SD by more than a few times
+_NOT_YET_KNOWN = (1.0, 1.0)  # the level and scale of a named parameter, in a draft
+
 
 class Part(NamedTuple):
     """What some columns share: a product that changes with time, and readings of trajectories."""
@@ -37,42 +58,45 @@ class Part(NamedTuple):
 
 
 class LinearPredictor:
-    """Each column is a part times a product that belongs to the subject. So the predictor is a
-    sum over a few parts, each with a coefficient of the subject's own."""
-
     def __init__(
         self,
         key: tuple[str, str],
         spec: PredictorSpec,
         coding: Coding,
-        timed: Collection[str],
+        changing: Collection[str],
         model: ModelSpec,
+        *,
         intercept: bool = True,
-        more: Sequence[Column] = (),
+        added_columns: Sequence[Column] = (),
         in_baseline: Collection[str] = (),
     ) -> None:
-        self.key, (self.submodel, self.name), self.spec, self.coding = key, key, spec, coding
-        self.fixed = self._named([*coding.columns(spec.fixed, in_baseline)[not intercept :], *more])
+        """`changing` names the time, and the covariates that change with it. There is no
+        `intercept` where a baseline or some cutpoints take its place."""
+        self.key = key
+        self.submodel, self.name = key
+        self.spec = spec
+        self.coding = coding
+        columns = coding.columns(spec.fixed, in_baseline)
+        self.fixed = self._named([*(columns if intercept else columns[1:]), *added_columns])
+
         # The sets of correlated random effects, of the subject and of the centre.
         self.blocks: list[list[Column]] = []
         self.centre_blocks: list[list[Column]] = []
         for bar in spec.random:
-            columns, blocks = self._named(coding.columns(bar.terms)), self.blocks
+            columns = self._named(coding.columns(bar.terms))
             if model.of_centres(bar.group):
                 columns = [c._replace(name=f"{c.name} | {model.centre}") for c in columns]
-                blocks = self.centre_blocks
-            blocks += [columns] if bar.correlated else [[column] for column in columns]
-        self.random = [column for block in self.blocks for column in block]
+                self.centre_blocks += _correlated_sets(columns, bar.correlated)
+            else:
+                self.blocks += _correlated_sets(columns, bar.correlated)
+        self.random = [column for block in self.blocks for column in block]  # the subject's
         self.varying = self.random + [column for block in self.centre_blocks for column in block]
-        parts, self.own = [], []
-        for column in self.fixed + self.varying:
-            readings = tuple(p.factor for p in column.pieces if reads_marker(p.factor))
-            data = [p for p in column.pieces if p.factor not in readings]
-            changing = tuple(p for p in data if any(c in timed for c in columns_in(p.factor)))
-            parts.append(Part(changing, readings))
-            self.own.append(tuple(p for p in data if p not in changing))
-        self.parts = list(dict.fromkeys(parts))
-        self.part_of = tuple(map(self.parts.index, parts))
+
+        # `own` and `part_of` have an entry for each fixed and then each varying column.
+        splits = [_split(column, changing) for column in self.fixed + self.varying]
+        self.own = [constant for _, constant in splits]
+        self.parts = list(dict.fromkeys(part for part, _ in splits))
+        self.part_of = tuple(self.parts.index(part) for part, _ in splits)
 
     @property
     def timed(self) -> list[Product]:
@@ -80,8 +104,12 @@ class LinearPredictor:
         return [part.timed for part in self.parts]
 
     def _named(self, columns: list[Column]) -> list[Column]:
-        form = f"{self.name}[{{}}]" if self.name else "{}"
-        return [Column(form.format(c.name), form.format(c.term), c.pieces) for c in columns]
+        """As in log_sigma[treated]. The main predictor has no name."""
+        if not self.name:
+            return columns
+        return [
+            Column(f"{self.name}[{c.name}]", f"{self.name}[{c.term}]", c.pieces) for c in columns
+        ]
 
     def matrix(self, columns: list[Column], visits: Rows, ids: np.ndarray) -> np.ndarray:
         """[column, visit]."""
@@ -91,12 +119,31 @@ class LinearPredictor:
         return values
 
 
+def _correlated_sets(columns: list[Column], correlated: bool) -> list[list[Column]]:
+    return [columns] if correlated else [[column] for column in columns]
+
+
+def _split(column: Column, changing: Collection[str]) -> tuple[Part, Product]:
+    """Its part, and the product that is constant within a subject."""
+    readings = []
+    timed = []
+    constant = []
+    for piece in column.pieces:
+        if reads_marker(piece.factor):
+            readings.append(piece.factor)
+        elif any(name in changing for name in columns_in(piece.factor)):
+            timed.append(piece)
+        else:
+            constant.append(piece)
+    return Part(tuple(timed), tuple(readings)), tuple(constant)
+
+
 class Observed(NamedTuple):
     """What comes with each measurement."""
 
     y: np.ndarray
     offset: np.ndarray
-    known: dict[str, np.ndarray]
+    known: dict[str, np.ndarray]  # such as a binomial's trials, or limits of detection
 
 
 def _curves(spec: ModelSpec, name: str) -> list[Arithmetic]:
@@ -104,36 +151,41 @@ def _curves(spec: ModelSpec, name: str) -> list[Arithmetic]:
     marker = spec.markers[name]
     if not marker.nonlinear:
         return []
-    found, rates = [marker.nonlinear.expression], {spec.time: ONE}
-    for own in marker.parameters:
-        if any(spec.time in columns_in(factor) for factor in marker.predictors[own].factors):
-            rates |= {key: Node("name", key + RATE) for key in (own, own + RATE)}
-    read = (FUNCTIONALS[a.kind].derivative for a in spec.readings_of(name) if a.kind != RANDOM)
-    for _ in range(max(read, default=0)):
-        found.append(derivative(found[-1], rates, spec.functions))
-    return [Arithmetic.of(node, marker.parameters) for node in found]
+    # The derivative in time of each name that has one. A parameter k that changes with time has
+    # the derivatives k′ and k″, which the features supply.
+    rates = {spec.time: ONE}
+    for parameter in marker.parameters:
+        if any(spec.time in columns_in(factor) for factor in marker.predictors[parameter].factors):
+            rates |= {key: Node("name", key + RATE) for key in (parameter, parameter + RATE)}
+    orders = [FUNCTIONALS[a.kind].derivative for a in spec.readings_of(name) if a.kind != RANDOM]
+    expressions = [marker.nonlinear.expression]
+    for _ in range(max(orders, default=0)):
+        expressions.append(derivative(expressions[-1], rates, spec.functions))
+    return [Arithmetic.of(node, marker.parameters) for node in expressions]
 
 
 class FrozenMarker:
     def __init__(self, spec: ModelSpec, name: str, constants: Constants) -> None:
-        self.name, self.spec, self.constants = name, spec.markers[name], constants.markers[name]
+        self.name = name
+        self.spec = spec.markers[name]
+        self.constants = constants.markers[name]
         self.family = FAMILIES[self.spec.family]
         self.curves = _curves(spec, name)
         leaves = (leaf for curve in self.curves for leaf in curve.leaves)
         self.coding = Coding(self.constants.factors, with_partials(spec.functions, *leaves))
-        timed = {spec.time, *constants.changing[name]}
-        self.predictors = {
-            key: LinearPredictor(
-                (name, key), own, self.coding, timed, spec, key != MAIN or not self.family.ordered
+        changing = {spec.time, *constants.changing[name]}
+        self.predictors: dict[str, LinearPredictor] = {}
+        for key, formula in self.spec.predictors.items():
+            has_cutpoints = key == MAIN and self.family.ordered
+            self.predictors[key] = LinearPredictor(
+                (name, key), formula, self.coding, changing, spec, intercept=not has_cutpoints
             )
-            for key, own in self.spec.predictors.items()
-        }
 
     def products(self, names: Iterable[str], order: int = 0) -> dict[str, list[Product]]:
         """What changes with time in these predictors, and the leaves of that derivative of m(t)."""
-        found = {name: [part.timed for part in self.predictors[name].parts] for name in names}
+        parts = {name: self.predictors[name].timed for name in names}
         leaves = self.curves[order].leaves if self.curves else ()
-        return found | {f"{LEAF}{k}": [(Piece(leaf, 0),)] for k, leaf in enumerate(leaves)}
+        return parts | {f"{LEAF}{k}": [(Piece(leaf, 0),)] for k, leaf in enumerate(leaves)}
 
     @property
     def is_log_concave(self) -> bool:
@@ -156,17 +208,22 @@ class FrozenMarker:
     @property
     def response_size(self) -> float:
         """About one SD, on the scale of the mean."""
-        return float(np.ptp(self.family.link.inverse(np.cumsum(self.constants.response))))
+        level, scale = self.constants.response
+        return float(np.ptp(self.family.link.inverse(np.array([level, level + scale]))))
 
     def typical(self, predictor: str) -> tuple[float, float]:
-        """A predictor's plausible centre and scale, for default priors."""
-        centre, scale = self.constants.response
+        """A predictor's plausible level and scale, for default priors."""
         if predictor in self.spec.parameters:
-            centre, scale = self.constants.typical.get(predictor, (1.0, 1.0))
-        elif predictor != MAIN:
+            level, scale = self.constants.typical.get(predictor, _NOT_YET_KNOWN)
+        elif predictor == MAIN:
+            level, scale = self.constants.response
+        else:
             (extra,) = (extra for extra in self.family.extras if extra.predictor == predictor)
-            return extra.typical or (float(np.log(scale)), 0.5)
-        return centre, scale
+            level, scale = extra.typical or (
+                float(np.log(self.response_scale)),
+                _SCALE_OF_LOG_SIGMA,
+            )
+        return level, scale
 
     def observed(self, visits: Rows, ids: np.ndarray) -> Observed:
         zeros = np.zeros(len(visits.time))
@@ -189,36 +246,42 @@ class FrozenMarker:
 
 class FrozenHazard:
     def __init__(self, spec: ModelSpec, name: str, constants: Constants) -> None:
-        self.name, self.spec, self.constants = name, spec.events[name], constants.events[name]
+        self.name = name
+        self.spec = spec.events[name]
+        self.constants = constants.events[name]
         self.baseline = BASELINES[self.spec.baseline]
         self.censoring = self.spec.role == "censoring"
         self.coding = Coding(self.constants.factors, spec.functions)
-        lines = [
+        changing = {spec.time, *constants.changing[name]}
+        # The straight line in each s() is not penalised, so it is an ordinary column.
+        straight_lines = [
             Column(f"{node.text}[linear]", node.text, (Piece(node.args[0], 0),))
             for node in self.spec.smooths
         ]
-        timed = {spec.time, *constants.changing[name]}
         main = LinearPredictor(
             (name, MAIN),
             self.spec.predictors[MAIN],
             self.coding,
-            timed,
+            changing,
             spec,
-            False,
-            lines,
-            self.constants.in_baseline,
+            intercept=False,
+            added_columns=straight_lines,
+            in_baseline=self.constants.in_baseline,
         )
-        self.predictors, self.columns = {MAIN: main}, main.fixed
+        self.columns = main.fixed
+        self.predictors = {MAIN: main}
         for key in self.spec.parameters:
-            own = self.spec.predictors[key]
-            self.predictors[key] = LinearPredictor((name, key), own, self.coding, timed, spec)
+            formula = self.spec.predictors[key]
+            self.predictors[key] = LinearPredictor(
+                (name, key), formula, self.coding, changing, spec
+            )
 
     def typical(self, predictor: str) -> tuple[float, float]:
-        """Of an unknown, or of the random effects. An SD of 1 in a log hazard is a large one."""
+        """The level and scale of an unknown, or for the main predictor, of its random effects."""
         if predictor == MAIN:
-            return 0.0, 0.4
+            return 0.0, _SCALE_OF_LOG_HAZARD
         given = intercept_prior(self.spec.priors, predictor)
-        return given.typical() if given else (1.0, 1.0)
+        return given.typical() if given else _NOT_YET_KNOWN
 
     @property
     def strata(self) -> list[str]:
@@ -229,8 +292,8 @@ class FrozenHazard:
         """Membership of the strata as [stratum, subject], or [1, 1] if there are none."""
         if not self.spec.strata:
             return np.ones((1, 1))
-        found = stratum_labels(self.spec.strata, self.coding, lookup)
-        numbers = level_numbers(self.spec.strata[0], found, self.constants.strata)
+        names = stratum_labels(self.spec.strata, self.coding, lookup)
+        numbers = level_numbers(self.spec.strata[0], names, self.constants.strata)
         return np.equal.outer(np.arange(len(self.strata)), numbers).astype(float)
 
 
@@ -238,10 +301,11 @@ Submodel = FrozenMarker | FrozenHazard
 
 
 def stratum_labels(strata: Sequence[Node], coding: Coding, lookup: Lookup) -> np.ndarray:
-    first, *rest = (labels(coding.evaluate(node, lookup)) for node in strata)
-    for more in rest:
-        first = first + ", " + more
-    return first
+    """Each subject's stratum, as in 'north, male'."""
+    joined, *others = (labels(coding.evaluate(node, lookup)) for node in strata)
+    for other in others:
+        joined = joined + ", " + other
+    return joined
 
 
 def is_association(column: Column) -> bool:

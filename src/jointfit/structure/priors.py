@@ -1,6 +1,15 @@
-"""The user's priors, in place of the defaults."""
+"""The user's priors, in place of the defaults.
 
-from collections.abc import Sequence
+A prior's key names a column, as `arm[b]` does; or a whole term, as `arm`; or a group, as
+`associations` and `cor`. The narrower key wins.
+
+The horseshoe is the regularised one (Piironen and Vehtari 2017). It adds parameters: a scale τ for
+the hazard, and a scale λ for each term. A standardised coefficient is then normal, with
+
+    1 / SD² = 1 / (τ λ)² + 1 / slab²,    τ ~ half-Cauchy(scale),    λ ~ half-Cauchy(1).
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -14,58 +23,90 @@ from jointfit.structure.predictors import FrozenHazard, FrozenMarker, Submodel
 from jointfit.terms.scaling import scale_of
 
 
-def apply_priors(
-    parameters: ParameterList,
-    submodels: Sequence[Submodel],
-    blocks: tuple[int, ...],
-) -> None:
-    """One for a single column wins over one for its whole term.
+def apply_hazard_priors(parameters: ParameterList, hazard: FrozenHazard) -> None:
+    """All but those of its random effects. They come first, since a horseshoe's scales must be in
+    the list before the random effects' SDs are."""
+    waiting = _of_effects(parameters, hazard) if hazard.spec.random else {}
+    priors = {key: text for key, text in hazard.spec.priors.items() if key not in waiting}
+    for parameter, given in _matches(parameters, hazard, priors):
+        parameter.take_prior(given)
+    if shrunk := _with_new_horseshoe(parameters, hazard):
+        _add_horseshoe(parameters, hazard, shrunk)
 
-    A hazard comes twice. With no `blocks` yet, the priors of its random effects wait.
+
+def apply_remaining_priors(
+    parameters: ParameterList, submodels: Sequence[Submodel], blocks: tuple[int, ...]
+) -> None:
+    """Once the list is complete: the markers', and those of the hazards' random effects.
+
+    An LKJ prior is of a whole correlation matrix, so one for any pair holds for its whole block.
     """
-    cors = [parameter for parameter in parameters if parameter.kind == "cor"]
-    block_of = [np.repeat(range(len(blocks)), blocks)[i] for i, _ in correlated_pairs(blocks)]
-    scalars = [parameter for parameter in parameters if parameter.kind not in ("sd", "cor")]
-    chosen: dict[int, Prior] = {}
+    correlations = [parameter for parameter in parameters if parameter.kind == "cor"]
+    block_of_effect = np.repeat(range(len(blocks)), blocks)
+    block_of_pair = [block_of_effect[row] for row, _ in correlated_pairs(blocks)]
+    lkj_by_block: dict[int, Prior] = {}
     for submodel in submodels:
-        priors = dict(submodel.spec.priors)
-        if isinstance(submodel, FrozenHazard) and submodel.spec.random:
-            is_late = {
-                key: not any(_names(key, p) for p in scalars if p.submodel == submodel.name)
-                for key in priors
-            }
-            priors = {key: text for key, text in priors.items() if is_late[key] == bool(blocks)}
-        own = [p for p in parameters if p.submodel == submodel.name and p.prior]
-        exact = {key for key in priors for parameter in own if same_term(key, parameter.term)}
-        for key in sorted(priors, key=lambda key: (key in exact, key != "associations")):
-            new = parse_prior(priors[key])
-            named = [p for p in own if _names(key, p)]
-            if key == "cor" and not named and isinstance(submodel, FrozenMarker):
-                named = [p for p in cors if p.submodel == SHARED]
-            if not named:
-                raise unknown(
-                    f"term in the priors of '{submodel.name}'", key, [p.term for p in own]
-                )
-            for parameter in named:
-                _require_suitable(parameter, new)
-                parameter.prior, parameter.prior_is_default = new, False
-                if (
-                    new.name == LKJ
-                    and chosen.setdefault(block_of[cors.index(parameter)], new) != new
-                ):
+        if not submodel.spec.random:
+            continue
+        is_marker = isinstance(submodel, FrozenMarker)
+        priors = submodel.spec.priors if is_marker else _of_effects(parameters, submodel)
+        for parameter, given in _matches(parameters, submodel, priors):
+            parameter.take_prior(given)
+            if given.name == LKJ:
+                block = block_of_pair[correlations.index(parameter)]
+                if lkj_by_block.setdefault(block, given) != given:
                     raise InputError(
                         "Correlated random effects share one lkj() prior, but two are given."
                     )
-        if shrunk := [p for p in own if p.prior and p.prior.name == HORSESHOE and not p.shrunk_by]:
-            if isinstance(submodel, FrozenMarker):
-                raise InputError("The horseshoe prior is not supported for a marker's terms.")
-            _add_horseshoe(parameters, submodel, shrunk)
-    for parameter, block in zip(cors, block_of, strict=True):
-        parameter.prior = chosen.get(block, parameter.prior)
+        if is_marker and _with_new_horseshoe(parameters, submodel):
+            raise InputError("The horseshoe prior is not supported for a marker's terms.")
+    for correlation, block in zip(correlations, block_of_pair, strict=True):
+        correlation.prior = lkj_by_block.get(block, correlation.prior)
 
 
-def _names(key: str, parameter: Parameter) -> bool:
+def _of_effects(parameters: ParameterList, hazard: Submodel) -> dict[str, str]:
+    """Its priors that name none of its other parameters, and so must be of its random effects."""
+    others = [p for p in parameters if p.submodel == hazard.name and p.kind not in ("sd", "cor")]
+    return {
+        key: text
+        for key, text in hazard.spec.priors.items()
+        if not any(_is_named(parameter, key) for parameter in others)
+    }
+
+
+def _matches(
+    parameters: ParameterList, submodel: Submodel, priors: Mapping[str, str]
+) -> Iterator[tuple[Parameter, Prior]]:
+    """Each prior with each parameter that it names. The narrowest keys come last."""
+    candidates = [p for p in parameters if p.submodel == submodel.name and p.prior]
+
+    def narrowness(key: str) -> tuple[bool, bool]:
+        return any(same_term(key, p.term) for p in candidates), key != "associations"
+
+    for key in sorted(priors, key=narrowness):
+        given = parse_prior(priors[key])
+        named = [parameter for parameter in candidates if _is_named(parameter, key)]
+        if key == "cor" and not named and isinstance(submodel, FrozenMarker):
+            # Its only correlations are with the other markers.
+            named = [p for p in parameters if p.kind == "cor" and p.submodel == SHARED]
+        if not named:
+            terms = [parameter.term for parameter in candidates]
+            raise unknown(f"term in the priors of '{submodel.name}'", key, terms)
+        for parameter in named:
+            _require_suitable(parameter, given)
+            yield parameter, given
+
+
+def _is_named(parameter: Parameter, key: str) -> bool:
     return any(same_term(key, name) for name in (parameter.term, *parameter.aliases))
+
+
+def _with_new_horseshoe(parameters: ParameterList, submodel: Submodel) -> list[Parameter]:
+    return [
+        p
+        for p in parameters
+        if p.submodel == submodel.name and p.prior and p.prior.name == HORSESHOE and not p.shrunk_by
+    ]
 
 
 def _add_horseshoe(
@@ -78,17 +119,20 @@ def _add_horseshoe(
             f"The terms of '{hazard.name}' share one horseshoe() prior, but two are given."
         )
 
-    def add(term: str, size: float) -> int:
-        default = prior("half_cauchy", size)
+    def add_scale(term: str, size: float) -> int:
+        name = f"horseshoe({term})"
+        half_cauchy = prior("half_cauchy", size)
         return parameters.add(
-            hazard.name, f"horseshoe({term})", default, "shrinkage", True, shown=False
+            Parameter(hazard.name, name, half_cauchy, "shrinkage", positive=True, shown=False)
         )
 
-    shared = add("scale", scale)
-    for p in shrunk:
-        inflation = scale_of(hazard.constants.scaling, p.term).inflation
-        p.shrunk_by, p.slab = (shared, add(p.term, 1)), slab
-        p.information = sum(hazard.constants.events) / inflation**2
+    shared = add_scale("scale", scale)
+    for coefficient in shrunk:
+        coefficient.shrunk_by = (shared, add_scale(coefficient.term, 1))
+        coefficient.slab = slab
+        # As in a Cox model, each event adds the column's residual variance to the information.
+        inflation = scale_of(hazard.constants.scaling, coefficient.term).inflation
+        coefficient.information = sum(hazard.constants.events) / inflation**2
 
 
 def _require_suitable(parameter: Parameter, new: Prior) -> None:
