@@ -6,7 +6,10 @@ import time
 
 import pytest
 
+import jointfit as jf
 from jointfit import progress
+from jointfit.cli import checking
+from jointfit.cli.main import run
 from jointfit.progress import shown, silenced
 
 
@@ -56,3 +59,17 @@ def test_only_the_outermost_loop_has_a_bar_and_an_error_frees_the_line(monkeypat
     assert "Outer" in text
     assert "Inner" not in text
     assert "Later" in text
+
+
+@pytest.mark.parametrize("quiet", [False, True])
+def test_a_command_is_silent_under_quiet(monkeypatch, quiet):
+    def load(path):
+        wait_twice()
+        raise jf.InputError("That is all.")
+
+    monkeypatch.setattr(checking, "load_fit", load)
+    text = written_to(
+        Terminal(), monkeypatch, lambda: run(["check", "fit.nc"] + ["--quiet"] * quiet)
+    )
+    assert "That is all." in text
+    assert ("Waiting" in text) != quiet

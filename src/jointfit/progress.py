@@ -9,12 +9,10 @@ end. Logs and pipes never get one. A fit has a bar of its own, in `sampling.prog
 
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
-
-from tqdm import tqdm
 
 T = TypeVar("T")
 
@@ -43,19 +41,21 @@ def _is_watched() -> bool:
     return is_notebook or (sys.stderr is not None and sys.stderr.isatty())
 
 
-def shown(iterable: Iterable[T], total: int, what: str) -> Iterator[T]:
-    """Yield the `total` items of `iterable`, under a bar named `what`.
+@contextmanager
+def counting(total: int, what: str) -> Iterator[Callable[[], None]]:
+    """A bar named `what`, of `total` steps. Call what it yields after each, from any thread.
 
-    An item counts as done when the next is asked for. A loop of one item has no progress to
-    show, and leaves the line to the loops inside it.
+    A single step has no progress to show, and leaves the line to the loops inside it.
     """
     if total < 2 or _is_silenced.get() or not _is_watched() or not _line.acquire(blocking=False):
-        yield from iterable
+        yield lambda: None
         return
-    done = 0
+    steps: list[None] = []  # Appending is safe from any thread, and adding 1 is not.
     has_ended = threading.Event()
 
     def draw() -> None:
+        from tqdm import tqdm  # Every command imports this module, and few of them draw a bar.
+
         with tqdm(
             desc=what,
             total=total,
@@ -66,15 +66,21 @@ def shown(iterable: Iterable[T], total: int, what: str) -> Iterator[T]:
             leave=False,
         ) as bar:
             while not has_ended.wait(_REFRESH_SECONDS):
-                bar.update(done - bar.n)
+                bar.update(len(steps) - bar.n)
 
     drawer = threading.Thread(target=draw, daemon=True)
     try:
         drawer.start()
-        for item in iterable:
-            yield item
-            done += 1
+        yield lambda: steps.append(None)
     finally:
         has_ended.set()
         _line.release()
         drawer.join()
+
+
+def shown(iterable: Iterable[T], total: int, what: str) -> Iterator[T]:
+    """Yield the `total` items of `iterable`. Each counts as done when the next is asked for."""
+    with counting(total, what) as step_done:
+        for item in iterable:
+            yield item
+            step_done()

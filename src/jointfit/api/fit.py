@@ -22,6 +22,7 @@ from jointfit.data.table import TableLike
 from jointfit.display.labels import Labels
 from jointfit.errors import ConvergenceWarning, InputError, require_choice
 from jointfit.posterior import tables
+from jointfit.progress import silenced
 from jointfit.simulate.results import Simulation, stream
 
 if TYPE_CHECKING:
@@ -263,19 +264,20 @@ class Fit(Trials):
         )
         if new is not None:
             self._require_likely(new, confirmed)
-        return validate(
-            self._shown(),
-            new,
-            windows,
-            event,
-            folds,
-            executor,
-            censoring == "marker",
-            np.unique(as_times(thresholds, "thresholds")),
-            level,
-            seed,
-            progress,
-        )
+        with silenced(not progress):
+            return validate(
+                self._shown(),
+                new,
+                windows,
+                event,
+                folds,
+                executor,
+                censoring == "marker",
+                np.unique(as_times(thresholds, "thresholds")),
+                level,
+                seed,
+                progress,
+            )
 
     def report(
         self,

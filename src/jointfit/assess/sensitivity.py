@@ -23,6 +23,7 @@ from jointfit.posterior.drawing import draw_posterior
 from jointfit.posterior.intervals import interval
 from jointfit.posterior.posterior import Posterior
 from jointfit.posterior.tables import in_reading_order, labels
+from jointfit.progress import silenced
 from jointfit.sampling.progress import Progress
 from jointfit.sampling.settings import Settings
 from jointfit.simulate.histories import continued
@@ -129,6 +130,7 @@ def pooled_survival(
     return pd.concat(tables, ignore_index=True)
 
 
+@silenced()  # It has a bar of its own.
 def sensitivity(
     posterior: Posterior,
     case: Scenario,

@@ -32,6 +32,7 @@ def check(
     quadrature: Literal["gauss", "simpson"] = "gauss",
     nodes: int | None = None,
     format: Format = "table",
+    quiet: Quiet = False,
 ) -> int:
     """Check a saved fit, or with --visits, a model file before fitting.
 
@@ -81,7 +82,12 @@ def check(
     return int((checks["verdict"] == "fail").any())
 
 
-def compare(*fits: Path, draws: int = 1000, format: Format = "table") -> int:
+def compare(
+    *fits: Path,
+    draws: int = 1000,
+    format: Format = "table",
+    quiet: Quiet = False,
+) -> int:
     """Rank saved fits of the same data by leave-one-subject-out cross-validation.
 
     Args:

@@ -1,16 +1,31 @@
 """The `jointfit` program. Exit status: 0 fine, 1 not to be trusted, 2 bad input."""
 
+import functools
 import gc
 import io
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from cyclopts import App, CycloptsError, Parameter
 
 from jointfit.cli import checking, fitting, papers, predicting, serving, simulating, trials
 from jointfit.errors import ConvergenceWarning, InputError
+from jointfit.progress import silenced
+
+
+def _obeying_quiet(command: Callable[..., Any]) -> Callable[..., Any]:
+    """With --quiet, no long loop inside the command shows its progress."""
+
+    @functools.wraps(command)
+    def obeying(*arguments: Any, **options: Any) -> Any:
+        with silenced(options.get("quiet", False)):
+            return command(*arguments, **options)
+
+    return obeying
+
 
 app = App(
     name="jointfit",
@@ -40,7 +55,7 @@ for command in (
     predicting.report,
     serving.serve,
 ):
-    app.command(command)
+    app.command(_obeying_quiet(command))
 
 
 def run(arguments: Sequence[str] | None = None) -> int:

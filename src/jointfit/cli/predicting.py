@@ -38,6 +38,7 @@ def predict(
     keep_draws: KeepDraws = False,
     confirmed: list[str] | None = None,
     format: Format = "table",
+    quiet: Quiet = False,
 ) -> int:
     """Predict subjects' risks, states, counts or markers, from what is known at a landmark.
 
@@ -200,6 +201,7 @@ def report(
     by: str | None = None,
     subjects: Path | None = None,
     patients: bool = False,
+    quiet: Quiet = False,
 ) -> int:
     """Write one offline HTML page about a fit.
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import jointfit as jf
 from jointfit.cli.inputs import Numbers, load_fit, number_or_text
-from jointfit.cli.output import Format, as_csv, conclude, show
+from jointfit.cli.output import Format, Quiet, as_csv, conclude, show
 from jointfit.errors import InputError
 from jointfit.spec.text import read_toml
 
@@ -27,6 +27,7 @@ def simulate(
     dropout: float = 0.0,
     seed: int | None = None,
     format: Format = "table",
+    quiet: Quiet = False,
 ) -> int:
     """Simulate a study as two CSV files, and print the parameters behind it.
 

@@ -40,6 +40,7 @@ def effect(
     level: float = 0.95,
     keep_draws: KeepDraws = False,
     format: Format = "table",
+    quiet: Quiet = False,
 ) -> int:
     """Split a treatment's total effect into its parts, directly and through the markers.
 
@@ -82,6 +83,7 @@ def forecast_events(
     seed: int = 0,
     keep_draws: KeepDraws = False,
     format: Format = "table",
+    quiet: Quiet = False,
 ) -> int:
     """Forecast a running trial's number of events by a time, or the time of a target number.
 
@@ -144,6 +146,7 @@ def dropout(
     plot: Path | None = None,
     level: float = 0.95,
     format: Format = "table",
+    quiet: Quiet = False,
 ) -> int:
     """Give the arms' difference in a marker at a visit, if those who left differ by delta.
 

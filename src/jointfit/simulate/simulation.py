@@ -11,6 +11,7 @@ from jointfit.data.plan import Plan
 from jointfit.data.study import NO_EVENT, Records, Study
 from jointfit.errors import InputError
 from jointfit.likelihood.batch import Batch
+from jointfit.progress import counting
 from jointfit.simulate.event_times import draw_effects
 from jointfit.simulate.histories import continued
 from jointfit.simulate.measuring import Measuring
@@ -27,17 +28,16 @@ from jointfit.structure.model import FrozenModel
 def simulate(
     frozen: FrozenModel, plan: Plan, values: np.ndarray, dropout: float, rng: np.random.Generator
 ) -> Simulation:
-    end, study, b = followed(frozen, plan.study, values, dropout, rng)
-    time = study.records.exit
-    if frozen.spec.surv.upper is not None:
-        study = replace(study, records=_between_visits(study.records, plan, end))
-    effects = pd.DataFrame(b.T, columns=frozen.effects.names)
-    return Simulation(
-        _visits_table(frozen, plan, values, b, time, rng),
-        _subjects_table(frozen, replace(plan, study=study)),
-        to_names(frozen, values),
-        effects.set_axis(pd.Index(study.ids, name="id")),
-    )
+    with counting(3, "Simulating") as step_done:
+        end, study, b = followed(frozen, plan.study, values, dropout, rng)
+        step_done()
+        visits = _visits_table(frozen, plan, values, b, study.records.exit, rng)
+        step_done()
+        if frozen.spec.surv.upper is not None:
+            study = replace(study, records=_between_visits(study.records, plan, end))
+        subjects = _subjects_table(frozen, replace(plan, study=study))
+    effects = pd.DataFrame(b.T, pd.Index(study.ids, name="id"), frozen.effects.names)
+    return Simulation(visits, subjects, to_names(frozen, values), effects)
 
 
 def require_rate(name: str, rate: float) -> None:

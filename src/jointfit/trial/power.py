@@ -22,6 +22,7 @@ from jointfit.predict.held import hazard_columns, marker_columns, notes_on_held
 from jointfit.predict.notes import with_notes
 from jointfit.predict.scenarios import with_values
 from jointfit.predict.survival import survival_draws
+from jointfit.progress import silenced
 from jointfit.sampling.progress import Progress
 from jointfit.sampling.resources import require_no_fork
 from jointfit.sampling.run import sample
@@ -179,6 +180,7 @@ def run_replicate(job: Replicate) -> list[dict[str, Any]]:
     ]
 
 
+@silenced()  # It has a bar of its own.
 def power_table(
     designs: Sequence[Design],
     values: np.ndarray,

@@ -17,6 +17,7 @@ from jointfit.posterior.intervals import each_draw, mcse, tails
 from jointfit.posterior.posterior import Posterior
 from jointfit.predict.extrapolation import check_followed
 from jointfit.predict.notes import with_notes
+from jointfit.progress import shown
 from jointfit.simulate.event_times import draw_effects
 from jointfit.simulate.histories import continued
 
@@ -172,13 +173,11 @@ class Trial:
         lives = count * (len(self.followed) + self.accrue)
         chunks = np.array_split(np.arange(count), min(count, 2 * (1 + lives // _LIVES)))
         jobs = list(zip(chunks, rng.spawn(len(chunks)), strict=True))
-        found = [
-            own
-            for some in in_threads(lambda job: self._some(job[0], count, end, job[1]), jobs)
-            for own in some
-        ]
+        batches = in_threads(lambda job: self._some(job[0], count, end, job[1]), jobs)
+        finished = shown(batches, len(jobs), "Simulating the trial's future")
+        futures = [events for batch in finished for events in batch]
         none = Events(np.arange(0), np.arange(0), np.arange(0), np.empty(0))
-        return Events(*map(np.concatenate, zip(none, *found, strict=True)))
+        return Events(*map(np.concatenate, zip(none, *futures, strict=True)))
 
     def times(
         self, events: Events, count: int, hazards: list[int], members: np.ndarray

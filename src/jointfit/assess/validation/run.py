@@ -28,6 +28,7 @@ from jointfit.posterior.estimates import Estimates
 from jointfit.posterior.posterior import Posterior
 from jointfit.predict.patients import risk_draws
 from jointfit.predict.setup import frozen_for
+from jointfit.progress import silenced
 from jointfit.sampling.progress import Progress
 from jointfit.sampling.resources import require_no_fork
 from jointfit.sampling.settings import Settings
@@ -93,6 +94,7 @@ def run_fold(fold: Fold) -> tuple[list[np.ndarray], list[str]]:
     ), refit.problems
 
 
+@silenced()  # It has a bar of its own.
 def cross_validated(
     posterior: Posterior,
     windows: np.ndarray,
