@@ -10,13 +10,8 @@ from support import cohort, fitted, model_of, simulated
 import jointfit as jf
 from jointfit.data.nonparametric import kaplan_meier
 from jointfit.data.study import Records
-from jointfit.simulate.measuring import Measuring
-from jointfit.simulate.replicates import (
-    censoring_times,
-    observed_records,
-    replicate_visits,
-    replicates,
-)
+from jointfit.simulate.replicates import censoring_times, observed_records, replicates
+from jointfit.simulate.revisits import Revisits
 
 
 @pytest.fixture(scope="module")
@@ -141,10 +136,9 @@ def test_the_visit_that_finds_an_interval_censored_event_does_not_skew_the_check
         np.random.default_rng(0),
     )
     observed = observed_records(posterior, rng)
+    revisits = Revisits(posterior.frozen, posterior.frozen.markers[0], posterior.study, observed)
     for replicate in replicates(posterior, 3, rng, lambda own, _: own):
-        rows = replicate_visits(
-            posterior, Measuring(posterior.frozen, posterior.study), 0, observed, replicate, rng
-        )
+        rows = revisits.of(replicate, rng)
         assert len(set(zip(rows.subject, rows.time, strict=True))) == len(rows.time)
 
 

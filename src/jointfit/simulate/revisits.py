@@ -1,0 +1,83 @@
+"""A replicate's visits, and its measurements at them.
+
+The model says nothing of when visits happen, so they are taken from the study. A subject keeps
+their own up to the replicate's exit. If that is after their observed exit, the later visits are
+imputed by hot deck: they are those of a random subject who was followed for long enough.
+"""
+
+import numpy as np
+import pandas as pd
+
+from jointfit.arrays.visits import one_by_one
+from jointfit.data.study import RESPONSE, Records, Rows, Study, unrolled
+from jointfit.simulate.measuring import Measuring, visits_at
+from jointfit.simulate.replicates import Replicate
+from jointfit.structure.model import FrozenModel
+from jointfit.structure.predictors import FrozenMarker
+
+_ROUNDING = 1e-9  # A visit this little after the exit, relatively, is at the exit.
+
+
+def up_to_exit(visits: Rows, records: Records) -> Rows:
+    return visits.where(visits.time <= records.exit[visits.subject] * (1 + _ROUNDING))
+
+
+class Revisits:
+    """Of one marker. What all the replicates share is worked out once."""
+
+    def __init__(
+        self, frozen: FrozenModel, marker: FrozenMarker, study: Study, observed: Records
+    ) -> None:
+        """`observed` has the study's records, with an exact time for every event."""
+        self.frozen = frozen
+        self.marker = marker
+        self.ids = study.ids
+        self.observed = observed
+        self.measuring = Measuring(frozen, study)
+        visits, self.covariates = study.markers[marker.name]
+        self.attended = up_to_exit(visits, observed)
+        self.visit_times = visits.time
+        self.visit_counts = np.bincount(visits.subject, minlength=len(study))
+        self.first_visit = np.cumsum(self.visit_counts) - self.visit_counts
+        followed = observed.exit - observed.entry
+        self.by_follow_up = np.argsort(followed)
+        self.follow_ups = followed[self.by_follow_up]
+
+    def _borrowed(self, exit_time: np.ndarray, rng: np.random.Generator) -> Rows:
+        """The visits between each subject's observed exit and this one."""
+        entry = self.observed.entry
+        count = len(entry)
+        borrowers = np.flatnonzero(exit_time > self.observed.exit)
+        shortest = np.searchsorted(self.follow_ups, (exit_time - entry)[borrowers])
+        donors = self.by_follow_up[rng.integers(np.minimum(shortest, count - 1), count)]
+        loan, rank = unrolled(self.visit_counts[donors])
+        subject = borrowers[loan]
+        donor = donors[loan]
+        time = self.visit_times[self.first_visit[donor] + rank] - entry[donor] + entry[subject]
+        is_needed = (time > self.observed.exit[subject]) & (time <= exit_time[subject])
+        visits = visits_at(self.frozen, self.covariates, subject[is_needed], time[is_needed])
+        # A subject who was never measured may lack what a measurement needs, such as its trials.
+        is_lacking = np.any([pd.isna(values) for values in visits.columns.values()], axis=0)
+        return visits.where(~is_lacking)
+
+    def of(self, replicate: Replicate, rng: np.random.Generator) -> Rows:
+        """The measurements are the column RESPONSE."""
+        exit_time = replicate.records.exit
+        attended = self.attended
+        borrowed = self._borrowed(exit_time, rng)
+        both = Rows(
+            np.append(attended.subject, borrowed.subject),
+            np.append(attended.time, borrowed.time),
+            {
+                name: np.append(attended.columns[name], values)
+                for name, values in borrowed.columns.items()
+            },
+        )
+        kept = np.flatnonzero(both.time <= exit_time[both.subject])
+        # A stable sort leaves each subject's borrowed visits after their own.
+        visits = both.where(kept[np.argsort(both.subject[kept], kind="stable")])
+        at = one_by_one(self.marker, visits, self.ids)
+        visits.columns[RESPONSE] = self.measuring.draw(
+            self.marker, at, replicate.values, replicate.b, rng
+        )
+        return visits
