@@ -1,6 +1,15 @@
-"""A covariate's total effect, and its natural direct and indirect parts."""
+"""A covariate's total effect, and its natural direct and indirect parts, by the g-formula.
 
-from collections.abc import Mapping, Sequence
+Let R(a, m) be the population's risk when the hazards see the covariate's value a and the markers
+see m, with 0 the reference. Then, at each posterior draw (Pearl 2001),
+
+    total = R(1, 1) - R(0, 0),  direct = R(1, 0) - R(0, 0),  indirect = R(1, 1) - R(1, 0).
+
+The same differences are taken of the restricted mean, and of log(-log(1 - R)). The last is the
+logarithm of a marginal ratio of cumulative hazards.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,23 +28,26 @@ from jointfit.structure.model import FrozenModel
 
 RISK, RESTRICTED_MEAN, HAZARD_RATIO = "risk", "restricted mean", "hazard ratio"
 MEDIATED = "proportion mediated"
+_LEAST_RISK = 1e-12  # keeps log(-log(1 - R)) finite where a risk rounds to 0 or 1
+# A ratio's draws may have no variance, so its Monte Carlo error leaves the extremes out.
+_WINSORISED = [0.001, 0.999]
 
 
 def reference_first(frozen: FrozenModel, column: str, values: np.ndarray) -> list[Any]:
     """A column's values in order, but first the one that the model's formulas compare others to."""
-    found = pd.unique(values[~pd.isna(values)]).tolist()
-    found.sort(key=str.casefold if is_text(values) else None)
+    distinct = pd.unique(values[~pd.isna(values)]).tolist()
+    distinct.sort(key=str.casefold if is_text(values) else None)
     for part in frozen.submodels:
-        for factor in (f for own in part.predictors.values() for f in own.spec.factors):
+        for factor in (f for predictor in part.predictors.values() for f in predictor.spec.factors):
             if columns_in(factor) != [column] or reads_marker(factor):
                 continue
             if levels := part.coding.states.get(factor.key, {}).get("levels"):
-                if levels[0] in map(label, found):
-                    return sorted(found, key=lambda value: label(value) != levels[0])
+                if levels[0] in map(label, distinct):
+                    return sorted(distinct, key=lambda value: label(value) != levels[0])
             elif is_text(values) and any(compared_texts(factor)):  # as in I(arm == 'drug')
-                marked = part.coding.evaluate(factor, lambda _: np.array(found, object))
-                return [found[k] for k in np.argsort(marked != 0, kind="stable")]
-    return found
+                marked = part.coding.evaluate(factor, lambda _: np.array(distinct, object))
+                return [distinct[k] for k in np.argsort(marked != 0, kind="stable")]
+    return distinct
 
 
 class Contrast(NamedTuple):
@@ -48,14 +60,13 @@ class Contrast(NamedTuple):
         cls, frozen: FrozenModel, study: Study, name: str, values: Sequence[Any] | None
     ) -> "Contrast":
         """By default, of a column's two values, with the model's own reference first."""
-        columns = {column: own for scope in study.scopes for column, own in scope.fixed.items()}
+        columns = dict(item for scope in study.scopes for item in scope.fixed.items())
         for scope in study.scopes:
             columns |= {column: path.columns[column] for column, path in scope.paths.items()}
         if not (same := spellings(name, columns, frozen.constants.profile["distinct"])):
             raise unknown("covariate", name, columns)
         if values is None:
-            own = columns[same[0]]
-            values = reference_first(frozen, same[0], own)
+            values = reference_first(frozen, same[0], columns[same[0]])
             if len(values) != 2:
                 raise InputError(
                     f"'{name}' has the value(s) {listing(map(label, values))}. Say which two to "
@@ -75,7 +86,8 @@ class Contrast(NamedTuple):
         """The two arms, with the `scenario`'s covariates set in both."""
         if spellings(self.column, scenario):
             raise InputError(f"'{self.column}' is the treatment: give it 'values', not a scenario.")
-        scenarios = {str(k): {**scenario, self.column: value} for k, value in enumerate(self[1:])}
+        arms = {"0": self.reference, "1": self.compared}
+        scenarios = {arm: {**scenario, self.column: value} for arm, value in arms.items()}
         return list(scenario_studies(frozen, study, scenarios, confirmed).values())
 
     def moved_markers(self, frozen: FrozenModel) -> list[str]:
@@ -95,16 +107,32 @@ class Contrast(NamedTuple):
 def _parts(
     draws: Draws, contrast: Contrast, arms: list[Study], times: np.ndarray
 ) -> tuple[np.ndarray, dict[str, tuple[int, int]]]:
-    """Worlds in which the hazards have been switched, and then one marker after another. Each
-    part is a step from one to another."""
-    (old, new), moved = arms, contrast.moved_markers(draws.frozen)
+    """Outcomes [draw, world, quantity, time], and the two worlds whose difference is each part.
+
+    The first world is the reference arm. In the next the hazards have been switched to the other
+    arm, and then one marker after another.
+    """
+    old, new = arms
+    moved = contrast.moved_markers(draws.frozen)
     worlds = [old] + [
         replace(new, markers=new.markers | {name: old.markers[name] for name in moved[k:]})
         for k in range(len(moved) + 1)
     ]
     steps = {"total": (0, -1), "direct": (0, 1), "indirect": (1, -1)}
-    steps |= {f"through {m}": (k, k + 1) for k, m in enumerate(moved, 1) if len(moved) > 1}
-    return survival_draws(draws, {str(k): own for k, own in enumerate(worlds)}, times), steps
+    if len(moved) > 1:
+        steps |= {f"through {marker}": (k, k + 1) for k, marker in enumerate(moved, 1)}
+    return survival_draws(draws, {str(k): world for k, world in enumerate(worlds)}, times), steps
+
+
+def _quantities(frozen: FrozenModel, outcomes: np.ndarray) -> Iterator[tuple[str, str, np.ndarray]]:
+    """Each one's name, its event and its values [draw, world, time]."""
+    for k, event in enumerate(frozen.events):
+        yield RISK, event, outcomes[:, :, k]
+    if frozen.spec.states.ended(np.arange(len(frozen.hazards))).any():
+        yield RESTRICTED_MEAN, "any", outcomes[:, :, -1]
+    for k, event in enumerate(frozen.events):
+        risk = np.clip(outcomes[:, :, k], _LEAST_RISK, 1 - _LEAST_RISK)
+        yield HAZARD_RATIO, event, np.log(-np.log1p(-risk))
 
 
 def _mediated(indirect: np.ndarray, total: np.ndarray, level: float) -> tuple[np.ndarray, str]:
@@ -113,9 +141,12 @@ def _mediated(indirect: np.ndarray, total: np.ndarray, level: float) -> tuple[np
         return int(lower > 0) - int(upper < 0)
 
     if not sign(total):
-        return np.nan * total, "It means nothing, since the total's interval includes 0."
+        return np.full(
+            len(total), np.nan
+        ), "It means nothing, since the total's interval includes 0."
     if sign(indirect) * sign(total - indirect) < 0:
-        return np.nan * total, "It means nothing, since the two parts have opposite signs."
+        note = "It means nothing, since the two parts have opposite signs."
+        return np.full(len(total), np.nan), note
     return indirect / total, ""
 
 
@@ -129,38 +160,35 @@ def effect_table(
 ) -> pd.DataFrame:
     if times.min() <= draws.frozen.origin:
         raise InputError(f"A horizon is after the origin, {draws.frozen.origin:g}.")
-    (found, steps), rows = _parts(draws, contrast, arms, times), []
-    logs = np.log(-np.log1p(-np.clip(found[:, :, :-1], 1e-12, 1 - 1e-12)))
-    quantities = [(RISK, event, found[:, :, k]) for k, event in enumerate(draws.frozen.events)]
-    if draws.frozen.spec.states.ended(np.arange(len(draws.frozen.hazards))).any():
-        quantities.append((RESTRICTED_MEAN, "any", found[:, :, -1]))
-    quantities += [
-        (HAZARD_RATIO, name, logs[:, :, k]) for k, name in enumerate(draws.frozen.events)
-    ]
-    for quantity, event, own in quantities:
+    outcomes, steps = _parts(draws, contrast, arms, times)
+    rows = []
+    for quantity, event, values in _quantities(draws.frozen, outcomes):
         for k, time in enumerate(times):
-            parts = {part: own[:, b, k] - own[:, a, k] for part, (a, b) in steps.items()}
+            parts = {part: values[:, b, k] - values[:, a, k] for part, (a, b) in steps.items()}
             rows += [(quantity, part, time, event, change, "") for part, change in parts.items()]
             if quantity == RISK:
-                share = _mediated(parts["indirect"], parts["total"], level)
-                rows.append((MEDIATED, "indirect", time, event, *share))
+                share, note = _mediated(parts["indirect"], parts["total"], level)
+                rows.append((MEDIATED, "indirect", time, event, share, note))
     rows.sort(key=lambda row: row[0] == MEDIATED)
     table = pd.DataFrame(rows, columns=["quantity", "part", "horizon", "event", "draws", "note"])
-    changes, is_ratio = (
-        np.array(list(table.pop("draws"))).T,
-        (table["quantity"] == HAZARD_RATIO).to_numpy(),
-    )
-    shown = np.where(is_ratio, np.exp(np.where(is_ratio, changes, 0)), changes)
+    changes = np.array(list(table.pop("draws"))).T
+    is_ratio = (table["quantity"] == HAZARD_RATIO).to_numpy()
+    effects = changes.copy()
+    effects[:, is_ratio] = np.exp(changes[:, is_ratio])
     if keep_draws:
-        return each_draw(dict(table.drop(columns="note").items()), shown)
-    known, by_median = np.nan_to_num(shown), is_ratio | (table["quantity"] == MEDIATED)
-    numbers = {
-        "estimate": np.where(by_median, np.median(known, 0), known.mean(0)),
-        **interval(known, level),
-        "p_positive": np.mean(changes > 0, 0),
-        "mcse": mcse(np.clip(known, *np.quantile(known, [0.001, 0.999], 0))),
-    }
-    body = pd.DataFrame({name: own + 0 * shown[0] for name, own in numbers.items()})
-    return pd.concat([table.iloc[:, :3], body, table.iloc[:, 3:]], axis=1).assign(
-        contrast=str(contrast)
+        return each_draw(dict(table.drop(columns="note").items()), effects)
+
+    # A proportion that means nothing is summarised as zeros, and then blanked.
+    filled = np.nan_to_num(effects)
+    by_median = is_ratio | (table["quantity"] == MEDIATED)
+    numbers = pd.DataFrame(
+        {
+            "estimate": np.where(by_median, np.median(filled, 0), filled.mean(0)),
+            **interval(filled, level),
+            "p_positive": np.mean(changes > 0, 0),
+            "mcse": mcse(np.clip(filled, *np.quantile(filled, _WINSORISED, 0))),
+        }
     )
+    numbers.loc[~np.isfinite(effects[0])] = np.nan
+    columns = [table[["quantity", "part", "horizon"]], numbers, table[["event", "note"]]]
+    return pd.concat(columns, axis=1).assign(contrast=str(contrast))
