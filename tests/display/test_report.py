@@ -7,6 +7,7 @@ import pytest
 from browsers import browser, emulate
 from support import cohort, fitted, model_of, simulated
 
+import jointfit as jf
 from jointfit.cli.main import run
 
 LEVEL = "<script>alert(1)</script>$\\"
@@ -51,6 +52,13 @@ def test_it_has_every_part(report):
     ):
         assert part in page
     assert "<script" not in page
+
+
+def test_it_is_the_same_from_one_thread(report, monkeypatch):
+    monkeypatch.setenv("JOINTFIT_THREADS", "1")
+    again = report.with_name("again.html")
+    jf.load(report.with_name("fit.nc")).report(again, by="arm", patients=True)
+    assert again.read_bytes() == report.read_bytes()
 
 
 def test_in_a_browser_at_phone_width(report):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jinja2
 import pandas as pd
 from matplotlib import pyplot as plt
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from jointfit.catalog.curves import CURVES
@@ -21,7 +22,9 @@ from jointfit.terms.coding import Column
 
 _EVEN = ("mean", "sd", "lower", "upper", "risk difference", "observed", "replicated")
 # At these scales, a figure's labels of 10 points are 13 pixels high, and no less than 10.
-_PIXELS_AN_INCH, _FEWEST_PIXELS_AN_INCH = 94, 72
+_PIXELS_AN_INCH = 94
+_FEWEST_PIXELS_AN_INCH = 72
+_DOTS_AN_INCH = 130  # of the bitmap: more than is shown, so that it stays sharp in print
 
 
 def _varying(predictor: LinearPredictor, mark: str = "") -> list[str]:
@@ -140,9 +143,12 @@ class Picture(NamedTuple):
 
 
 def picture(figure: Figure) -> Picture:
-    buffer, inches = io.BytesIO(), figure.get_figwidth()
-    figure.savefig(buffer, format="png", dpi=130)
+    """The figure is closed."""
+    inches = figure.get_figwidth()
     plt.close(figure)
+    figure.set_dpi(_DOTS_AN_INCH)
+    buffer = io.BytesIO()
+    FigureCanvasAgg(figure).print_png(buffer)  # savefig would go through the figure twice
     source = "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
     return Picture(source, round(inches * _PIXELS_AN_INCH), round(inches * _FEWEST_PIXELS_AN_INCH))
 

@@ -1,0 +1,172 @@
+"""The sections of a report. Each gives some of the fields that display/report.html reads."""
+
+from typing import Any, TypeAlias
+
+import pandas as pd
+
+from jointfit.api.predictor import Predictor
+from jointfit.api.results import AssociationCurve
+from jointfit.data.audit import shareable
+from jointfit.display import brief, diagnostics, estimates
+from jointfit.display.journal import estimates_of
+from jointfit.display.labels import Labels
+from jointfit.display.report import Picture, equations, picture
+from jointfit.errors import InputError
+from jointfit.posterior.posterior import Posterior
+from jointfit.predict.curve import association_curve, readings_of
+from jointfit.trial.totals import Totals
+
+Fields: TypeAlias = dict[str, Any]
+Captioned: TypeAlias = list[tuple[str, Picture]]
+
+
+class Sections:
+    def __init__(self, fit: Predictor, posterior: Posterior, level: float) -> None:
+        self.fit = fit
+        self.posterior = posterior
+        self.level = level
+        self.model = fit.model
+        self.labels = Labels(fit.model)
+        rows = estimates_of(posterior, "sd", level)
+        self.ratios = rows[rows["is_ratio"].astype(bool)]
+
+    def _default_title(self) -> str:
+        model = self.model
+        parts = [
+            ", ".join(map(self.labels.marker, names))
+            for names in (model.markers, model.events)
+            if names
+        ]
+        return f"{'Joint model' if len(parts) == 2 else 'Model'} of {' and '.join(parts)}"
+
+    def study(self, title: str | None, patients: bool) -> Fields:
+        """What was fitted, to which data, and how."""
+        posterior = self.posterior
+        settings = posterior.record["settings"]
+        is_delayed = bool((posterior.study.records.entry > posterior.frozen.origin).any())
+        diagram = []
+        if self.model.has_history:
+            caption = "The states, and the number of each event."
+            diagram.append((caption, picture(self.fit.plot.diagram())))
+        shows_patients = patients and self.model.markers
+        return {
+            "title": title or self._default_title(),
+            "trusted": self.fit.converged,
+            "verdict": self.fit.verdict,
+            "audit": shareable(self.model, posterior.study, posterior.audit).sections,
+            "diagram": diagram,
+            "equations": list(equations(posterior.frozen, is_delayed)),
+            "has_events": bool(self.model.events),
+            "priors": self.fit.priors(),
+            "patients": picture(self.fit.plot.trajectories()) if shows_patients else None,
+            "provenance": {
+                **posterior.record["versions"],
+                **{key: settings[key] for key in ("seed", "sampler", "chains")},
+                "draws of each chain": posterior.values.shape[1],
+                "quadrature": posterior.rule,
+            },
+        }
+
+    def survival(self) -> Fields:
+        """The picture, or the reason that there is none."""
+        pictures = []
+        notes = []
+        if self.model.events and not self.model.has_history:
+            caption = "Survival as observed, and under the model with a 95% band."
+            try:
+                pictures.append((caption, picture(self.fit.plot.survival())))
+            except InputError as error:
+                notes.append(f"The model's survival curve is not drawn. {error}")
+        return {"survival": pictures, "survival_notes": notes}
+
+    def _marker_means(self) -> tuple[Captioned, list[str]]:
+        """The pictures, or the reason that there are none."""
+        if not self.model.markers:
+            return [], []
+        try:
+            table = self.fit.population_trajectory()
+        except InputError as error:
+            return [], [f"The markers' means are not drawn. {error}"]
+        pictures = []
+        for marker, rows in table.groupby("marker", sort=False):
+            what = f"The {rows['statistic'].iloc[0]} of {self.labels.submodel(marker)}"
+            caption = f"{what}, in measured units, had nobody died or left."
+            pictures.append((caption, picture(self.fit.plot.population(rows))))
+        return pictures, []
+
+    def estimates(self) -> Fields:
+        pictures, notes = self._marker_means()
+        if self.model.centre:
+            caption = f"The effects of each {self.model.centre}, with 95% intervals."
+            pictures.append((caption, picture(self.fit.plot.centres())))
+        if self.model.events:
+            caption = "The hazard when every term is at its mean."
+            pictures.append((caption, picture(self.fit.plot.baseline())))
+        tables = [
+            (self.labels.submodel(name), rows.drop(columns=["submodel", "mcse"]))
+            for name, rows in self.fit.summary().groupby("submodel", sort=False)
+        ]
+        return {"estimates": tables, "estimate_pictures": pictures, "estimate_notes": notes}
+
+    def _association_curves(self) -> tuple[Captioned, list[str]]:
+        """A picture of each, or the reason that there is none."""
+        labels = self.labels
+        pictures = []
+        notes = []
+        for k, event in enumerate(self.model.events):
+            for node in readings_of(self.posterior, k):
+                try:
+                    curve = association_curve(
+                        self.posterior, node.text, event, None, None, {}, self.level
+                    )
+                except InputError:
+                    notes.append(
+                        f"The effect of {node.text} on {event} depends on other terms, so it has "
+                        "no single curve."
+                    )
+                    continue
+                caption = (
+                    f"Hazard ratio of {labels(event)} against {labels.term(node.text)}. The dot is "
+                    "a typical subject, and few events occurred in the grey stretches."
+                )
+                result = AssociationCurve(
+                    **vars(curve), converged=self.fit.converged, _labels=labels
+                )
+                pictures.append((caption, picture(result.plot())))
+        return pictures, notes
+
+    def hazard_ratios(self) -> Fields:
+        pictures, notes = self._association_curves()
+        tables = []
+        if len(self.ratios):
+            forest = picture(estimates.forest(self.ratios))
+            pictures.insert(0, ("Hazard ratios, with 95% intervals.", forest))
+            tables = [
+                (part, pd.DataFrame({"term": rows["label"], "HR (95% CrI)": rows["text"]}))
+                for part, rows in self.ratios.groupby("part", sort=False)
+            ]
+        return {"ratios": tables, "ratio_pictures": pictures, "curve_notes": notes}
+
+    def findings(self, totals: Totals) -> Fields:
+        return {
+            "brief": brief.in_brief(self.posterior, totals, self.ratios),
+            "totals": brief.totals_table(totals, self.labels),
+            "total_notes": brief.notes_on_totals(totals, self.labels),
+        }
+
+    def checks(self, table: pd.DataFrame) -> Fields:
+        return {
+            "raised": list(table[table["verdict"].isin(["fail", "warning"])].itertuples()),
+            "checks": table.drop(columns=["detail", "remedy"]),
+        }
+
+    def predictive(self, table: pd.DataFrame) -> Fields:
+        """Single numbers go in a table, and each curve in a picture."""
+        curves = self.labels.table(table).dropna(subset="time")
+        return {
+            "predictive": table[table["time"].isna()].drop(columns="time"),
+            "predictive_pictures": [
+                (": ".join(key), picture(diagnostics.predictive(rows, self.labels.clock)))
+                for key, rows in curves.groupby(["submodel", "statistic"], sort=False)
+            ],
+        }
