@@ -35,12 +35,13 @@ def test_age_as_the_time_scale_from_65_to_100():
     assert_recovers(fitted(model, study), truth)
 
 
-def test_nearly_tied_times_do_not_collapse_the_knots():
+@pytest.mark.parametrize(("baseline", "days"), [("pspline", 1), ("pspline", 3), ("piecewise", 3)])
+def test_nearly_tied_times_do_not_collapse_the_knots(baseline, days):
     visits, subjects = small_study()
-    subjects["end"] = np.where(subjects["died"], 8 + 1e-13 * subjects["id"], subjects["end"])
-    for baseline in ("pspline", "piecewise"):
-        constants = model_of(baseline=baseline).constants(visits, subjects)
-        assert (np.diff(constants["events"]["death"]["baseline"]["knots"]) > 1e-3).all()
+    nearly_tied = 8 + subjects["id"] % days + 1e-13 * subjects["id"]
+    subjects["end"] = np.where(subjects["died"], nearly_tied, subjects["end"])
+    constants = model_of(baseline=baseline).constants(visits, subjects)
+    assert np.diff(constants["events"]["death"]["baseline"]["knots"]).min() > 1e-3
 
 
 def test_an_area_near_zero():

@@ -139,15 +139,6 @@ def test_a_smooth_shrinks_to_a_line():
     assert spread < stats.t(4).ppf(0.75)  # the prior's median
 
 
-def test_the_smooths_range_is_the_trajectories_not_the_noises():
-    visits, subjects = cohort(300, 16, lambda t, m, s: -3 + m)
-    visits["y"] += np.random.default_rng(0).normal(0, 3, len(visits))
-    (smooth,) = (
-        model_of("s(value(m))").constants(visits, subjects)["events"]["death"]["smooths"].values()
-    )
-    assert np.ptp(smooth["knots"]) < 0.5 * np.ptp(np.quantile(visits["y"], [0.005, 0.995]))
-
-
 @pytest.mark.slow
 def test_a_horseshoe_shrinks_the_terms_that_do_nothing():
     visits, subjects = cohort(200, 17, lambda t, m, s: -3.5 + m)

@@ -266,7 +266,11 @@ def test_unbounded_growth_has_a_median_and_its_logarithm_a_mean():
     visit = pd.DataFrame({"id": [1], "t": 0, "y": 40})
     (row,) = fit.forecast(visit, landmark=0, times=2).itertuples()
     assert np.isnan(row.mean)
-    assert row.lower < row.measured < row.upper
+    # The visit fixes the size at the start, and says nothing of the rates. A share from 256
+    # draws has a standard error of √(p (1 − p) / 256).
+    sizes = 40 * (E(-2 * shrinkage) + np.expm1(2 * rate))
+    for quantile, p in ((row.lower, 0.025), (row.measured, 0.5), (row.upper, 0.975)):
+        assert np.mean(sizes < quantile) == pytest.approx(p, abs=3.5 * (p * (1 - p) / 256) ** 0.5)
 
 
 def with_knees():

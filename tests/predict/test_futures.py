@@ -70,13 +70,11 @@ def test_a_patients_future(name):
         call(VISITS, **given)
         for call in (fit.state_probabilities, fit.expected_events, fit.predict)
     ]
-    assert tables[0].groupby("horizon")["estimate"].sum().tolist() == pytest.approx(
-        [1] * 3, abs=1e-12
-    )
     for horizon in given["horizon"]:
         states, _, counts = forward(hazards, b[chosen], v[chosen], now, 1, horizon, rng)
         by_state, by_event, risks = (table[table["horizon"] == horizon] for table in tables)
         expected = [share(states, state) for state in by_state["state"]]
+        assert sum(expected) == pytest.approx(1)  # so every state that a path ends in is listed
         assert by_state["estimate"].tolist() == pytest.approx(expected, abs=0.003)
         assert_counts(by_event, counts)
         expected = [np.mean(counts[event] > 0) for event in risks["event"]]

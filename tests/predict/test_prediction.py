@@ -166,9 +166,22 @@ def test_competing_risks_after_delayed_entry_with_a_censoring_hazard(competing):
 
 def test_population_survival_incidence_and_restricted_mean(competing):
     table = competing.population_survival([2, 6], over=pd.DataFrame({"id": [1], "entry": 0}))
-    assert table.query("quantity != 'restricted mean'").groupby("time")[
-        "estimate"
-    ].sum().tolist() == pytest.approx([1, 1], abs=1e-12)
+
+    def incidence(level, alpha, time):
+        def given_effects(a, b):
+            def density(t):
+                lines = a[..., None], b[..., None]
+                cumulative = total(-3, 1, 0, t)(*lines) + total(-2, -0.5, 0, t)(*lines)
+                return np.exp(level + alpha * (lines[0] + lines[1] * t) - cumulative)
+
+            return integrate.fixed_quad(density, 0, time, n=12)[0]
+
+        return on_a_grid([], [], lambda a, b: 0, given_effects)
+
+    incidences = table.query("quantity == 'incidence' and time == 6").set_index("event")
+    assert incidences["estimate"].to_dict() == pytest.approx(
+        {"first": incidence(-3, 1, 6), "second": incidence(-2, -0.5, 6)}, abs=0.001
+    )
 
     def survival(t):
         return on_a_grid(
@@ -366,9 +379,9 @@ def test_a_scenario_sets_a_column_in_every_spelling():
 
 
 def test_extrapolation_on_request(fit, study):
-    assert fit.predict(*some(study, [0]), landmark=2, horizon=[12, 20], extrapolate=True)[
-        "risk"
-    ].is_monotonic_increasing
+    """The data end just after 12, and the risk goes on rising after that."""
+    table = fit.predict(*some(study, [3]), landmark=2, horizon=[12, 13, 20], extrapolate=True)
+    assert (np.diff(table["risk"]) > 0).all()
 
 
 def test_a_contrast_includes_what_treatment_does_through_the_marker():

@@ -250,8 +250,9 @@ def test_the_whole_path_with_a_time_of_illness(tmp_path):
     study = model.simulate(people, truth, visits=[0, 1, 2], follow_up=4, seed=1)
     fit = fitted(model, study)
     assert_recovers(fit, truth)
-    fit.check()
-    assert len(fit.effect("treated", 2))
+    assert "fail" not in set(fit.check()["verdict"])
+    risks = fit.effect("treated", 2).query("quantity == 'risk' and part == 'total'")
+    assert risks.set_index("event").loc["onset", "upper"] < 0
     fit.validate(*study[:2], landmark=1, horizon=3, event="dead")
     fit.export(tmp_path / "model.nc")
     patient = (table[table["id"] == 1] for table in study[:2])

@@ -72,7 +72,7 @@ def test_it_gives_what_predict_gives(client, path):
     rows = pd.DataFrame(ask(client, [*others, PATIENT | {"id": "a"}]).json()["risks"])
     assert list(rows["id"].unique()) == [*(own["id"] for own in others), "a"]
     assert rows["risk"][-2:].tolist() == pytest.approx(expected, abs=1e-6)
-    assert rows["risk"][:-2:2].is_monotonic_increasing
+    assert rows["risk"][:-2:2].diff().iloc[1:].gt(0).all()  # with age
 
 
 def test_every_part(client):

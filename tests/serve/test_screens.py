@@ -99,4 +99,4 @@ def test_the_demos_risk_rises_with_bilirubin():
     fit = jf.JointModel.from_dict(DEMO).fit(*jf.datasets.pbc(), seed=1, progress=False)
     steady = pd.DataFrame({"bilirubin": [0.3, 0.6, 1.5, 4, 10]}).reset_index(names="id")
     visits = steady.merge(pd.DataFrame({"year": [0, 1, 2]}), how="cross").assign(treated=1, age=52)
-    assert fit.predict(visits, landmark=2, ahead=5)["risk"].is_monotonic_increasing
+    assert fit.predict(visits, landmark=2, ahead=5)["risk"].diff().iloc[1:].gt(0).all()

@@ -14,6 +14,8 @@ two steps.
    - A coefficient whose column is a multiple of a random effect's, x = rᵢ z within each subject,
      is seen only through rᵢβ + bᵢ. So b is regressed on r, and the fitted part moves from b to β.
      No trajectory changes. With (t | id), that serves t, where rᵢ is 1, and treated:t too.
+     Each effect is regressed alone. That is the maximum if the effects are independent or have the
+     same covariates, and otherwise it loses a little precision.
    - Any other coefficient, and each of the family's own parameters, takes one Newton step.
    - D = Σᵢ bᵢbᵢ' / n, but no variance may fall quickly.
 
