@@ -8,7 +8,7 @@ from calculators import client_of, dated_model, exported, plain_model
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from jointfit.serve.form import Form
+from jointfit.serve.form import PatientForm
 from jointfit.serve.pasting import read_pasted
 
 
@@ -19,7 +19,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def form(model):
-    return Form(model._estimates.frozen)
+    return PatientForm(model._estimates.frozen)
 
 
 def matched(pasted):
@@ -82,7 +82,7 @@ def test_a_guess_is_put_to_the_user(form, text, said):
 
 
 def test_dates_with_spaces_and_commas_stay_whole():
-    form = Form(dated_model()._estimates.frozen)
+    form = PatientForm(dated_model()._estimates.frozen)
     assert read_pasted(form, "Mar 3, 2020\n4 May 2021").rows == [["Mar 3, 2020"], ["4 May 2021"]]
     pasted = read_pasted(form, "Ascites\tDate\tBili\nNo\t3 Mar 2020\t1,4")
     assert [column.field for column in pasted.columns] == ["ascites", "seen", "bilirubin"]

@@ -22,7 +22,7 @@ from jointfit.predict.patients import risk_table
 from jointfit.predict.setup import frozen_for
 from jointfit.predict.waiting import waiting_table
 from jointfit.serve.cells import Calendar, Cells
-from jointfit.serve.form import NUMBER, Form
+from jointfit.serve.form import NUMBER, PatientForm
 from jointfit.serve.histories import doubt_the_unlikely, history_of, restated
 from jointfit.serve.messages import Messages, RefusedError
 from jointfit.serve.patient import Patient, read_patient
@@ -37,7 +37,9 @@ _CHANGES = 8  # the last visits, at which the risk is given again
 
 class Calculator:
     def __init__(self, estimates: Estimates) -> None:
-        self.estimates, self.frozen, self.form = estimates, estimates.frozen, Form(estimates.frozen)
+        self.estimates = estimates
+        self.frozen = estimates.frozen
+        self.form = PatientForm(estimates.frozen)
         self.draws = Draws(estimates.frozen, estimates.pooled)
         self.fewer = self.draws.matched(_FEWER)
 

@@ -10,7 +10,7 @@ import pandas as pd
 from jointfit.data.cleaning.dates import elapsed, read_dates
 from jointfit.data.readers.decimals import decimal_marks, is_doubtful, typed_numbers
 from jointfit.errors import InputError, listing
-from jointfit.serve.form import FROM_THE_START, NOT_HAPPENED, Field, Form
+from jointfit.serve.form import FROM_THE_START, NOT_HAPPENED, Field, PatientForm
 from jointfit.serve.messages import Messages, Place
 from jointfit.spec.expression import label
 from jointfit.spec.tables import DAYS_IN, date_order
@@ -53,7 +53,7 @@ class Cells:
 
     def __init__(
         self,
-        form: Form,
+        form: PatientForm,
         given: dict[Place, tuple[Field, Any]],
         messages: Messages,
         calendar: Calendar,

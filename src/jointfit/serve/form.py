@@ -83,7 +83,7 @@ def _total(frozen: FrozenModel, labels: Labels) -> Total | None:
     return Total(name, [frozen.events.index(names[k]) for k in ending])
 
 
-class Form:
+class PatientForm:
     def __init__(self, frozen: FrozenModel) -> None:
         spec, self.labels = frozen.spec, Labels(frozen.spec)
         self.frozen, self._levels = frozen, dict(_levels(frozen))

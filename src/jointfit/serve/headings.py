@@ -2,7 +2,7 @@
 
 import re
 
-from jointfit.serve.form import Field, Form
+from jointfit.serve.form import Field, PatientForm
 
 SAME, SIMILAR, CONTAINS = 3, 2, 1  # how much a heading is like a field's name
 _SHORTEST_ABBREVIATION = 3  # letters
@@ -46,7 +46,7 @@ def _unit(name: str) -> str:
     return str(re.sub(r"[\s()\[\]]", "", written[0])).casefold().replace("μ", "u")
 
 
-def likeness(heading: str, field: Field, form: Form) -> int:
+def likeness(heading: str, field: Field, form: PatientForm) -> int:
     """Or 0. "Bilirub." is similar to bilirubin, and "Direct bilirubin" only contains it."""
     words = _words(heading)
     names = [_words(name) for name in (field.name, field.label, field.marker) if name]
@@ -69,7 +69,7 @@ def likeness(heading: str, field: Field, form: Form) -> int:
     return SIMILAR if set(words) <= alike | harmless else CONTAINS
 
 
-def is_in_another_unit(heading: str, field: Field, form: Form) -> bool:
+def is_in_another_unit(heading: str, field: Field, form: PatientForm) -> bool:
     if field is form.time:
         words = set(_all_words(heading))
         theirs = next((unit for unit, spelt in _TIME_UNITS.items() if words & spelt), "")

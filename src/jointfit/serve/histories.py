@@ -13,13 +13,13 @@ from jointfit.data.plan import with_plain_visits
 from jointfit.data.study import Rows, Study
 from jointfit.posterior.estimates import Estimates
 from jointfit.predict.unlikely import unlikely_measurements
-from jointfit.serve.form import Form
+from jointfit.serve.form import PatientForm
 from jointfit.serve.patient import Patient, doubt_value
 
 _LANDMARK = "(landmark)"
 
 
-def _spells(form: Form, patient: Patient) -> list[dict[str, Any]]:
+def _spells(form: PatientForm, patient: Patient) -> list[dict[str, Any]]:
     """A row from entry, and one from each change of a covariate of the hazards."""
     row = patient.covariates | {_LANDMARK: patient.landmark}
     if not form.entry_column:
@@ -36,7 +36,7 @@ def _spells(form: Form, patient: Patient) -> list[dict[str, Any]]:
     return [row | {form.entry_column: start} for start, row in by_start.items()]
 
 
-def history_of(form: Form, patients: list[Patient]) -> History:
+def history_of(form: PatientForm, patients: list[Patient]) -> History:
     """Each patient's id is their position, from 1."""
     # The cells have been read already, so the tables hold plain times and no codes.
     spec = replace(with_plain_visits(form.frozen.spec, {}), dates={}, missing={})

@@ -14,7 +14,7 @@ from jointfit.data.readers.decimals import typed_numbers
 from jointfit.errors import InputError
 from jointfit.serve import headings
 from jointfit.serve.cells import TODAY
-from jointfit.serve.form import Field, Form
+from jointfit.serve.form import Field, PatientForm
 from jointfit.serve.requests import MOST_VISITS
 
 _MOST_COLUMNS = 60
@@ -82,7 +82,7 @@ def _holds_data(line: Sequence[str], fields: Sequence[Field]) -> bool:
     )
 
 
-def _by_name(header: Sequence[str], form: Form) -> list[Column]:
+def _by_name(header: Sequence[str], form: PatientForm) -> list[Column]:
     """A column and a field are matched only if neither has an equally good rival."""
     columns, free = [Column(heading) for heading in header], list(form.visits)
     for likeness in (headings.SAME, headings.SIMILAR, headings.CONTAINS):
@@ -111,7 +111,7 @@ def _by_position(columns: list[Column], fields: Sequence[Field]) -> list[Column]
     ]
 
 
-def _header(lines: Lines, form: Form) -> int | None:
+def _header(lines: Lines, form: PatientForm) -> int | None:
     """The position of the line that names most fields, which a title or a line of units does not.
     One that names none is a header only if no data come before it."""
     best, position, is_below_data = (0, 0), None, False
@@ -127,7 +127,7 @@ def _header(lines: Lines, form: Form) -> int | None:
 
 
 def _with_a_column_for_each_test(
-    header: list[str], rows: Lines, form: Form
+    header: list[str], rows: Lines, form: PatientForm
 ) -> tuple[list[str], Lines]:
     """A laboratory's report names the test in one column, and has its value in the next."""
     markers = [field for field in form.visits if field.marker]
@@ -143,7 +143,7 @@ def _with_a_column_for_each_test(
     return header, rows
 
 
-def _doubts_of_columns(columns: list[Column], form: Form, has_header: bool) -> Iterator[str]:
+def _doubts_of_columns(columns: list[Column], form: PatientForm, has_header: bool) -> Iterator[str]:
     fields = {field.name: field for field in form.visits}
     used = [fields[column.field] for column in columns if column.field]
     has_unused, has_choice = len(used) < len(columns), len(used) > 2
@@ -162,7 +162,7 @@ def _doubts_of_columns(columns: list[Column], form: Form, has_header: bool) -> I
 
 
 def _doubts_of_cells(
-    columns: list[Column], rows: Lines, under_header: Lines, form: Form
+    columns: list[Column], rows: Lines, under_header: Lines, form: PatientForm
 ) -> Iterator[str]:
     """A unit may stand in a heading, in a line under it, or in a column beside the values."""
     fields = {field.name: field for field in form.visits}
@@ -185,7 +185,7 @@ def _is_unit_of(values: int, other: int, columns: list[Column], rows: Lines) -> 
     return other > values and not any(between) and any(headings.is_a_unit(r[other]) for r in filled)
 
 
-def read_pasted(form: Form, text: str, first: int = 0) -> Pasted:
+def read_pasted(form: PatientForm, text: str, first: int = 0) -> Pasted:
     """`first` is the position of the form's column into which it was pasted."""
     lines = _lines(text, _separator(text, first == 0))
     position = _header(lines, form)

@@ -11,7 +11,7 @@ from jointfit.data.guards.new_subjects import are_far_apart
 from jointfit.data.study import Rows
 from jointfit.errors import listing
 from jointfit.serve.cells import TODAY, Calendar, Cells, in_words, is_empty
-from jointfit.serve.form import Field, Form
+from jointfit.serve.form import Field, PatientForm
 from jointfit.serve.messages import Messages, Place
 from jointfit.spec.expression import columns_in, on_columns
 from jointfit.spec.states import STAYS
@@ -57,7 +57,7 @@ def doubt_value(cells: Cells, place: Place, message: str) -> None:
 
 
 def read_patient(
-    form: Form,
+    form: PatientForm,
     given: dict[str, Any],
     at: Place,
     messages: Messages,
@@ -71,7 +71,7 @@ def read_patient(
 class _Reader:
     def __init__(
         self,
-        form: Form,
+        form: PatientForm,
         given: dict[str, Any],
         at: Place,
         messages: Messages,

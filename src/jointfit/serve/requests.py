@@ -9,7 +9,7 @@ import pydantic
 from pydantic import BaseModel, ConfigDict, StrictBool, create_model
 
 from jointfit.data.clock import ANY_DAY
-from jointfit.serve.form import FROM_THE_START, Field, Form
+from jointfit.serve.form import FROM_THE_START, Field, PatientForm
 from jointfit.serve.messages import Message
 from jointfit.spec.inverse import measured
 from jointfit.spec.tables import DAYS_IN
@@ -88,7 +88,7 @@ def _listed(kind: Any, most: int, description: str) -> Any:
     return list[kind], pydantic.Field([], max_length=most, description=description)
 
 
-def request_schema(form: Form, example: dict[str, Any]) -> type[BaseModel]:
+def request_schema(form: PatientForm, example: dict[str, Any]) -> type[BaseModel]:
     covariates = _cells("Covariates", form.covariates)
     names: Any = Literal[tuple(form.events or [""])]
     event = create_model("PastEvent", __base__=_Closed, event=(names, ...), time=(Cell, ...))
@@ -154,7 +154,7 @@ def request_schema(form: Form, example: dict[str, Any]) -> type[BaseModel]:
     return schema
 
 
-def example_of(form: Form, visits: int = 1) -> dict[str, Any]:
+def example_of(form: PatientForm, visits: int = 1) -> dict[str, Any]:
     """A made-up patient, in the middle of what is plausible."""
     frozen = form.frozen
 
@@ -180,12 +180,12 @@ def example_of(form: Form, visits: int = 1) -> dict[str, Any]:
     return {"patients": patient, "ahead": form.aheads}
 
 
-def _date_after(form: Form, time: float) -> str:
+def _date_after(form: PatientForm, time: float) -> str:
     days = int(time * DAYS_IN[form.frozen.spec.dates["unit"]])
     return str((ANY_DAY + timedelta(days)).date())
 
 
-def _typical_value(form: Form, field: Field) -> float:
+def _typical_value(form: PatientForm, field: Field) -> float:
     marker = form.frozen.marker(field.marker)
     middle = marker.family.link.inverse(np.array([marker.constants.response[0]]))
     value = float(measured(form.frozen.spec, marker.spec.response, middle)[1][0])
