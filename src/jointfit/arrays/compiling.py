@@ -35,6 +35,8 @@ CPU_OPTIONS: dict[str, Any] = {
 }
 if jax.__version_info__ < (0, 11):  # twice as quick to compile; later versions have no choice
     CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
+# With these, compiling takes a fifth of the time, and the program may run several times slower.
+_UNOPTIMISED = {"xla_backend_optimization_level": 0}
 _MOST_IN_MEMORY = 24  # programs of one function; each takes memory maps, which are limited
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")  # in a function's repr; Windows writes it in capitals
 
@@ -68,7 +70,11 @@ def _with_form(static: Any, form: Form) -> Any:
 
 
 def _build(
-    function: Callable[..., Any], static: Any, arguments: tuple[Any, ...], shapes: tuple[Any, ...]
+    function: Callable[..., Any],
+    options: dict[str, Any],
+    static: Any,
+    arguments: tuple[Any, ...],
+    shapes: tuple[Any, ...],
 ) -> _Built:
     """A program that runs on several devices is not kept on disk."""
     form = _form_of(static)
@@ -78,7 +84,7 @@ def _build(
     def jitted(static: Any) -> Any:
         return jax.jit(
             lambda *arrays: placement.everywhere(function(static, *arrays)),
-            compiler_options=CPU_OPTIONS if jax.default_backend() == "cpu" else None,
+            compiler_options=options if jax.default_backend() == "cpu" else None,
         )
 
     if form.functions:  # only its trace says what a user's function does
@@ -86,17 +92,21 @@ def _build(
         program = jitted(_with_form(static, recording(form, calls)))
         lowered = program.lower(*arguments)
         if placement.mesh is None:
-            program = kept(lowered.as_text() + repr(shapes), lowered.compile, arguments)
+            program = kept(lowered.as_text() + repr((shapes, options)), lowered.compile, arguments)
         return _Built(program, [(call, call.digest()) for call in calls.values()], form)
     if placement.mesh is not None:
         return _Built(jitted(static))
     name = f"{function.__module__}.{function.__qualname__}"
-    described = _ADDRESS.sub("", repr((name, static, shapes)))
+    described = _ADDRESS.sub("", repr((name, static, shapes, options)))
     return _Built(kept(described, lambda: jitted(static).lower(*arguments).compile(), arguments))
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The first argument is a form, or a tuple that starts with one. The rest are arrays."""
+def compiled(function: Callable[..., Any], optimised: bool = True) -> Callable[..., Any]:
+    """The first argument is a form, or a tuple that starts with one. The rest are arrays.
+
+    A function that is called only a few times is done sooner if it is not `optimised`.
+    """
+    options = CPU_OPTIONS if optimised else CPU_OPTIONS | _UNOPTIMISED
     programs: dict[Any, _Built] = {}  # in the order of their last use
     lock = threading.Lock()
 
@@ -111,7 +121,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
             with lock:
                 built = programs.pop((static, shapes), None)
                 if built is None or not built.suits(_form_of(static)):
-                    built = _build(function, static, arguments, shapes)
+                    built = _build(function, options, static, arguments, shapes)
                 programs[static, shapes] = built
                 if len(programs) > _MOST_IN_MEMORY:
                     del programs[next(iter(programs))]

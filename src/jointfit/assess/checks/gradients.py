@@ -18,25 +18,26 @@ from jointfit.arrays.layout import Layout
 from jointfit.arrays.spans import AtRisk, Events, Span
 from jointfit.assess.checks.verdicts import Check, numerical, skipped
 from jointfit.sampling.accuracy import Paired
-from jointfit.sampling.target import Program, Target, gradient, log_density
+from jointfit.sampling.density import Density
+from jointfit.sampling.target import Target, gradient, log_density
 
 _TOLERANCE = 1e-4  # is far above rounding error, and far below that of a wrong derivative
 _STEPS = (1e-3, 1e-5)  # in posterior SDs. The better one counts: a kink can spoil the longer.
 _CLEAR_PASS = _TOLERANCE / 100  # needs no second step
 _RANDOM_DIRECTIONS = 3  # stand for coordinates that are too many to take one by one
 
-# Only these two are compiled. The sampler's whole transition would take three times as long.
+# The density is taken some hundreds of times, and the gradient only once at each point.
 _log_density = compiled(log_density)
-_gradient = compiled(gradient)
+_gradient = compiled(gradient, optimised=False)
 
 
-class _Density:
+class _LogDensity:
     """Of theta and z [block, effect, subject]."""
 
     def __init__(self, layout: Layout, target: Target) -> None:
-        placement = layout.blocks.placement
-        self.program = Program(layout.frozen.form, placement)
-        self.target = Target(target.coordinates, *placement.put(target[1:]))
+        density = Density.of(layout, target, is_single=False)
+        self.program = density.program
+        self.target = density.exact
 
     def value(self, theta: np.ndarray, z: np.ndarray) -> float:
         of_subjects, rest, _ = _log_density(self.program, self.target, theta, z)
@@ -84,7 +85,7 @@ def _with_records_of(target: Target, chosen: np.ndarray) -> Target:
 
 
 def _errors(
-    density: _Density,
+    density: _LogDensity,
     theta: np.ndarray,
     z: np.ndarray,
     cholesky: np.ndarray,
@@ -136,7 +137,7 @@ def gradient_checks(
             yield from (skipped(name, f"There are no {kind} records.") for name in names)
             continue
         chosen = layout.blocks.pack(members)
-        density = _Density(layout, _with_records_of(target, chosen))
+        density = _LogDensity(layout, _with_records_of(target, chosen))
         with np.errstate(all="ignore"):  # an error that is not finite fails the check
             errors = [
                 _errors(density, theta, density.z_of(theta, b), points.cholesky, chosen, rng)
