@@ -38,6 +38,8 @@ from jointfit.data.study import unrolled
 T = TypeVar("T")
 PADDING = -1
 BLOCK_SIZE = 1024  # the most subjects: enough to outweigh a block's overhead, and few for a cache
+# Simulation uses dense blocks only once, and builds them in Python, so their overhead is greater.
+_DENSE_BLOCK_SIZE = 8192
 _LANES = 8  # the last axis is a multiple of this, the doubles in the widest vector instruction
 _ROW_LENGTHS = (1, 2, 4, 8, 16, 32)  # in slots; beyond these, a row's own cost hardly counts
 # In a block of more subjects than this, it may pay to leave out those who have no item.
@@ -67,7 +69,8 @@ class Blocks:
         self.subjects = subjects
         self.dense = dense
         self.placement = placement or Placement()
-        self.size = size or _rounded_up(subjects / self._count_of(BLOCK_SIZE), _LANES)
+        largest = _DENSE_BLOCK_SIZE if dense else BLOCK_SIZE
+        self.size = size or _rounded_up(subjects / self._count_of(largest), _LANES)
         self.count = self._count_of(self.size)
         position = np.arange(self.count * self.size).reshape(self.count, self.size)
         self.subject = np.minimum(position, subjects - 1)
@@ -79,8 +82,10 @@ class Blocks:
 
     def pack(self, values: np.ndarray) -> np.ndarray:
         """[..., subject] to [block, ..., subject], with zeros for padding."""
-        padded = np.where(self.real, values[..., self.subject], np.zeros((), values.dtype))
-        return np.moveaxis(padded, -2, 0)
+        leading = values.shape[:-1]
+        padded = np.zeros((*leading, self.count * self.size), values.dtype)
+        padded[..., : self.subjects] = values[..., : self.subjects]
+        return np.moveaxis(padded.reshape(*leading, self.count, self.size), -2, 0)
 
     def unpack(self, values: Array) -> np.ndarray:
         """[block, ..., subject] to [..., subject]."""
