@@ -19,10 +19,6 @@ class Metric(NamedTuple):
     origin: Array  # [coordinate]
     cholesky: Array  # C, for the population's parameters. It need not be triangular.
 
-    @property
-    def centre(self) -> Array:
-        return self.origin
-
     def theta(self, x: Array) -> Array:
         return self.origin + _times_leading(x, self.cholesky.T)
 

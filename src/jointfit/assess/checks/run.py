@@ -4,7 +4,6 @@ Its parts do not depend on each other, so they run side by side: one compiles wh
 """
 
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -26,8 +25,7 @@ from jointfit.posterior.posterior import Posterior
 from jointfit.progress import counting
 from jointfit.quadrature.time import Rule
 from jointfit.sampling.accuracy import Auditor, Paired
-from jointfit.sampling.kernels.hmc import HMC
-from jointfit.sampling.kernels.metropolis import Metropolis
+from jointfit.sampling.kernels.choice import new_kernel
 from jointfit.sampling.settings import Settings
 from jointfit.sampling.start import rough_metric, rough_values, settled
 from jointfit.sampling.target import Target, build_target
@@ -110,13 +108,15 @@ def check_model(
     rule = layout.initial_rule(settings.quadrature, settings.nodes)
     values = rough_values(frozen, study, pilot)
     target = build_target(layout, rule, values)
-    kind = Metropolis if settings.sampler == "metropolis" else partial(HMC, is_single=False)
+    sampler = "hmc" if settings.sampler == "nuts" else settings.sampler  # It starts alike, sooner.
     with float64():
-        kernel, metric = settled(kind(layout, target), rough_metric(frozen, study, values), rng)
+        kernel = new_kernel(layout, target, sampler, may_be_single=False)
+        kernel, metric = settled(kernel, rough_metric(frozen, study, values), rng)
         xs = rng.standard_normal((_HAZARD_DRAWS, frozen.form.size))
-        zs = _NARROWING * rng.standard_normal((_HAZARD_DRAWS, *kernel.z_shape))
+        zs = _NARROWING * rng.standard_normal((_HAZARD_DRAWS, *kernel.density.z_shape))
         b = np.array([kernel.state_at(metric, x, z).b for x, z in zip(xs, zs, strict=True)])
-        points = Paired(kernel.in_models_coordinates(metric.theta(xs)), b, metric.cholesky)
+        theta = kernel.density.in_models_coordinates(metric.theta(xs))
+        points = Paired(theta, b, metric.cholesky)
         if settings.nodes is None:
             rule = Auditor(layout).good_rule(rule, points)
             target = build_target(layout, rule, values)

@@ -17,7 +17,7 @@ from jointfit.quadrature.effects import sigma_points
 from jointfit.sampling.density import Density, State, side_by_side
 from jointfit.sampling.kernels.records import Stretch
 from jointfit.sampling.metric import Metric
-from jointfit.sampling.strategy import choose_strategy
+from jointfit.sampling.strategy import Strategy
 from jointfit.structure.coordinates import CentreSite
 
 # A compiled call takes a batch of transitions, and holds all their effects until it returns.
@@ -57,12 +57,7 @@ class Kernel:
     # the step. The metric is renewed after each of the others.
     stages: tuple[int, ...] = (25, 50, 60, 40)
 
-    def __init__(self, density: Any, strategy: Any, is_single: bool = False) -> None:
-        if not isinstance(density, Density):  # The checks give a layout and a target.
-            layout = density
-            density = Density.of(layout, strategy, is_single)
-            strategy = choose_strategy(layout, "hmc" if self.uses_gradients else "metropolis")
-        self.z_shape = density.z_shape
+    def __init__(self, density: Density, strategy: Strategy) -> None:
         self.density = density
         self.strategy = strategy
         is_paced = self.has_paces and not strategy.moves.holds_z
@@ -74,9 +69,6 @@ class Kernel:
         self.subjects_on_device = density.placement.put(self.subjects)
         effects = max(int(np.prod(density.z_shape)), 1)
         self.batch = int(np.clip(_EFFECTS_IN_A_BATCH // effects, 1, _LARGEST_BATCH))
-
-    def in_models_coordinates(self, theta: np.ndarray) -> Any:
-        return self.density.in_models_coordinates(theta)
 
     # What each sampler provides.
 
