@@ -6,7 +6,7 @@ import pytest
 from support import MARKER_TRUTH, assert_recovers, cohort, model_of
 
 import jointfit as jf
-from jointfit.sampling import sites
+from jointfit.sampling import sites, start
 from jointfit.sampling.chain import Kept
 from jointfit.sampling.kernels import hmc, kernel
 
@@ -68,14 +68,15 @@ def test_sampling_goes_on_when_mixing_is_slow_and_stops_at_the_cap(data, monkeyp
             method()
 
 
-def test_divergences_cause_a_new_adaptation(steep, monkeypatch):
+def test_divergences_cause_a_new_adaptation(steep, monkeypatch, capsys):
     monkeypatch.setattr(
         kernel.Kernel,
         "acceptance_target",
         lambda _, caution: np.array([(0.2, 0.99, 0.995, 0.999)[caution]]),
     )
-    result = fit(steep, "I(value(m)**2)")
+    result = fit(steep, "I(value(m)**2)", progress=True)
     assert "divergent" in result.sampling["adaptations"][0]
+    assert f"Adapting again, after {result.sampling['adaptations'][0]}" in capsys.readouterr().err
     assert result.converged
 
 
@@ -87,14 +88,22 @@ def test_divergences_that_remain_fail_the_fit(steep, monkeypatch):
     assert len(result.sampling["adaptations"]) == 3
 
 
-def test_the_rule_refines_itself_and_a_fixed_one_reports_its_error(steep):
+def test_the_rule_refines_itself_and_a_fixed_one_reports_its_error(steep, capsys):
     with pytest.warns(jf.ConvergenceWarning, match="quadrature"):
         fixed = fit(steep, "I(value(m)**2)", quadrature="simpson", nodes=3, draws=200)
     assert fixed.sampling["rule"]["panels"] == 1
-    refined = fit(steep, "I(value(m)**2)", quadrature="simpson")
+    refined = fit(steep, "I(value(m)**2)", quadrature="simpson", progress=True)
+    assert "needs a finer rule" in capsys.readouterr().err
     assert refined.sampling["rule"]["panels"] > 8
     assert max(refined.sampling["quadrature_error"].values()) < 0.05
     assert_recovers(refined, {"death": {"I(value(m)**2)": 1, "Intercept": -5, "shape": 1}})
+
+
+@pytest.mark.slow
+def test_rough_gradients_are_taken_in_double_precision_and_it_says_so(data, monkeypatch, capsys):
+    monkeypatch.setattr(start, "_SLOPE_TOLERANCE", -np.inf)
+    assert fit(data, progress=True).converged
+    assert capsys.readouterr().err.count("double precision") == 1
 
 
 @pytest.mark.parametrize("sampler", ["hmc", "nuts"])

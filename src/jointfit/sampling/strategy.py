@@ -15,6 +15,9 @@ import numpy as np
 from jointfit.arrays.layout import Layout
 from jointfit.latent.mixture import COVERING, EXPLORED, FITTED
 
+# The stretch and the thinning buy more from each draw, and little from each second. Warm-up cannot
+# choose them: its few draws' autocorrelation is too noisy, and misses a ridge's slow drift.
+#
 # Few events leave a frailty tied to its SD even in z, and the pair needs a longer path to turn.
 _FRAILTY_STRETCH = 1.6
 # With z held, consecutive draws of θ are a little alike. A slightly longer path undoes that.
