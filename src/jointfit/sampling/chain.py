@@ -9,7 +9,7 @@ from jointfit.catalog.backend import Array, namespace
 from jointfit.sampling.adaptation import StepSize
 from jointfit.sampling.density import State
 from jointfit.sampling.kernels.kernel import Kernel, Tuning
-from jointfit.sampling.kernels.records import Record, Stretch
+from jointfit.sampling.kernels.records import Record, Segment
 
 Tick: TypeAlias = Callable[[int], bool]
 """Counts draws, and says whether to go on."""
@@ -97,37 +97,37 @@ def draw(group: Sequence[Chain], kernel: Kernel, tuning: Tuning, until: int, tic
 def _advance(group: Sequence[Chain], kernel: Kernel, tuning: Tuning, count: int) -> np.ndarray:
     """Add `count` draws to each chain. Returns the mean acceptance of each tuned move."""
     rngs = [chain.rng for chain in group]
-    by_chain: list[list[Stretch]] = [[] for _ in group]
+    by_chain: list[list[Segment]] = [[] for _ in group]
     for _ in range(kernel.strategy.moves.thinning):
-        stretches = kernel.advance_together([chain.state for chain in group], tuning, rngs, count)
-        for chain, so_far, stretch in zip(group, by_chain, stretches, strict=True):
-            chain.state = stretch.end
-            so_far.append(stretch)
+        segments = kernel.advance_together([chain.state for chain in group], tuning, rngs, count)
+        for chain, so_far, segment in zip(group, by_chain, segments, strict=True):
+            chain.state = segment.end
+            so_far.append(segment)
     acceptances = []
-    for chain, stretches in zip(group, by_chain, strict=True):
-        records, effects = _thinned(stretches)
+    for chain, segments in zip(group, by_chain, strict=True):
+        records, effects = _thinned(segments)
         chain.kept.add(records, effects)
         acceptances.append(records.acceptance)
     return np.asarray(np.mean(acceptances, (0, 1)))
 
 
-def _thinned(stretches: Sequence[Stretch]) -> tuple[Record, Array]:
-    """Of k equal stretches end to end, every k-th record and its effects.
+def _thinned(segments: Sequence[Segment]) -> tuple[Record, Array]:
+    """Of k equal segments end to end, every k-th record and its effects.
 
     Each draw also answers for the transitions that led to it, so that no divergence is lost.
     """
-    thinning = len(stretches)
+    thinning = len(segments)
     if thinning == 1:
-        return stretches[0].records, stretches[0].effects
+        return segments[0].records, segments[0].effects
 
     def by_draw(transitions: Array) -> Array:
         return transitions.reshape(-1, thinning, *transitions.shape[1:])
 
-    every = Record(*map(by_draw, Record.joined([stretch.records for stretch in stretches])))
+    every = Record(*map(by_draw, Record.joined([segment.records for segment in segments])))
     last = Record(*(part[:, -1] for part in every))._replace(
         diverging=every.diverging.any(1),
         evaluations=every.evaluations.sum(1),
         acceptance=every.acceptance.mean(1),
     )
-    effects = [stretch.effects for stretch in stretches]
+    effects = [segment.effects for segment in segments]
     return last, by_draw(namespace(*effects).concatenate(effects))[:, -1]

@@ -40,11 +40,11 @@ MOST_TWO_SIDED = 3  # associations, since every combination of their signs needs
 # A chain's median, in its side's SDs, that shows a mode there. A mere tail gives about 0.8.
 _APART = 1.75
 _STAGES = (20, 30, 40, 60, 30)  # the draws of a side's warm-up, which has a stage to settle in
-_HELD = 0.02  # the share of their usual moves that its associations make in the first stage
+_HELD = 0.02  # the fraction of their usual moves that its associations make in the first stage
 _FIRST_REACH = 0.4  # of the paths after that: a full swing from a far start could pass the valley
 _SITE_STEPS = 20  # at most, to suit the subjects' sites to a side's start, which is far off
 _SHAPE_DRAWS = 150  # of each chain, for a mode's mean, covariance and rough weight
-_WHITE_SHARE = 0.5  # of those, added as if white: a noisy shape would line the modes up badly
+_WHITE_FRACTION = 0.5  # of those, added as if white: a noisy shape would line the modes up badly
 _WHOLE_DRAWS = 8  # of the effects. Nothing reads them here, so they are few.
 _WEIGHT_POINTS = 32  # of a mode's draws, at which the random effects are integrated out
 _HOPELESS = 20.0  # a shortfall in a side's log mass that no error of the rough estimate explains
@@ -185,7 +185,7 @@ def _mode_of(side_run: Run) -> tuple[Mode, float]:
 def _mode_at(kernel: Kernel, tuning: Tuning, draws: np.ndarray, seed: int) -> tuple[Mode, float]:
     """The mode that these draws of θ are from, and roughly the log of its mass."""
     x = tuning.metric.whiten(draws)[:, : kernel.density.form.population]
-    root = tuning.metric.cholesky @ from_draws(x, _WHITE_SHARE * len(x))
+    root = tuning.metric.cholesky @ from_draws(x, _WHITE_FRACTION * len(x))
     # By QR, since chains that are stuck leave root @ root.T too near to singular for Cholesky.
     upper = np.asarray(np.linalg.qr(root.T, mode="r"))
     mode = Mode(kernel, tuning, Metric(draws.mean(0), upper.T * np.sign(np.diag(upper))))

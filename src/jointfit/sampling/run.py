@@ -102,7 +102,7 @@ def _start_afresh(run: Run) -> None:
         run.course = begin(run, metric, run.start.rule, run.settings.seed)
     if was_single and not run.kernel.density.is_single:
         run.progress.say(
-            "Terms of the model nearly cancel, so it was compiled again in double precision."
+            "The gradients were too rough, so the model was compiled again in double precision."
         )
 
 

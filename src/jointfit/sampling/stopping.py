@@ -19,15 +19,15 @@ _MARGIN = 1.2  # on the draws that seem to be needed, since the effective size i
 # not so much that one poor estimate wastes a long run.
 _GROWTH = (1.5, 3.0)
 # Mixing is slow if it would need this much of the cap, judged on at least this many draws.
-_SLOW_SHARE_OF_CAP = 0.5
+_SLOW_PART_OF_CAP = 0.5
 _DRAWS_TO_JUDGE = 1000
 _SLOW_WITH_Z_HELD = 2500  # draws needed. Moving z is a ready remedy, so it is tried sooner.
 # A round is short, so that a divergence is soon seen, but long enough to keep the threads busy.
 _BATCHES_IN_A_ROUND = 5
 _FEWEST_IN_A_ROUND = 25
 # How much of the progress bar a goal fills, if it is the last or if more may follow.
-_SHARE_IF_FIXED = 0.98
-_SHARE_IF_OPEN = 0.75
+_BAR_IF_FIXED = 0.98
+_BAR_IF_OPEN = 0.75
 
 
 def keep_draws(run: Run, may_adapt: bool) -> str | None:
@@ -60,7 +60,7 @@ def keep_draws(run: Run, may_adapt: bool) -> str | None:
 def _is_slow(run: Run, needed: float) -> bool:
     if run.kernel.holds_z and needed > _SLOW_WITH_Z_HELD:
         return True
-    is_near_cap = needed > _SLOW_SHARE_OF_CAP * run.settings.max_draws
+    is_near_cap = needed > _SLOW_PART_OF_CAP * run.settings.max_draws
     return is_near_cap and run.course.goal >= _DRAWS_TO_JUDGE
 
 
@@ -73,7 +73,7 @@ def _reach_goal(run: Run, stop_at_divergence: bool) -> int:
     run.progress.begin(
         "Sampling on, to converge" if is_further else "Sampling",
         left,
-        share=_SHARE_IF_FIXED if run.settings.draws else _SHARE_IF_OPEN,
+        share=_BAR_IF_FIXED if run.settings.draws else _BAR_IF_OPEN,
     )
     round_draws = max(_BATCHES_IN_A_ROUND * run.kernel.batch, _FEWEST_IN_A_ROUND)
     while True:

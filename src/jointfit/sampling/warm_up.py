@@ -29,7 +29,7 @@ from jointfit.sampling.start import dispersed_start, settled
 
 _STAGES_FROM_INSIDE = (10, 25, 25, 20)  # Chains that start inside the posterior need not find it.
 _SEED_BITS = 31  # so that a recorded seed is an integer in R too
-_PROGRESS_SHARE = 0.3  # of the bar, which is about warm-up's part of a fit's time
+_PART_OF_BAR = 0.3  # It is about warm-up's part of a fit's time
 _WHOLE_DRAWS = 40  # of the effects in a stage, at which to compare quadrature rules
 _SKIPPED_ONE_IN = 10  # A stage's first draws still show the stage before, so they are skipped.
 _SITE_STEPS = 3  # The origin moves little between stages, so the sites need few.
@@ -64,7 +64,7 @@ def warm_up(run: Run, until: int | None = None) -> None:
     stages = course.stages[:until]
     last = len(course.stages) - 1
     draws = sum(stages[course.stage :]) * len(course.chains)
-    run.progress.begin("Warm-up", draws, share=_PROGRESS_SHARE)
+    run.progress.begin("Warm-up", draws, share=_PART_OF_BAR)
     acceptance_target = run.kernel.acceptance_target(course.caution)
     while course.stage < len(stages):
         run.discard(_WHOLE_DRAWS)

@@ -16,7 +16,7 @@ from jointfit.arrays.compiling import compiled
 from jointfit.catalog.backend import Array
 from jointfit.sampling.density import State, WhitenedDensity
 from jointfit.sampling.kernels.kernel import Kernel, SubjectTuning, Tuning
-from jointfit.sampling.kernels.records import Record, Stretch, take_transitions
+from jointfit.sampling.kernels.records import Record, Segment, take_transitions
 from jointfit.sampling.metric import Metric
 from jointfit.sampling.moves.acceptance import Thresholds, sweep
 from jointfit.sampling.moves.hamiltonian import Momentum, move_along_path
@@ -117,7 +117,7 @@ def _advance(
     state: State,
     inputs: tuple[Plan, Noise],
     count: Array,
-) -> Stretch:
+) -> Segment:
     transition = partial(_transition, WhitenedDensity(program, *arrays), subjects)
     return take_transitions(transition, state, inputs, count)
 
@@ -131,11 +131,11 @@ def _advance_batched(
     plans: Plan,
     keys: Array,
     count: Array,
-) -> list[Stretch]:
+) -> list[Segment]:
     """For an accelerator: all the chains at once, on one plan, with noise made on the device."""
     transition = partial(_transition, WhitenedDensity(program, *arrays), subjects)
 
-    def advance_chain(state: State, key_data: Array) -> Stretch:
+    def advance_chain(state: State, key_data: Array) -> Segment:
         key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
         parts = zip(
             jax.random.split(key, len(Noise._fields)),
@@ -148,8 +148,8 @@ def _advance_batched(
         return take_transitions(transition, state, (plans, Noise(*noise)), count)
 
     stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *states)
-    stretches = jax.vmap(advance_chain)(stacked, keys)
-    return [jax.tree.map(lambda x, k=k: x[k], stretches) for k in range(len(states))]
+    segments = jax.vmap(advance_chain)(stacked, keys)
+    return [jax.tree.map(lambda x, k=k: x[k], segments) for k in range(len(states))]
 
 
 class HMC(Kernel):
@@ -158,7 +158,7 @@ class HMC(Kernel):
 
     def advance(
         self, state: State, tuning: Tuning, rng: np.random.Generator, count: int
-    ) -> Stretch:
+    ) -> Segment:
         plans = self._plans(tuning, rng)
         shapes = _noise_shapes(self.subjects, state)
         # A cohort's noise is costly, so it is drawn only if the subjects will move.
@@ -175,17 +175,17 @@ class HMC(Kernel):
 
     def advance_together(
         self, states: list[State], tuning: Tuning, rngs: list[np.random.Generator], count: int
-    ) -> list[Stretch]:
+    ) -> list[Segment]:
         density = self.density
         if not density.placement.batched:
             return super().advance_together(states, tuning, rngs, count)
         keys = np.array([rng.integers(2**32, size=2, dtype=np.uint32) for rng in rngs])
         plans = self._plans(tuning, rngs[0])
         arrays = (density.exact, density.quick, tuning.metric)
-        stretches = _advance_batched(
+        segments = _advance_batched(
             density.program, arrays, self.subjects_on_device, states, plans, keys, count
         )
-        return [stretch.first(count, keep_on_device=self.batch == 1) for stretch in stretches]
+        return [segment.first(count, keep_on_device=self.batch == 1) for segment in segments]
 
     def _plans(self, tuning: Tuning, rng: np.random.Generator) -> Plan:
         """For a batch of transitions."""
@@ -207,13 +207,13 @@ class HMC(Kernel):
             side=self._sides(tuning),
         )
 
-    def _run(self, metric: Metric, state: State, plans: Plan, noise: Noise, count: int) -> Stretch:
+    def _run(self, metric: Metric, state: State, plans: Plan, noise: Noise, count: int) -> Segment:
         density = self.density
         arrays = (density.exact, density.quick, metric)
-        stretch: Stretch = _advance(
+        segment: Segment = _advance(
             density.program, arrays, self.subjects_on_device, state, (plans, noise), count
         )
-        return stretch
+        return segment
 
     def state_at(self, metric: Metric, x: np.ndarray, z: Array) -> State:
         state: State = jax.device_get(self._evaluated(metric, x, z, with_value=True))

@@ -27,7 +27,7 @@ from jointfit.catalog.backend import Array
 from jointfit.likelihood.population import recoded
 from jointfit.sampling.density import State
 from jointfit.sampling.kernels.kernel import Kernel, Tuning
-from jointfit.sampling.kernels.records import Record, Stretch
+from jointfit.sampling.kernels.records import Record, Segment
 from jointfit.sampling.metric import Metric
 from jointfit.sampling.moves.acceptance import is_on_side
 from jointfit.sampling.target import Program, Target, log_density
@@ -140,17 +140,17 @@ class Jumping(Kernel):
 
     def advance(
         self, state: State, tuning: Tuning, rng: np.random.Generator, count: int
-    ) -> Stretch:
-        stretches = []
+    ) -> Segment:
+        segments = []
         for done in range(0, count, _TRANSITIONS_PER_JUMP):
             state = self._jumped(state, tuning.metric, rng)
-            stretch = self._within_mode(
+            segment = self._within_mode(
                 state, tuning, rng, min(_TRANSITIONS_PER_JUMP, count - done)
             )
-            stretches.append(stretch)
-            state = stretch.end
-        records = Record.joined([stretch.records for stretch in stretches])
-        return Stretch(state, records, np.concatenate([stretch.effects for stretch in stretches]))
+            segments.append(segment)
+            state = segment.end
+        records = Record.joined([segment.records for segment in segments])
+        return Segment(state, records, np.concatenate([segment.effects for segment in segments]))
 
     def _jumped(self, state: State, metric: Metric, rng: np.random.Generator) -> State:
         """The state after a jump has perhaps been tried, and perhaps accepted."""
@@ -174,7 +174,7 @@ class Jumping(Kernel):
 
     def _within_mode(
         self, state: State, tuning: Tuning, rng: np.random.Generator, count: int
-    ) -> Stretch:
+    ) -> Segment:
         """Advance by the kernel of the mode that holds the state."""
         number, theta = self._located(tuning.metric.theta(state.x))
         mode = self.modes[number]
@@ -184,4 +184,4 @@ class Jumping(Kernel):
         start = state._replace(x=modes_tuning.metric.whiten(theta))
         end, records, effects = mode.kernel.advance(start, modes_tuning, rng, count)
         x = tuning.metric.whiten(self.from_mode(mode, modes_tuning.metric.theta(records.x)))
-        return Stretch(end._replace(x=x[-1]), records._replace(x=x), effects)
+        return Segment(end._replace(x=x[-1]), records._replace(x=x), effects)

@@ -15,7 +15,7 @@ from jointfit.latent.mixture import Mixture
 from jointfit.latent.normal import Expansion, from_gradients
 from jointfit.quadrature.effects import sigma_points
 from jointfit.sampling.density import Density, State, side_by_side
-from jointfit.sampling.kernels.records import Stretch
+from jointfit.sampling.kernels.records import Segment
 from jointfit.sampling.metric import Metric
 from jointfit.sampling.strategy import Strategy
 from jointfit.structure.coordinates import CentreSite
@@ -81,7 +81,7 @@ class Kernel:
 
     def advance(
         self, state: State, tuning: Tuning, rng: np.random.Generator, count: int
-    ) -> Stretch:
+    ) -> Segment:
         """Take `count` transitions, which is at most `batch`."""
         raise NotImplementedError
 
@@ -89,7 +89,7 @@ class Kernel:
 
     def advance_together(
         self, states: list[State], tuning: Tuning, rngs: list[np.random.Generator], count: int
-    ) -> list[Stretch]:
+    ) -> list[Segment]:
         """The same for several chains."""
         return [
             self.advance(state, tuning, rng, count) for state, rng in zip(states, rngs, strict=True)

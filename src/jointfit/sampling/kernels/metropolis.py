@@ -22,7 +22,7 @@ from jointfit.latent.mixture import Mixture
 from jointfit.latent.normal import Expansion, from_values, stencil
 from jointfit.sampling.density import Density, State, WhitenedDensity
 from jointfit.sampling.kernels.kernel import FIRST_STEP, Kernel, Tuning
-from jointfit.sampling.kernels.records import Record, Stretch, take_transitions
+from jointfit.sampling.kernels.records import Record, Segment, take_transitions
 from jointfit.sampling.metric import Metric
 from jointfit.sampling.moves.acceptance import Move, Thresholds, sweep
 from jointfit.sampling.moves.parameters import move_parameters
@@ -92,7 +92,7 @@ def _advance(
     state: State,
     inputs: Inputs,
     count: Array,
-) -> Stretch:
+) -> Segment:
     density = WhitenedDensity(program, target, target, metric)
     transition = partial(_transition, density, groups, mixture)
     return take_transitions(transition, state, inputs, count, tuned_moves=1 + len(groups))
@@ -112,7 +112,7 @@ class Metropolis(Kernel):
 
     def __init__(self, density: Density, strategy: Strategy) -> None:
         super().__init__(density, strategy)
-        coordinates = np.arange(self.density.form.size)
+        coordinates = np.arange(density.form.size)
         groups = np.array_split(coordinates, math.ceil(len(coordinates) / _LARGEST_GROUP))
         self.groups = np.array([np.isin(coordinates, group) for group in groups])
         self.initial_step = np.full(1 + len(groups), FIRST_STEP)
@@ -122,7 +122,7 @@ class Metropolis(Kernel):
 
     def advance(
         self, state: State, tuning: Tuning, rng: np.random.Generator, count: int
-    ) -> Stretch:
+    ) -> Segment:
         density = self.density
         moves = 1 + len(self.groups)
         for_each_subject = (_SWEEPS, *state.shares.shape)
@@ -136,8 +136,8 @@ class Metropolis(Kernel):
             side=self._sides(tuning),
         )
         arrays = (density.exact, tuning.metric, self.groups, self.subjects_on_device.mixture)
-        stretch: Stretch = _advance(density.program, *arrays, state, inputs, count)
-        return stretch.first(count)
+        segment: Segment = _advance(density.program, *arrays, state, inputs, count)
+        return segment.first(count)
 
     def state_at(self, metric: Metric, x: np.ndarray, z: Array) -> State:
         state: State = _state_at(self.density.program, self.density.exact, metric, x, z)

@@ -16,7 +16,7 @@ from jointfit.arrays.compiling import compiled
 from jointfit.catalog.backend import Array
 from jointfit.sampling.density import State, WhitenedDensity
 from jointfit.sampling.kernels.kernel import Kernel, Tuning
-from jointfit.sampling.kernels.records import Record, Stretch, take_transitions
+from jointfit.sampling.kernels.records import Record, Segment, take_transitions
 from jointfit.sampling.metric import Metric
 from jointfit.sampling.moves.acceptance import is_on_side
 from jointfit.sampling.target import Program, Target
@@ -73,7 +73,7 @@ def _transition(density: WhitenedDensity, start: State, inputs: Inputs) -> tuple
 @compiled
 def _advance(
     program: Program, target: Target, metric: Metric, state: State, inputs: Inputs, count: Array
-) -> Stretch:
+) -> Segment:
     transition = partial(_transition, WhitenedDensity(program, target, target, metric))
     return take_transitions(transition, state, inputs, count)
 
@@ -88,16 +88,16 @@ class NUTS(Kernel):
 
     def advance(
         self, state: State, tuning: Tuning, rng: np.random.Generator, count: int
-    ) -> Stretch:
+    ) -> Segment:
         inputs = Inputs(
             key_data=rng.integers(2**32, size=(self.batch, 2), dtype=np.uint32),
             step=np.full(self.batch, tuning.step.item()),
             side=self._sides(tuning),
         )
-        stretch: Stretch = _advance(
+        segment: Segment = _advance(
             self.density.program, self.density.exact, tuning.metric, state, inputs, count
         )
-        return stretch.first(count)
+        return segment.first(count)
 
     def state_at(self, metric: Metric, x: np.ndarray, z: Array) -> State:
         state: State = _state_at(self.density.program, self.density.exact, metric, x, z)

@@ -42,18 +42,18 @@ class Record(NamedTuple):
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
     """Some consecutive transitions of one chain."""
 
     end: State
     records: Record
     effects: Array  # [transition, block, effect, subject]
 
-    def first(self, count: int, keep_on_device: bool = False) -> "Stretch":
+    def first(self, count: int, keep_on_device: bool = False) -> "Segment":
         """Without the padding of a batch of which only `count` were taken."""
         records = Record(*(np.array(part)[:count] for part in self.records))
         effects = self.effects if keep_on_device else np.asarray(self.effects)[:count]
-        return Stretch(self.end, records, effects)
+        return Segment(self.end, records, effects)
 
 
 def take_transitions(
@@ -62,19 +62,19 @@ def take_transitions(
     inputs: Any,
     count: Array,
     tuned_moves: int = 1,
-) -> Stretch:
+) -> Segment:
     """Run `transition` on the first `count` of a batch of inputs.
 
     The batch has a fixed size, so that one compiled program serves any count.
     """
 
-    def take(k: Array, so_far: Stretch) -> Stretch:
+    def take(k: Array, so_far: Segment) -> Segment:
         end, record = transition(so_far.end, jax.tree.map(lambda x: x[k], inputs))
         records = jax.tree.map(lambda kept, new: kept.at[k].set(new), so_far.records, record)
-        return Stretch(end, records, so_far.effects.at[k].set(end.b))
+        return Segment(end, records, so_far.effects.at[k].set(end.b))
 
     batch = len(jax.tree.leaves(inputs)[0])
     blank = Record.of(state, 0.0, False, 0, jnp.zeros(tuned_moves))
     empty = jax.tree.map(lambda x: jnp.zeros((batch, *x.shape), x.dtype), (blank, state.b))
-    taken: Stretch = jax.lax.fori_loop(0, count, take, Stretch(state, *empty))
+    taken: Segment = jax.lax.fori_loop(0, count, take, Segment(state, *empty))
     return taken

@@ -22,7 +22,7 @@ from jointfit.sampling.density import State
 from jointfit.sampling.moves.acceptance import Proposal
 
 QUARTER_TURN = np.pi / 2
-# An angle beyond this keeps under 7% of z, so it may as well be a fresh draw from the mixture.
+# An angle beyond this keeps at most 7% of z, so it may as well be a fresh draw from the mixture.
 _NEARLY_A_QUARTER_TURN = 1.5
 
 
