@@ -9,6 +9,7 @@ import numpy as np
 from jointfit.catalog.backend import Array, expit, log1mexp, namespace, softplus, special
 from jointfit.catalog.family import LOG, LOGIT, Auxiliary, Extra, Family, Known
 from jointfit.catalog.priors import prior
+from jointfit.catalog.rising import log_rising
 from jointfit.catalog.zeros import NEGATIVE_BINOMIAL, POISSON, hurdle, zero_inflated
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -72,13 +73,10 @@ def _binomial(y: Array, eta: Array, extra: Extra, known: Known) -> Array:
 
 
 def _beta_binomial(y: Array, eta: Array, extra: Extra, known: Known) -> Array:
-    gammaln, n, (precision,) = special(eta).gammaln, known["trials"], extra
-
-    def rising(start: Array, count: Array) -> Array:
-        return gammaln(start + count) - gammaln(start) - gammaln(count + 1)
-
+    n, (precision,) = known["trials"], extra
     a, b = precision * expit(eta), precision * expit(-eta)
-    return rising(a, y) + rising(b, n - y) - rising(precision, n)
+    log_choices = log_rising(n - y + 1, y) - special(eta).gammaln(y + 1)
+    return log_choices + log_rising(a, y) + log_rising(b, n - y) - log_rising(precision, n)
 
 
 def _poisson(y: Array, eta: Array, extra: Extra, known: Known) -> Array:
