@@ -45,7 +45,7 @@ def found(model, subjects, given):
             given = jax.device_put(population(case.form, values))
             records[late] -= [
                 log_entry_probability(case.form, given, entry._replace(weight=own))
-                for own in np.eye(len(entry.weight))[: len(late)]
+                for own in np.eye(len(entry.weight))[entry.weight > 0]
             ]
     return records
 

@@ -1,99 +1,176 @@
-"""The chance of having survived to entry, which divides a late entrant's likelihood.
+"""The entry divisor: the chance of having survived to entry, which corrects for left truncation.
 
-It depends on the parameters alone. Among subjects with equal covariates its logarithm is a smooth
-function of the time of entry, so a few weighted entry times stand in for all of theirs.
+A subject who enters late is in the study only because they survived until then. So their
+likelihood is divided by
+
+    P(entry) = ∫ exp(−H(origin, entry | b)) p(b) db,
+
+where H sums the hazards that end follow-up. P depends on the parameters alone, and is needed in
+every gradient. `stand_ins` reduces the entry times to a few, and `directions` reduces the dimension
+of b. The integral is then a weighted sum over fixed standard normal points, whose error
+`sampling.accuracy` measures at posterior draws.
 """
 
 from dataclasses import replace
-from itertools import pairwise
+from math import ceil
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jointfit.arrays.blocks import Blocks
 from jointfit.arrays.features import SubjectFeatures
 from jointfit.arrays.layout import Layout
 from jointfit.arrays.spans import Span, span
-from jointfit.catalog.backend import Array
+from jointfit.catalog.backend import Array, stored
 from jointfit.data.episodes import episodes_of
+from jointfit.likelihood.directions import (
+    Subspace,
+    has_fixed_slopes,
+    log_hazard_slopes,
+    rank,
+    subspace_of,
+)
 from jointfit.likelihood.effects import EffectsDistribution
 from jointfit.likelihood.hazard import cumulative_hazards
 from jointfit.likelihood.population import Population
+from jointfit.likelihood.stand_ins import StandIns, stand_ins
 from jointfit.likelihood.trajectory import subjects_given
-from jointfit.quadrature.effects import entry_rule
+from jointfit.quadrature.effects import Points, entry_rule
 from jointfit.quadrature.time import Rule
+from jointfit.structure.effects import PRODUCT_UP_TO
 from jointfit.structure.form import Form
 
-_TIMES = 12  # that stand in for those of one pattern, on each panel
+# The values of a hazard in one block, over all the points. They should fit in a CPU's cache.
 _BLOCK_NUMBERS = 400_000
+_LANES = 8  # A block's size is a multiple of this, which vector instructions take at once.
+# The first rule over the effects is the finest that needs at most this many values of a hazard,
+# up to this level. That costs about as much as the rest of a small study's gradient. It spares
+# a second compilation, and keeps warm-up from straying to where a coarse rule flatters the fit.
+_FIRST_NUMBERS = 40_000
+_FINEST_FIRST = 2
+# A grid in this many dimensions is small enough as it is, so no active subspace is sought.
+_FEW_DIMENSIONS = 2
+_CERTAIN_EVENT = 1e30  # A cumulative hazard that nobody survives, yet that single precision holds.
 
 
 class Entry(NamedTuple):
+    """Blocks of stand-ins, each of which is a subject here. A chain's links are consecutive."""
+
     features: SubjectFeatures
-    spans: tuple[Span, ...]
-    weight: Array  # [subject]
-    points: Array
-    log_weights: Array
+    spans: tuple[Span, ...]  # over each one's own link
+    weight: Array  # [subject]: how many of the study's subjects each stands for
+    accumulate: Array  # [link, link]: the triangle of ones that takes running sums
+    subspace: Subspace | None  # None if the points cover every direction
+    points: Array  # [point, direction], standard normal
+    log_weights: Array  # [point]
 
 
 def entry_arrays(layout: Layout, rule: Rule) -> Entry | None:
     if not layout.is_delayed:
         return None
-    frozen, (subject, time, weight) = layout.frozen, _stand_ins(layout, rule.panels)
-    study, points = (
-        layout.study.without_visits().of(subject).at_entry(time),
-        entry_rule(frozen.form.effects, rule.entry_level),
-    )
-    most = max(8, _BLOCK_NUMBERS // (len(points.points) * rule.nodes))
-    size = 8 * -(-len(study) // -(-len(study) // most) // 8)
+    chains = stand_ins(layout, rule.own_nodes())
+    dimension = _active_dimension(layout, chains)
+    points = _rule_over_effects(layout, rule, dimension)
+    entry = _in_blocks(layout, chains, points)
+    if dimension == layout.frozen.form.effects:
+        return entry
+    slopes = _generic_slopes(layout.frozen.form, entry)
+    return entry._replace(subspace=subspace_of(slopes, dimension, len(points.points)))
+
+
+def entry_points(layout: Layout, rule: Rule) -> Points:
+    """The rule over the random effects that `entry_arrays` would use."""
+    dimension = _active_dimension(layout, stand_ins(layout, rule.own_nodes()))
+    return _rule_over_effects(layout, rule, dimension)
+
+
+def _active_dimension(layout: Layout, chains: StandIns) -> int:
+    """That of the active subspace if a grid can cover it, and otherwise that of all the effects."""
+    form = layout.frozen.form
+    if form.effects <= _FEW_DIMENSIONS or not has_fixed_slopes(layout.frozen):
+        return form.effects
+    # Every process must find the same dimension, so each looks at all the blocks.
+    unshared = replace(layout, blocks=Blocks(len(layout.study)))
+    entry = _in_blocks(unshared, chains, entry_rule(0, 0))
+    if not entry.spans:  # Nobody was at risk before they entered.
+        return form.effects
+    dimension = max(1, rank(np.hstack(list(_generic_slopes(form, entry)))))
+    return dimension if dimension <= PRODUCT_UP_TO else form.effects
+
+
+def _generic_slopes(form: Form, entry: Entry) -> np.ndarray:
+    """[block, effect, node], under arbitrary parameters, where their rank is at its highest."""
+    values = np.random.default_rng(0).uniform(0.5, 1.5, form.size)
+    blocks, count = entry.weight.shape
+    arrays = (jax.tree.map(itemgetter(k), (entry.features, entry.spans)) for k in range(blocks))
+    return np.array([log_hazard_slopes(form, values, *block, count) for block in arrays])
+
+
+def _rule_over_effects(layout: Layout, rule: Rule, dimension: int) -> Points:
+    """The rule's `entry_level` counts from the finest level that costs little."""
+    # The cost is that of a single panel, so that refining over time leaves the points as they are.
+    coarsest = stand_ins(layout, replace(rule.own_nodes(), panels=1))
+    most_points = _FIRST_NUMBERS / coarsest.nodes(layout.features.breaks.shared)
+    level = 0
+    while level < _FINEST_FIRST and len(entry_rule(dimension, level + 1).points) <= most_points:
+        level += 1
+    return entry_rule(dimension, level + rule.entry_level)
+
+
+def _in_blocks(layout: Layout, chains: StandIns, points: Points) -> Entry:
+    frozen = layout.frozen
+    links = chains.time.shape[1]
+    study = layout.study.without_visits().of(chains.subject.ravel()).at_entry(chains.time.ravel())
+    size = _block_size(len(study), links, len(points.points) * chains.rule.nodes)
     blocks = Blocks(len(study), size, placement=layout.blocks.placement)
-    own = replace(layout, study=study, blocks=blocks)
-    before = tuple(
-        span(own, episodes.events, episodes.at_risk, rule.own_nodes())
-        for episodes in episodes_of(frozen.spec, study, frozen.origin)
-        if (episodes.at_risk.stop > episodes.at_risk.start).any()
+    layout = replace(layout, study=study, blocks=blocks)
+    spans = []
+    for episodes in episodes_of(frozen.spec, study, frozen.origin):
+        at_risk = episodes.at_risk
+        start = np.maximum(at_risk.start, chains.start.ravel()[at_risk.subject])
+        if (at_risk.stop > start).any():
+            spans.append(span(layout, episodes.events, at_risk._replace(start=start), chains.rule))
+    return Entry(
+        features=layout.subjects,
+        spans=tuple(spans),
+        weight=blocks.pack(chains.weight.ravel()),
+        accumulate=blocks.stack(lambda _: np.tri(links).T),
+        subspace=None,
+        points=blocks.stack(lambda _: points.points),
+        log_weights=blocks.stack(lambda _: points.log_weights),
     )
-    return Entry(own.subjects, before, blocks.pack(weight), *blocks.stack(lambda _: points))
 
 
-def _stand_ins(layout: Layout, panels: int) -> tuple[np.ndarray, ...]:
-    """Subjects, entry times and weights, by polynomial interpolation in the time of entry."""
-    entry, origin, breaks = layout.study.records.entry, layout.frozen.origin, layout.features.breaks
-    late = np.flatnonzero(entry > origin)
-    pattern = layout.study.patterns()[late]
-    # A power of t is not smooth at 0, so the pieces shrink towards it.
-    near_zero = entry.max() * 0.25 ** np.arange(1, 4) if origin == 0 else []
-    edges = np.unique([*np.linspace(origin, entry.max(), panels + 1), *breaks.shared, *near_zero])
-    nodes, found, alone = (
-        np.cos(np.pi * (np.arange(_TIMES) + 0.5) / _TIMES),
-        [],
-        np.ones(len(late), bool),
-    )
-    to_nodes = np.linalg.inv(np.polynomial.chebyshev.chebvander(nodes, _TIMES - 1))
-    for common in np.flatnonzero(np.bincount(pattern) > _TIMES):
-        for low, high in pairwise(edges):
-            members = (pattern == common) & (entry[late] > low) & (entry[late] <= high)
-            t = entry[late[members]]
-            if len(t) > _TIMES and low > 0:
-                middle, half = (t.max() + t.min()) / 2, np.ptp(t) / 2
-                moments = np.polynomial.chebyshev.chebvander((t - middle) / (half or 1), _TIMES - 1)
-                first = np.full(_TIMES, late[members][0])
-                found.append((first, middle + half * nodes, moments.sum(0) @ to_nodes))
-                alone[members] = False
-    found.append((late[alone], entry[late[alone]], np.ones(alone.sum())))
-    return tuple(map(np.concatenate, zip(*found, strict=True)))
+def _block_size(subjects: int, links: int, numbers_each: int) -> int:
+    """Of blocks that are about equally full, and that cut no chain in two."""
+    unit = links if links > 1 else _LANES
+    count = ceil(subjects / max(unit, _BLOCK_NUMBERS // numbers_each))
+    return unit * ceil(subjects / count / unit)
 
 
 def log_entry_probability(form: Form, population: Population, entry: Entry) -> Array:
-    """Of one block, averaged over the random effects and summed over its subjects."""
+    """The sum of log P(entry) over the subjects that one block stands for."""
+    count = len(entry.weight)
+    distribution = EffectsDistribution.of(population)
+    normal_points = entry.points.T
+    if entry.subspace is not None:
+        slopes = log_hazard_slopes(form, population.values, entry.features, entry.spans, count)
+        normal_points = entry.subspace.embedded(normal_points, slopes, distribution.cholesky)
 
-    def given(point: Array) -> Array:
-        b = point[:, None] + 0 * entry.weight
+    def over_links(effects: Array) -> Array:
+        b = jnp.broadcast_to(effects[:, None], (form.effects, count))
         subjects = subjects_given(form, population.values, b, entry.features)
-        totals = (cumulative_hazards(form, subjects, own).values() for own in entry.spans)
-        return -sum(map(sum, totals))
+        by_span = (cumulative_hazards(form, subjects, links) for links in entry.spans)
+        integrals = (integral for hazards in by_span for integral in hazards.values())
+        return sum(integrals, jnp.zeros_like(entry.weight))
 
-    effects = EffectsDistribution.of(population).at(entry.points.T)
-    logs = jax.nn.logsumexp(jax.vmap(given)(effects.T) + entry.log_weights[:, None], axis=0)
-    return (entry.weight * logs).sum()
+    cumulative = jax.vmap(over_links)(stored(distribution.at(normal_points).T))  # [point, subject]
+    if (links := len(entry.accumulate)) > 1:
+        # An infinite link would put NaN in the earlier ones, through the triangle's zeros.
+        finite = jnp.minimum(cumulative, _CERTAIN_EVENT)
+        cumulative = (finite.reshape(-1, links) @ entry.accumulate).reshape(cumulative.shape)
+    log_chances = jax.nn.logsumexp(entry.log_weights[:, None] - cumulative, axis=0)
+    return (entry.weight * log_chances).sum()

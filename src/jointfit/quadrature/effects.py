@@ -1,4 +1,9 @@
-"""Rules for a standard normal: points [point, dimension] and their log weights."""
+"""Cubature rules for a standard normal in several dimensions.
+
+Each gives points zₖ and weights wₖ that sum to 1, so that E f(z) ≈ Σₖ wₖ f(zₖ). A product of
+Gauss-Hermite rules converges fastest, but its size is exponential in the dimension. Sobol points,
+a quasi-Monte Carlo rule, take over from there.
+"""
 
 from functools import cache
 from typing import NamedTuple
@@ -7,39 +12,62 @@ import numpy as np
 
 from jointfit.structure.effects import PRODUCT_UP_TO
 
+# A product rule's corners carry nothing, so points are dropped where the log weight is below
+# −(11 + order / 3). A finer rule thus reaches further into the tails too.
+_DROPPED_BELOW = -11
+_ORDERS_PER_LOG_UNIT = 3
+_HIGHEST_NUMPY_ORDER = 300  # Its weights overflow soon after, but SciPy is slow to import.
+# By dimension, the orders of product rules. They fall as each order gets dearer.
+_SIGMA_ORDERS = {0: 1, 1: 9, 2: 3}
+_ENTRY_ORDERS = {0: 1, 1: 15, 2: 9, 3: 7}
+_ORDER_GROWTH = 1.5  # From level to level, it about doubles the points in two dimensions.
+_FEWEST_ENTRY_SOBOL = 128  # It is about the size of the coarsest grid in three dimensions.
+
 
 class Points(NamedTuple):
-    points: np.ndarray
-    log_weights: np.ndarray
+    points: np.ndarray  # [point, dimension]
+    log_weights: np.ndarray  # [point]
 
 
-def _equal(points: np.ndarray) -> Points:
+def _equally_weighted(points: np.ndarray) -> Points:
     return Points(points, np.full(len(points), -np.log(len(points))))
 
 
 @cache
 def gauss_hermite(dimension: int, order: int) -> Points:
-    nodes, weights = np.polynomial.hermite_e.hermegauss(order)
+    """The product of rules of `order` nodes, without its corners."""
+    if order <= _HIGHEST_NUMPY_ORDER:
+        nodes, weights = np.polynomial.hermite_e.hermegauss(order)
+    else:
+        from scipy.special import roots_hermitenorm
+
+        nodes, weights = roots_hermitenorm(order)
     index = np.indices((order,) * dimension).reshape(dimension, order**dimension).T
-    log_weights = np.log(weights / weights.sum())[index].sum(1)
-    kept = log_weights > -11 - order / 3  # the corners of the grid carry nothing
+    with np.errstate(divide="ignore"):
+        log_weights = np.log(weights / weights.sum())[index].sum(1)
+    kept = log_weights > _DROPPED_BELOW - order / _ORDERS_PER_LOG_UNIT
     return Points(nodes[index][kept], log_weights[kept] - np.log(np.exp(log_weights[kept]).sum()))
 
 
 @cache
 def sigma_points(dimension: int) -> Points:
-    """The smallest rule that is worth taking. It is exact for cubics."""
-    if dimension <= 2:
-        return gauss_hermite(dimension, (1, 9, 3)[dimension])
-    # Turned, so that no point is far out along one of the first axes, where the data are.
+    """The smallest rule that is worth taking. It is exact for cubics.
+
+    From three dimensions it has a pair of points on each of some orthogonal axes, as in the
+    unscented transform.
+    """
+    if dimension in _SIGMA_ORDERS:
+        return gauss_hermite(dimension, _SIGMA_ORDERS[dimension])
+    # The axes are those of the discrete cosine transform, so that no point is far out along one of
+    # the first effects, which the data pin down.
     k = np.arange(dimension)
-    turn = np.cos(np.pi * (k[:, None] + 0.5) * k / dimension) * np.where(k, 2**0.5, 1)
-    return _equal(np.vstack([turn, -turn]))
+    axes = np.cos(np.pi * (k[:, None] + 0.5) * k / dimension) * np.where(k, 2**0.5, 1)
+    return _equally_weighted(np.vstack([axes, -axes]))
 
 
 @cache
 def uniform_points(dimension: int, count: int, variant: int = 0) -> np.ndarray:
-    """Scrambled Sobol points. `count` is a power of 2."""
+    """Scrambled Sobol points. `count` is a power of 2, and each variant has its own scrambling."""
     from scipy.stats import qmc
 
     return np.asarray(qmc.Sobol(dimension, seed=variant).random(count))
@@ -47,16 +75,16 @@ def uniform_points(dimension: int, count: int, variant: int = 0) -> np.ndarray:
 
 @cache
 def sobol(dimension: int, count: int, variant: int = 0) -> Points:
-    """In opposite pairs, with exactly the right covariance."""
+    """In opposite pairs and with exactly the right covariance, so it is exact for cubics."""
     from scipy.special import ndtri
 
     half = ndtri(uniform_points(dimension, count // 2, variant))
     half = half @ np.linalg.inv(np.linalg.cholesky(half.T @ half / len(half))).T
-    return _equal(np.stack([half, -half], 1).reshape(count, dimension))
+    return _equally_weighted(np.stack([half, -half], 1).reshape(count, dimension))
 
 
 def entry_rule(dimension: int, level: int) -> Points:
-    """Over the population's random effects, for the chance of surviving to entry."""
+    """For the chance of surviving to entry. Each level has about twice the points of the last."""
     if dimension <= PRODUCT_UP_TO:
-        return gauss_hermite(dimension, round((1, 15, 9, 7)[dimension] * 1.5**level))
-    return sobol(dimension, 128 * 2**level)
+        return gauss_hermite(dimension, round(_ENTRY_ORDERS[dimension] * _ORDER_GROWTH**level))
+    return sobol(dimension, _FEWEST_ENTRY_SOBOL * 2**level)

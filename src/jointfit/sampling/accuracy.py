@@ -1,6 +1,16 @@
-"""The error of a quadrature rule, measured against a finer one at posterior draws."""
+"""The error of the likelihood's quadrature, measured against a finer rule at posterior draws.
+
+Let Δ(θ, b) be the change in the log-likelihood when a rule is made finer. The finer rule's
+posterior is this one's, reweighted by exp(Δ). So a constant Δ does no harm, and to first order no
+posterior mean moves by more than the SD of Δ, in posterior SDs. That SD is the first measure. The
+second is the largest slope of Δ, which shows an error that the few draws might hide.
+
+Two rules are checked apart, so that only the one at fault is refined: the rule over time, and the
+entry divisor's rule over the random effects.
+"""
 
 from collections.abc import Callable, Iterable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -12,19 +22,21 @@ from jointfit.arrays.features import SubjectFeatures
 from jointfit.arrays.layout import Layout
 from jointfit.arrays.spans import AtRisk, at_risk
 from jointfit.catalog.backend import Array
-from jointfit.likelihood.entry import Entry, entry_arrays
+from jointfit.likelihood.entry import Entry, entry_arrays, entry_points
 from jointfit.likelihood.events import event_log_likelihood
 from jointfit.likelihood.population import Population, population_terms
 from jointfit.likelihood.trajectory import subjects_given
-from jointfit.quadrature.effects import entry_rule
 from jointfit.quadrature.time import MAX_NODES, Rule
 from jointfit.sampling.target import Program, log_divisor
 from jointfit.structure.form import Form
 
-TOLERANCE = 0.05
+TOLERANCE = 0.05  # in posterior SDs, which is about the Monte Carlo error of a mean
+# Warm-up asks for less error, so that the kept draws seldom fail their own check.
+_WARM_UP_TOLERANCE = 0.6 * TOLERANCE
+# Past either of these, a fit would be too slow to wait for, and its error is reported instead.
 _MOST_ENTRY_POINTS = 2200
-_FINEST_ENTRY_LEVEL = 5
-_NUDGE = 0.01  # of a posterior SD
+_FINEST_ENTRY_LEVEL = 6
+_NUDGE = 0.01  # of a posterior SD: the step of a finite difference
 _ON_HOST_UP_TO = 60_000  # nodes in all; NumPy is then done before XLA has compiled
 
 
@@ -39,89 +51,49 @@ class Error(NamedTuple):
 class Paired(NamedTuple):
     """Draws at which to compare rules."""
 
-    theta: np.ndarray
+    theta: np.ndarray  # [draw, coordinate]
     b: np.ndarray  # [draw, block, effect, subject]
     cholesky: np.ndarray  # of the covariance of theta, up to the centres' effects
 
 
 Risks = tuple[AtRisk, ...]
+Change = Callable[[np.ndarray, np.ndarray], np.ndarray]
+"""From the parameters' values and the effects, to each subject's change in log-likelihood."""
 
 
 def _change(
     form: Form, values: Array, b: Array, features: SubjectFeatures, coarse: Risks, fine: Risks
 ) -> Array:
     subjects = subjects_given(form, values, b, features)
-    before, after = (event_log_likelihood(form, subjects, own) for own in (coarse, fine))
-    return after - before
+    before = event_log_likelihood(form, subjects, coarse)
+    return event_log_likelihood(form, subjects, fine) - before
 
 
 @compiled
 def _changes(program: Program, values: Array, *blocks: Array) -> Array:
-    return program.placement.map(lambda own: _change(program.form, values, *own), blocks)
+    return program.placement.map(lambda block: _change(program.form, values, *block), blocks)
 
 
 @compiled
-def _divisor(program: Program, given: Population, entry: Entry) -> Array:
-    return log_divisor(program, given, entry)
+def _divisor(program: Program, population: Population, entry: Entry) -> Array:
+    return log_divisor(program, population, entry)
+
+
+def _slope_in_effects(change: Change, values: np.ndarray, b: np.ndarray, draw: int) -> float:
+    """The largest of any subject's, towards their effects in another draw."""
+    # Two independent draws are about √2 posterior SDs apart.
+    step = _NUDGE * (b[len(b) // 2] - b[draw]) / np.sqrt(2)
+    difference = change(values, b[draw] + step) - change(values, b[draw] - step)
+    return float(np.abs(difference).max() / (2 * _NUDGE))
 
 
 class Auditor:
-    """Derivatives are differences, since one of the samplers takes none."""
+    """Derivatives are finite differences, since one of the samplers takes none."""
 
     def __init__(self, layout: Layout) -> None:
-        self.layout, self.placement = layout, layout.blocks.placement
+        self.layout = layout
+        self.placement = layout.blocks.placement
         self.program = Program(layout.frozen.form, self.placement)
-
-    def compare(self, rule: Rule, finer: Rule, points: Paired) -> tuple[Error, np.ndarray]:
-        """Also returns the change in the total log-likelihood at each draw."""
-        (theta, b, cholesky), layout, form = points, self.layout, self.program.form
-        ends = [0, len(theta) - 1][: 2 - layout.is_large]
-        steps = _NUDGE * cholesky.T @ np.eye(form.population, form.size)
-        thetas = np.vstack([theta, *(theta[k] + steps for k in ends)])
-        effects = [*b, *(b[k] for k in ends for _ in steps)]
-        given = population_terms(form, layout.frozen.coordinates, thetas)[0]
-        totals, in_b = np.zeros(len(thetas)), [0.0]
-        with np.errstate(all="ignore"):
-            if rule.panels != finer.panels:
-                change = self._change_between(rule, finer)
-                jobs = list(zip(given.values, effects, strict=True))
-                totals += list(self._each(lambda job: change(*job).sum(), jobs))
-                for k in ends:
-                    direction = _NUDGE * (b[len(b) // 2] - b[k]) / np.sqrt(2)
-                    up, down = (change(given.values[k], b[k] + s * direction) for s in (1, -1))
-                    in_b.append(np.abs(up - down).max() / 2)
-            for own, sign in ((rule, 1), (finer, -1)) if layout.is_delayed else ():
-                entry = self.placement.put(entry_arrays(layout, own))
-                jobs = [(self.program, Population(*one), entry) for one in zip(*given, strict=True)]
-                totals += sign * np.array(list(self._each(lambda job: _divisor(*job), jobs)))
-            in_theta = totals[len(theta) :].reshape(len(ends), -1) - totals[ends, None]
-            slope = np.max([np.abs(in_theta).max(), *in_b]) / _NUDGE
-            error = np.array([np.std(totals[: len(theta)], ddof=1), slope])
-        return Error(*np.where(np.isfinite(error), error, np.inf).tolist()), totals[: len(theta)]
-
-    def _each(self, work: Callable[[Any], Any], jobs: list[Any]) -> Iterable[Any]:
-        def quietly(job: Any) -> Any:
-            with np.errstate(all="ignore"):
-                return work(job)
-
-        # Shards must meet in the same order.
-        return map(work, jobs) if self.placement.mesh else in_threads(quietly, jobs)
-
-    def _change_between(self, rule: Rule, finer: Rule) -> Array:
-        """A function of the values and the effects. The events' own times need no rule."""
-        layout, form = self.layout, self.program.form
-        coarse, fine = (
-            tuple(r._replace(events=None) for r in at_risk(layout, own)) for own in (rule, finer)
-        )
-        arrays, small = (
-            (layout.subjects, coarse, fine),
-            sum(r.span.weights.size for r in fine) < _ON_HOST_UP_TO,
-        )
-        if small and layout.blocks.count == 1 and not (form.steps or form.functions):
-            own = jax.tree.map(lambda x: x[0], arrays)
-            return lambda values, b: _change(form, values, b[0], *own)
-        arrays = self.placement.put(arrays)
-        return lambda values, b: np.asarray(_changes(self.program, values, b, *arrays))
 
     def assess(
         self, rule: Rule, points: Paired, tolerance: float = TOLERANCE
@@ -129,22 +101,82 @@ class Auditor:
         """A rule's error, and the rule to try next: itself, if it is good or can be no finer."""
         if not self.program.form.hazards:
             return Error(0.0, 0.0), rule
-        error, better = self.compare(rule, rule.finer(), points)[0], rule
-        if not error.within(tolerance) and rule.finer().nodes <= MAX_NODES:
+        better = rule
+        over_time, _ = self.compare(rule, rule.finer(), points)
+        if not over_time.within(tolerance) and rule.finer().nodes <= MAX_NODES:
             better = rule.next()
-        if self.layout.is_delayed and (q := self.program.form.effects):
-            at_entry, level = self.compare(rule, rule.finer_at_entry(), points)[0], rule.entry_level
-            affordable = (
-                level <= _FINEST_ENTRY_LEVEL
-                and len(entry_rule(q, level + 2).points) <= _MOST_ENTRY_POINTS
-            )
-            if not at_entry.within(tolerance) and affordable:
-                better = better.finer_at_entry()
-            error = Error(*map(max, error, at_entry))
-        return error, better
+        if not (self.layout.is_delayed and self.program.form.effects):
+            return over_time, better
+        over_effects, _ = self.compare(rule, rule.finer_at_entry(), points)
+        if not over_effects.within(tolerance) and self._may_refine_entry(rule):
+            better = better.finer_at_entry()
+        return Error(*map(max, over_time, over_effects)), better
 
     def good_rule(self, rule: Rule, points: Paired) -> Rule:
         """The first from this one on, with a margin for the kept draws' own check."""
-        while (better := self.assess(rule, points, 0.6 * TOLERANCE)[1]) != rule:
+        while True:
+            _, better = self.assess(rule, points, _WARM_UP_TOLERANCE)
+            if better == rule:
+                return rule
             rule = better
-        return rule
+
+    def compare(self, rule: Rule, finer: Rule, points: Paired) -> tuple[Error, np.ndarray]:
+        """Also returns the change in the total log-likelihood at each draw."""
+        form = self.program.form
+        draws = len(points.theta)
+        # Slopes are taken at these draws. A large study's posterior is so narrow that one will do.
+        anchors = [0] if self.layout.is_large else [0, draws - 1]
+        steps = _NUDGE * points.cholesky.T @ np.eye(form.population, form.size)
+        thetas = np.vstack([points.theta, *(points.theta[k] + steps for k in anchors)])
+        effects = [*points.b, *(points.b[k] for k in anchors for _ in steps)]
+        population, _ = population_terms(form, self.layout.frozen.coordinates, thetas)
+
+        changes = np.zeros(len(thetas))
+        slopes = []
+        with np.errstate(all="ignore"):
+            if rule.panels != finer.panels:
+                change = self._change_between(rule, finer)
+                pairs = list(zip(population.values, effects, strict=True))
+                changes += list(self._each(lambda pair: change(*pair).sum(), pairs))
+                for k in anchors:
+                    slopes.append(_slope_in_effects(change, population.values[k], points.b, k))
+            if self.layout.is_delayed:
+                changes += self._log_divisors(rule, population)
+                changes -= self._log_divisors(finer, population)
+            nudged = changes[draws:].reshape(len(anchors), -1)
+            slopes.append(np.abs(nudged - changes[anchors, None]).max() / _NUDGE)
+            error = np.array([np.std(changes[:draws], ddof=1), np.max(slopes)])
+        return Error(*np.where(np.isfinite(error), error, np.inf).tolist()), changes[:draws]
+
+    def _may_refine_entry(self, rule: Rule) -> bool:
+        """The next rule must itself be checked, against the one after it."""
+        check = entry_points(self.layout, rule.finer_at_entry().finer_at_entry())
+        return rule.entry_level < _FINEST_ENTRY_LEVEL and len(check.points) <= _MOST_ENTRY_POINTS
+
+    def _log_divisors(self, rule: Rule, population: Population) -> np.ndarray:
+        """The total over the subjects, at each of the population's draws."""
+        entry = self.placement.put(entry_arrays(self.layout, rule))
+        draws = [Population(*parts) for parts in zip(*population, strict=True)]
+        return np.array(list(self._each(lambda draw: _divisor(self.program, draw, entry), draws)))
+
+    def _change_between(self, rule: Rule, finer: Rule) -> Change:
+        layout = self.layout
+        form = self.program.form
+        # The hazard at an event's own time is the same under both rules.
+        coarse = tuple(risk._replace(events=None) for risk in at_risk(layout, rule))
+        fine = tuple(risk._replace(events=None) for risk in at_risk(layout, finer))
+        arrays = (layout.subjects, coarse, fine)
+        is_small = sum(risk.span.weights.size for risk in fine) < _ON_HOST_UP_TO
+        if is_small and layout.blocks.count == 1 and not (form.steps or form.functions):
+            block = jax.tree.map(itemgetter(0), arrays)
+            return lambda values, b: _change(form, values, b[0], *block)
+        placed = self.placement.put(arrays)
+        return lambda values, b: np.asarray(_changes(self.program, values, b, *placed))
+
+    def _each(self, work: Callable[[Any], Any], jobs: list[Any]) -> Iterable[Any]:
+        def quietly(job: Any) -> Any:  # Each thread has NumPy error settings of its own.
+            with np.errstate(all="ignore"):
+                return work(job)
+
+        # Shards must meet in the same order.
+        return map(work, jobs) if self.placement.mesh else in_threads(quietly, jobs)
