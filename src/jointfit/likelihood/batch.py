@@ -1,4 +1,9 @@
-"""The hazard and the trajectories of a study's subjects, under several draws at once."""
+"""The hazard and the trajectories of a study's subjects, under several draws at once.
+
+Simulation, residuals and checks ask for these in plain arrays. A `Batch` cuts the subjects into
+blocks, evaluates each pair of a draw and a block, and puts the results back together. Small jobs
+run in NumPy, and large ones in compiled code.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -24,12 +29,16 @@ from jointfit.spec.expression import Association
 from jointfit.structure.form import Form
 from jointfit.structure.model import FrozenModel
 
-_WORTH_COMPILING = 300  # draws times blocks; below it, NumPy has finished first
+# Work is counted in calls of NumPy, each of which takes about as long for any number of subjects up
+# to the first of these. For less work than the second, NumPy is done before XLA has compiled.
+_SUBJECTS_IN_A_CALL = 300
+_WORTH_COMPILING = 900
 
 
 def _integrals(form: Form, subjects: Subjects, over: Span) -> list[Array]:
-    shares = increments(form, subjects, over).values()
-    return [per_subject(own, over.owner, subjects.effects.shape[-1])[None] for own in shares]
+    count = subjects.effects.shape[-1]
+    by_hazard = increments(form, subjects, over).values()
+    return [per_subject(shares, over.owner, count)[None] for shares in by_hazard]
 
 
 def _log_hazards(form: Form, subjects: Subjects, at: TimeFeatures) -> list[Array]:
@@ -49,12 +58,16 @@ def _one(
     features: Any,
     data: Any,
 ) -> Array:
-    """`data` has a block axis, which may run over (draw, block)."""
-    xp, blocks = (np if isinstance(k, int) else jnp), b.shape[1]
+    """The kth pair of a draw and a block, as [result, node, subject]. The first axis of `data`
+    runs over the blocks, or over those pairs."""
+    xp = np if isinstance(k, int) else jnp
+    draw, block = divmod(k, b.shape[1])
     features, data = jax.tree.map(lambda x: x[k % len(x)], (features, data))
-    own = values[k // blocks] if values.ndim == 2 else values[k // blocks, k % blocks]
-    results = function(form, subjects_given(form, own, b[k // blocks, k % blocks], features), data)
-    return xp.stack(xp.broadcast_arrays(*results, xp.zeros((1, b.shape[-1])))[:-1])
+    parameters = values[draw] if values.ndim == 2 else values[draw, block]
+    results = function(form, subjects_given(form, parameters, b[draw, block], features), data)
+    # A result may be the same for everyone, and so lack the subject axis until it meets this.
+    for_everyone = xp.zeros((1, b.shape[-1]))
+    return xp.stack(xp.broadcast_arrays(*results, for_everyone)[:-1])
 
 
 @compiled
@@ -82,70 +95,78 @@ class Batch:
         calls: int = 1,
     ) -> None:
         """`calls` is about how often it will be asked."""
-        self.frozen, self.study, self.values, self.b = frozen, study, values, b
+        self.frozen = frozen
+        self.study = study
+        self.values = values
+        self.b = b
         self.layout = Layout.of(frozen, study, None, dense)
-        work = calls * len(values) * max(1, len(study) / 300)
-        self.on_host = values.ndim > 2 or (
-            work < 3 * _WORTH_COMPILING and not frozen.form.steps and not frozen.form.functions
-        )
+        work = calls * len(values) * max(1, len(study) / _SUBJECTS_IN_A_CALL)
+        needs_jax = bool(frozen.form.steps or frozen.form.functions)
+        self.on_host = values.ndim > 2 or (work < _WORTH_COMPILING and not needs_jax)
 
     def pairs(self, draw: np.ndarray, subject: np.ndarray) -> "Batch":
         """One draw, of a subject for each pair, who carries the pair's values and effects."""
-        form, values, b = self.frozen.form, self.values, self.b
+        form = self.frozen.form
+        b = self.b
         if b.shape[1] < form.varying:
             features = self.layout.features.of(np.arange(len(self.study)))
+            draws = zip(self.values, b, strict=True)
             b = np.array(
-                [with_centres(form, *own, features) for own in zip(values, b, strict=True)]
+                [with_centres(form, values, b_of_draw, features) for values, b_of_draw in draws]
             )
-        own = values[draw, : form.scalars] if values.ndim == 2 else values[draw, :, subject]
+        if self.values.ndim == 2:
+            values = self.values[draw, : form.scalars]
+        else:
+            values = self.values[draw, :, subject]
         study = replace(self.study.without_visits(), outcomes={}).of(subject)
-        return Batch(self.frozen, study, own.T[None], b[draw, :, subject].T[None], dense=True)
+        return Batch(self.frozen, study, values.T[None], b[draw, :, subject].T[None], dense=True)
 
     @cached_property
     def _repeated(self) -> Layout:
+        """With the blocks repeated for each draw, so that each draw can have its own times."""
         blocks = self.layout.blocks
         study = self.study.of(np.tile(blocks.subject.ravel(), len(self.values)))
         return Layout.of(self.frozen, study, blocks.size, blocks.dense)
 
-    def _for(self, *times: np.ndarray) -> tuple[Layout, list[np.ndarray]]:
+    def _layout_for(self, *times: np.ndarray) -> tuple[Layout, list[np.ndarray]]:
+        """The layout that suits these times, and the times in the order of its subjects."""
         if all(t.ndim == 1 for t in times):
             return self.layout, list(times)
-        shape, subject = (len(self.values), len(self.study)), self.layout.blocks.subject.ravel()
+        shape = (len(self.values), len(self.study))
+        subject = self.layout.blocks.subject.ravel()
         return self._repeated, [np.broadcast_to(t, shape)[:, subject].ravel() for t in times]
 
     def _run(self, function: Callable[..., Any], data: Span | TimeFeatures) -> np.ndarray:
         """[draw, result, node, subject]."""
-        blocks, form = self.layout.blocks, self.frozen.form
+        blocks = self.layout.blocks
+        form = self.frozen.form
         values = self.values if self.values.ndim == 2 else blocks.pack(self.values).swapaxes(0, 1)
-        arguments = values, blocks.pack(self.b).swapaxes(0, 1), self.layout.subjects, data
+        arguments = (values, blocks.pack(self.b).swapaxes(0, 1), self.layout.subjects, data)
         if self.on_host:
+            pairs = range(len(self.values) * blocks.count)
             with np.errstate(all="ignore"), float64():
-                found = np.array(
-                    [
-                        _one(form, function, k, *arguments)
-                        for k in range(len(self.values) * blocks.count)
-                    ]
-                )
+                results = np.array([_one(form, function, k, *arguments) for k in pairs])
         else:
-            found = np.asarray(_all((form, function), *arguments))
-        return blocks.unpack(found.reshape(-1, blocks.count, *found.shape[1:]).swapaxes(0, 1))
+            results = np.asarray(_all((form, function), *arguments))
+        return blocks.unpack(results.reshape(-1, blocks.count, *results.shape[1:]).swapaxes(0, 1))
 
     def span(self, low: np.ndarray, high: np.ndarray, rule: Rule) -> Span:
-        layout, (low, high) = self._for(low, high)
+        layout, (low, high) = self._layout_for(low, high)
         return span(layout, self.frozen.spec.events, Intervals.of_everyone(low, high), rule)
 
-    def over(self, own: Span) -> np.ndarray:
-        return self._run(_integrals, own)[:, :, 0]
+    def over(self, nodes: Span) -> np.ndarray:
+        """Each hazard's integral over a span."""
+        return self._run(_integrals, nodes)[:, :, 0]
 
     def cumulative(self, low: np.ndarray, high: np.ndarray, rule: Rule) -> np.ndarray:
         return self.over(self.span(low, high, rule))
 
     def log_hazards(self, t: np.ndarray) -> np.ndarray:
-        layout, (t,) = self._for(t)
+        layout, (t,) = self._layout_for(t)
         return self._run(_log_hazards, layout.at(t[None], self.frozen.spec.events))[:, :, 0]
 
     def read(self, readings: Sequence[Association], t: np.ndarray) -> np.ndarray:
         """At times [time, subject], as [draw, reading, time, subject]."""
-        found = self._run(_readings, self.layout.at(t, (), readings))
-        found = found[:, [sorted(set(readings)).index(reading) for reading in readings]]
-        return np.broadcast_to(found, (*found.shape[:2], len(t), len(self.study)))
+        results = self._run(_readings, self.layout.at(t, (), readings))
+        results = results[:, [sorted(set(readings)).index(reading) for reading in readings]]
+        return np.broadcast_to(results, (*results.shape[:2], len(t), len(self.study)))

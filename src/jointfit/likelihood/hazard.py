@@ -1,6 +1,15 @@
-"""The one hazard function, and its integral. Fitting, checks and simulation all come here."""
+"""The one hazard function, and its integral. Fitting, checks and simulation all come here.
 
-from collections.abc import Callable, Mapping
+It is the proportional hazards model, with terms that may read the markers' trajectories:
+
+    log h(t) = log h₀(t) + Σₖ cₖ xₖ(t) rₖ(t) + smooth terms + terms that hold unknowns.
+
+In part k, cₖ is the subject's coefficient, xₖ is data, and rₖ is a product of readings such as
+value(m). The cumulative hazard is the sum Σⱼ wⱼ h(tⱼ) over a span's nodes. Arrays over nodes are
+[node, row], where each row belongs to one subject, and a node is *live* unless it is padding.
+"""
+
+from collections.abc import Callable, Collection, Mapping
 from functools import cache
 
 from jointfit.arrays.blocks import per_subject
@@ -67,12 +76,15 @@ def hazard_parts(
 def _of_levels(
     hazard: HazardForm, subjects: Subjects, function: Callable[[Array], Array] = lambda x: x
 ) -> Array:
-    """A function of the Intercept and the baseline's coefficients, as [..., subject or 1]."""
-    own, strata = cut(subjects.values, hazard.levels), subjects.features.strata[hazard.name]
-    if own.ndim > 1:
-        return function((own.reshape(hazard.strata, -1, own.shape[1]) * strata[:, None]).sum(0))
-    found = function(own.reshape(hazard.strata, -1).T)
-    return found if len(strata) == 1 else found @ strata
+    """A function of the Intercept and the baseline's coefficients of each subject's stratum, as
+    [..., subject or 1]."""
+    levels = cut(subjects.values, hazard.levels)
+    strata = subjects.features.strata[hazard.name]
+    if levels.ndim > 1:  # Each subject has parameters of their own.
+        by_stratum = levels.reshape(hazard.strata, -1, levels.shape[1])
+        return function((by_stratum * strata[:, None]).sum(0))
+    by_stratum = function(levels.reshape(hazard.strata, -1).T)
+    return by_stratum if len(strata) == 1 else by_stratum @ strata
 
 
 def log_baseline(hazard: HazardForm, subjects: Subjects, basis: Array) -> Array:
@@ -81,11 +93,16 @@ def log_baseline(hazard: HazardForm, subjects: Subjects, basis: Array) -> Array:
 
 
 def node_weights(hazard: HazardForm, subjects: Subjects, span: Span) -> Array:
+    """The span's weights, corrected on any panel where a Weibull hazard starts from 0."""
     if hazard.name not in span.from_zero:
         return span.weights
-    factors = stored(_of_levels(hazard, subjects, lambda x: power_law_factors(x[1], *span.panel)))
-    own = namespace(factors).where(span.from_zero[hazard.name][:, None], factors, 1.0)
-    return span.weights * own.reshape(span.weights.shape)
+
+    def for_shape(levels: Array) -> Array:
+        return power_law_factors(levels[1], *span.panel)  # The shape follows the Intercept.
+
+    factors = stored(_of_levels(hazard, subjects, for_shape))
+    by_panel = namespace(factors).where(span.from_zero[hazard.name][:, None], factors, 1.0)
+    return span.weights * by_panel.reshape(span.weights.shape)
 
 
 def log_hazards(
@@ -99,7 +116,8 @@ def log_hazards(
 
     Where `at` has no baseline, it is the relative hazard.
     """
-    read, results = reader(form, subjects, at, live, forced), {}
+    read = reader(form, subjects, at, live, forced)
+    results = {}
     for hazard in (hazard for hazard in form.hazards if hazard.name in at.hazards):
         name = hazard.name
         total = log_baseline(hazard, subjects, at.baselines[name]) if at.baselines else 0.0
@@ -116,16 +134,25 @@ def log_hazards(
     return results
 
 
+def _steps_in(form: Form, hazards: Collection[str]) -> list[Node]:
+    """The comparisons of trajectories that these hazards hold."""
+    expressions: list[Node] = []
+    for hazard in form.hazards:
+        if hazard.name in hazards:
+            expressions += [f for part in form.predictor(hazard.name).readings for f in part]
+            expressions += [argument for argument, _ in hazard.smooths]
+            expressions += hazard.shared_terms
+    return [step for step in form.steps if any(step in node.walk() for node in expressions)]
+
+
 def increments(form: Form, subjects: Subjects, span: Span) -> dict[str, Array]:
     """Each node's share of each cumulative hazard, as [node, row]."""
-    xp, rows, live = namespace(subjects.values), subjects.in_rows(span.owner), span.weights != 0
+    xp = namespace(subjects.values)
+    rows = subjects.in_rows(span.owner)
+    live = span.weights != 0
+    # A hazard jumps where a trajectory crosses a step, so each side is integrated by itself.
     pieces: list[tuple[Array, Forced]] = [(1.0, {})]
-    used = [
-        f for p in form.predictors if p.key[0] in span.at.hazards for own in p.readings for f in own
-    ]
-    used += [node for h in form.hazards if h.name in span.at.hazards for node, _ in h.smooths]
-    used += [node for h in form.hazards if h.name in span.at.hazards for node in h.shared_terms]
-    if steps := [step for step in form.steps if any(step in f.walk() for f in used)]:
+    if steps := _steps_in(form, span.at.hazards):
         read = reader(form, rows, span.at, live)
         gaps = {s: xp.broadcast_to(read(s.args[0]) - read(s.args[1]), live.shape) for s in steps}
         pieces = step_pieces(gaps, *span.panel)

@@ -1,4 +1,11 @@
-"""Cumulative incidence and time alive, given the random effects."""
+"""Cumulative incidence and time alive under competing risks, given the random effects.
+
+With S(t) = exp(−Σₖ Hₖ(t)) from the landmark, the incidence of cause k by a horizon u is
+
+    Fₖ(u) = ∫ hₖ(t) S(t) dt,    and the restricted mean time alive is ∫ S(t) dt,
+
+both from the landmark to u. They are summed over panels that end at the horizons.
+"""
 
 from typing import NamedTuple
 
@@ -13,6 +20,11 @@ from jointfit.likelihood.trajectory import Subjects
 from jointfit.quadrature.time import Rule, partial_weights, unit_rule
 from jointfit.structure.form import Form
 
+# These keep sums finite and ratios defined, for effects so extreme that a hazard overflows or is 0.
+_HIGHEST_SHARE = 1e200
+_HIGHEST_WITHIN_PANEL = 600  # of a cumulative hazard; exp(−600) is still above 0
+_LEAST_MASS = 1e-300
+
 
 class Future(NamedTuple):
     """A span with one row for each subject, whose panels end at the horizons."""
@@ -23,15 +35,15 @@ class Future(NamedTuple):
 
 def _partial_integrals(kind: str, order: int) -> np.ndarray:
     """What turns the nodes' shares of a panel's integral into integrals up to each node."""
-    u, weights = unit_rule(kind, order)
-    return np.asarray(partial_weights(kind, order, u).T / weights)
+    nodes, weights = unit_rule(kind, order)
+    return np.asarray(partial_weights(kind, order, nodes).T / weights)
 
 
 def _running_sums(panels: Array) -> Array:
     """From 0, over the second last axis. XLA's own cumsum is much slower."""
-    return (
-        np.tri(panels.shape[-2] + 1, panels.shape[-2], -1)[..., None] * panels[..., None, :, :]
-    ).sum(-2)
+    count = panels.shape[-2]
+    is_before = np.tri(count + 1, count, -1)
+    return (is_before[..., None] * panels[..., None, :, :]).sum(-2)
 
 
 def incidences(
@@ -42,32 +54,37 @@ def incidences(
     Each panel's drop in survival is exact, and is shared among the causes, so that survival and
     the incidences sum to 1.
     """
-    span, (kind, order) = future.span, future.span.panel
-    xp, real = namespace(subjects.values), list(increments(form, subjects, span).values())
-    shape = (-1, order, span.weights.shape[-1])
-    shares = stored([xp.clip(own, -1e200, 1e200).reshape(shape) for own in real])
-    together = sum(shares[1:], shares[0])
-    total = stored(abs(together.sum(1)))
-    alive = xp.exp(-_running_sums(total)[:-1])
-    drops = [-alive * xp.expm1(-total)]
-    if len(real) > 1 or with_time_alive:
+    xp = namespace(subjects.values)
+    span = future.span
+    kind, order = span.panel
+    by_panel = (-1, order, span.weights.shape[-1])  # [panel, node, subject]
+    causes = increments(form, subjects, span).values()
+    shares = stored([xp.clip(c, -_HIGHEST_SHARE, _HIGHEST_SHARE).reshape(by_panel) for c in causes])
+    all_causes = sum(shares[1:], shares[0])
+    over_panel = stored(abs(all_causes.sum(1)))
+    alive = xp.exp(-_running_sums(over_panel)[:-1])  # at each panel's start
+    drop = -alive * xp.expm1(-over_panel)
+    gains = [drop]
+    if len(shares) > 1 or with_time_alive:
         partial = _partial_integrals(kind, order)
-        within = sum(partial[:, j, None] * together[:, j, None] for j in range(order))
-        staying = stored(xp.exp(-xp.clip(within, 0, 600)))
-        if len(real) > 1:
-            mass = [abs((own * staying).sum(1)) + 1e-300 for own in shares]
-            drops = [drops[0] * own / sum(mass) for own in mass]
+        within = sum(partial[:, j, None] * all_causes[:, j, None] for j in range(order))
+        # This is the survival from a panel's start to each of its nodes.
+        staying = stored(xp.exp(-xp.clip(within, 0, _HIGHEST_WITHIN_PANEL)))
+        if len(shares) > 1:
+            masses = [abs((share * staying).sum(1)) + _LEAST_MASS for share in shares]
+            gains = [drop * mass / sum(masses) for mass in masses]
         if with_time_alive:
-            drops.append(alive * (span.weights.reshape(shape) * staying).sum(1))
-    counted = np.arange(len(total))[:, None] < future.reach[:, None]
-    return xp.stack([xp.where(counted, own, 0.0).sum(1) for own in stored(drops)])
+            gains.append(alive * (span.weights.reshape(by_panel) * staying).sum(1))
+    is_reached = np.arange(len(over_panel))[:, None] < future.reach[:, None]
+    return xp.stack([xp.where(is_reached, gain, 0.0).sum(1) for gain in stored(gains)])
 
 
 def future_of(layout: Layout, start: np.ndarray, horizons: np.ndarray, rule: Rule) -> Future:
     """For a dense layout, in a world without the censoring hazards. `horizons` is [horizon,
     subject]."""
-    ahead, blocks = Intervals.of_everyone(start, horizons.max(0)), layout.blocks
-    found = span(layout, layout.frozen.events, ahead, rule, cuts=horizons)
-    lengths = found.weights.reshape(blocks.count, -1, rule.order, blocks.size).sum(2)
+    blocks = layout.blocks
+    intervals = Intervals.of_everyone(start, horizons.max(0))
+    ahead = span(layout, layout.frozen.events, intervals, rule, cuts=horizons)
+    lengths = ahead.weights.reshape(blocks.count, -1, rule.order, blocks.size).sum(2)
     middles = blocks.pack(start)[:, None] + np.cumsum(lengths, 1) - lengths / 2
-    return Future(found, (middles[:, None] < blocks.pack(horizons)[:, :, None]).sum(2))
+    return Future(ahead, (middles[:, None] < blocks.pack(horizons)[:, :, None]).sum(2))

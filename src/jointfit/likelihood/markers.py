@@ -1,4 +1,12 @@
-"""The markers' part of the likelihood."""
+"""The markers' part of the likelihood, given the random effects.
+
+In general it is the sum over a subject's visits of the family's log density. A plain Gaussian
+marker, y = X β + Z b + ε, is *conjugate*: its log-likelihood is a quadratic in b,
+
+    −|y − X β − Z b|² / (2σ²) − n log(σ √(2π)),
+
+which needs only each subject's sums of squares and products, and never their visits.
+"""
 
 from collections.abc import Sequence
 
@@ -23,20 +31,28 @@ def marker_log_likelihood(
     form: Form, marker: MarkerForm, subjects: Subjects, visits: Visits
 ) -> Array:
     """Each subject's, from their visits."""
-    xp, (eta, extras) = namespace(subjects.values), at_visits(form, marker, subjects, visits)
+    xp = namespace(subjects.values)
+    eta, extras = at_visits(form, marker, subjects, visits)
     y, _, known = visits.observed
-    density = FAMILIES[marker.family].log_density(y, xp.where(visits.live, eta, 1.0), extras, known)
-    return per_subject(
-        stored(xp.where(visits.live, density, 0.0)), visits.owner, subjects.effects.shape[-1]
+    # Masking on both sides of the density keeps padding from putting NaN in a gradient.
+    eta = xp.where(visits.live, eta, 1.0)
+    by_visit = xp.where(
+        visits.live, FAMILIES[marker.family].log_density(y, eta, extras, known), 0.0
     )
+    return per_subject(stored(by_visit), visits.owner, subjects.effects.shape[-1])
 
 
 def conjugate_terms(form: Form, marker: MarkerForm, values: Array, sums: Sums) -> tuple[Array, ...]:
-    """A plain Gaussian marker's log-likelihood is constant + linear'b − b' precision b / 2."""
-    xp, sigma = namespace(values), values[marker.extras[0]]
+    """The precision, the linear term and the constant of a conjugate marker's log-likelihood,
+    which is constant + linear' b − b' precision b / 2."""
+    xp = namespace(values)
+    sigma = values[marker.extras[0]]
+    # The sums are of the residuals r at an anchor for β, so that they do not cancel.
     change = cut(values, form.predictor(marker.name).fixed) - sums.anchor
-    weights = xp.concatenate([xp.ones(1, change.dtype), -change])
-    squares = ((weights[:, None] * weights)[..., None] * sums.squares).sum((0, 1))
+    combination = xp.concatenate([xp.ones(1, change.dtype), -change])  # of the columns of (r, X)
+    squares = ((combination[:, None] * combination)[..., None] * sums.squares).sum((0, 1))
     constant = -0.5 * squares / sigma**2 - sums.count * (xp.log(sigma) + HALF_LOG_TWO_PI)
-    weight = stored(sigma**-2)
-    return weight * sums.zz, weight * (sums.zr - weighted_rows(change, sums.xz)), constant
+    inverse_variance = stored(sigma**-2)
+    precision = inverse_variance * sums.zz
+    linear_term = inverse_variance * (sums.zr - weighted_rows(change, sums.xz))
+    return precision, linear_term, constant

@@ -1,5 +1,10 @@
-"""A block of subjects' joint density, in two parts: one that is exactly normal in the random
-effects, and the rest."""
+"""The joint density of a block of subjects' data and random effects, in two parts:
+
+    log p(data, b) = constant + linear' b − b' precision b / 2 + other(b).
+
+The normal part holds the effects' distribution and the conjugate markers, and can be integrated or
+transported exactly. The other part holds the events and the remaining markers.
+"""
 
 from typing import NamedTuple
 
@@ -29,57 +34,74 @@ class Block(NamedTuple):
 
 
 def block_arrays(layout: Layout, rule: Rule, values: np.ndarray, each: bool = False) -> Block:
-    """`values` are any that are near the truth. With `each`, a subject's constant is their own."""
-    form, markers = layout.frozen.form, layout.frozen.markers
-    return Block(
-        layout.blocks.real,
-        layout.subjects,
-        {
-            m.name: sums(layout, m, values[form.predictor(m.name).fixed], each)
-            for m in markers
-            if m.conjugate
-        },
-        {m.name: visits(layout, m) for m in markers if not m.conjugate},
-        at_risk(layout, rule),
-    )
+    """`values` are any that are near the truth. With `each`, the conjugate markers' constant is
+    kept by subject, and otherwise only the block's total is."""
+    form = layout.frozen.form
+    marker_sums = {}
+    marker_visits = {}
+    for marker in layout.frozen.markers:
+        if marker.conjugate:
+            anchor = values[form.predictor(marker.name).fixed]
+            marker_sums[marker.name] = sums(layout, marker, anchor, each)
+        else:
+            marker_visits[marker.name] = visits(layout, marker)
+    risks = at_risk(layout, rule)
+    return Block(layout.blocks.real, layout.subjects, marker_sums, marker_visits, risks)
 
 
 def normal_part(form: Form, population: Population, block: Block) -> tuple[Array, Array, Array]:
-    """The precision, the linear term and the constant of the effects' own density times the
-    conjugate markers'. The constant leaves out the former's."""
-    xp, q, n = namespace(population.values), form.effects, block.real.shape[-1]
+    """The precision, the linear term and the constant. The last leaves out the normalising constant
+    of the effects' distribution."""
+    xp = namespace(population.values)
+    q = form.effects
+    count = block.real.shape[-1]
     prior = EffectsDistribution.of(population).normal_approximation()
-    precision = xp.broadcast_to(prior.precision[..., None], (q, q, n))
-    linear = xp.broadcast_to(prior.linear[..., None], (q, n))
+    precision = xp.broadcast_to(prior.precision[..., None], (q, q, count))
+    linear = xp.broadcast_to(prior.linear[..., None], (q, count))
     constant = xp.zeros(1, precision.dtype)
-    for name, own in block.sums.items():
-        effects = form.predictor(name).effects
-        square, line, rest = conjugate_terms(form, form.marker(name), population.values, own)
-        if (k := sum(position < q for position in effects)) < len(effects):
-            u = centres.of_subjects(form, population.values, block.features)[
-                np.array(effects[k:]) - q
-            ]
-            shift = total(square[:, k + j] * row for j, row in enumerate(u))
-            each = total(u * (line[k:] - 0.5 * shift[k:]))
-            rest = rest + (each if rest.shape == each.shape else each.sum())
-            square, line = square[:k, :k], line[:k] - shift[:k]
-        precision = precision + _placed(square, effects[:k], q)
-        linear, constant = linear + _placed(line, effects[:k], q), constant + rest
+    for name in block.sums:
+        positions = tuple(k for k in form.predictor(name).effects if k < q)
+        marker_precision, marker_linear, marker_constant = _given_centres(
+            form, name, population.values, block
+        )
+        precision = precision + _placed(marker_precision, positions, q)
+        linear = linear + _placed(marker_linear, positions, q)
+        constant = constant + marker_constant
     return precision, linear, constant
+
+
+def _given_centres(form: Form, name: str, values: Array, block: Block) -> tuple[Array, ...]:
+    """A conjugate marker's quadratic in the subject's effects, with the centre's effects put in."""
+    precision, linear, constant = conjugate_terms(form, form.marker(name), values, block.sums[name])
+    positions = np.array(form.predictor(name).effects)
+    k = int((positions < form.effects).sum())  # The subject's effects come first.
+    if k == len(positions):
+        return precision, linear, constant
+    u = centres.of_subjects(form, values, block.features)[positions[k:] - form.effects]
+    shift = total(precision[:, k + j] * effect for j, effect in enumerate(u))
+    by_subject = total(u * (linear[k:] - 0.5 * shift[k:]))
+    constant = constant + (by_subject if constant.shape == by_subject.shape else by_subject.sum())
+    return precision[:k, :k], linear[:k] - shift[:k], constant
 
 
 def _placed(x: Array, positions: tuple[int, ...], q: int) -> Array:
     """A vector or a matrix for each subject, among zeros for the other effects."""
-    xp, axes = namespace(x), x.ndim - 1
-    if positions[-1] - positions[0] < len(positions):
+    xp = namespace(x)
+    axes = x.ndim - 1
+    are_consecutive = positions[-1] - positions[0] < len(positions)
+    if are_consecutive:
         return xp.pad(x, [(positions[0], q - 1 - positions[-1])] * axes + [(0, 0)])
+    # One zero is added on each axis, and all the other effects read it.
     index = np.array([positions.index(k) if k in positions else len(x) for k in range(q)])
     return xp.pad(x, [(0, 1)] * axes + [(0, 0)])[np.ix_(*[index] * axes)]
 
 
 def other_part(form: Form, subjects: Subjects, block: Block) -> Array:
     """Each subject's log-likelihood of their events and of the markers that are not conjugate."""
-    found = event_log_likelihood(form, subjects, block.risks)
-    for name, own in block.visits.items():
-        found = found + marker_log_likelihood(form, form.marker(name), subjects, own)
-    return found
+    log_likelihood = event_log_likelihood(form, subjects, block.risks)
+    for name, marker_visits in block.visits.items():
+        marker = form.marker(name)
+        log_likelihood = log_likelihood + marker_log_likelihood(
+            form, marker, subjects, marker_visits
+        )
+    return log_likelihood

@@ -1,5 +1,14 @@
 """Linear predictors, and the trajectory m(t) with whatever is read from it.
 
+A linear predictor x(t)'β + z(t)'b is regrouped by its distinct functions of time, its *parts*:
+
+    η(t) = Σₖ cₖ fₖ(t).
+
+For y ~ t * male + (t | id), the parts are 1 and t, and a subject's coefficients are
+c₁ = β₀ + β₂ male + b₀ and c₂ = β₁ + β₃ male + b₁. They are computed once for each subject, and not
+at every node. A slope or an area has the same coefficients, with the parts' slopes or areas. A
+nonlinear trajectory is a given function of several such predictors.
+
 These functions take NumPy or JAX arrays.
 """
 
@@ -23,6 +32,8 @@ from jointfit.spec.predictor import MAIN
 from jointfit.spec.syntax import Node
 from jointfit.structure.form import Form, Key, MarkerForm, PredictorForm, cut
 
+_MOST_SEPARATE_TERMS = 4  # For more, one matrix product is quicker to compile than a term for each.
+
 
 class Subjects(NamedTuple):
     """Some subjects under given parameters and random effects."""
@@ -33,8 +44,9 @@ class Subjects(NamedTuple):
     features: SubjectFeatures
 
     def in_rows(self, owner: Array | None) -> "Subjects":
-        own = self.effects, self.coefficients, self.features.strata
-        effects, coefficients, strata = jax.tree.map(lambda x: per_row(x, owner), own)
+        """With each subject repeated for each of their rows."""
+        by_subject = (self.effects, self.coefficients, self.features.strata)
+        effects, coefficients, strata = jax.tree.map(lambda x: per_row(x, owner), by_subject)
         return Subjects(
             self.values,
             effects,
@@ -43,24 +55,26 @@ class Subjects(NamedTuple):
         )
 
 
-def _coefficients(predictor: PredictorForm, values: Array, b: Array, own: Array) -> list[Array]:
-    beta, count = cut(values, predictor.fixed), len(predictor.fixed)
-    row = np.cumsum(predictor.has_own) - 1
-    found = []
+def _coefficients(
+    predictor: PredictorForm, values: Array, b: Array, covariates: Array
+) -> list[Array]:
+    """Of each part. `covariates` is [column that has one, subject]."""
+    beta = cut(values, predictor.fixed)
+    fixed = len(predictor.fixed)  # The random columns follow these.
+    row = np.cumsum(predictor.has_own) - 1  # of each column among the covariates
+    coefficients = []
     for part in range(len(predictor.readings)):
-        columns = [k for k, p in enumerate(predictor.part_of) if p == part]
-        together = [k for k in columns if k < count and predictor.has_own[k]]
+        columns = [k for k, its_part in enumerate(predictor.part_of) if its_part == part]
+        together = [k for k in columns if k < fixed and predictor.has_own[k]]
         terms = []
-        if (
-            len(together) > 4 and beta.ndim == 1
-        ):  # one product is quicker to compile than many terms
-            terms.append(weighted_rows(beta[np.array(together)], own[row[together]]))
+        if len(together) > _MOST_SEPARATE_TERMS and beta.ndim == 1:
+            terms.append(weighted_rows(beta[np.array(together)], covariates[row[together]]))
             columns = [k for k in columns if k not in together]
         for k in columns:
-            weight = beta[k : k + 1].ravel() if k < count else b[predictor.effects[k - count]]
-            terms.append(weight * own[row[k]] if predictor.has_own[k] else weight)
-        found.append(total(terms))
-    return found
+            weight = beta[k : k + 1].ravel() if k < fixed else b[predictor.effects[k - fixed]]
+            terms.append(weight * covariates[row[k]] if predictor.has_own[k] else weight)
+        coefficients.append(total(terms))
+    return coefficients
 
 
 def with_centres(form: Form, values: Array, b: Array, features: SubjectFeatures) -> Array:
@@ -80,32 +94,35 @@ def fixed_parts(form: Form, values: Array, features: SubjectFeatures, count: int
     """What each of the subjects' effects is added to, as [effect, subject]."""
     xp = namespace(values)
     zeros = xp.zeros((form.effects, count), values.dtype)
-    coefficients, found = subjects_given(form, values, zeros, features).coefficients, list(zeros)
+    coefficients = subjects_given(form, values, zeros, features).coefficients
+    by_effect = list(zeros)
     for p in form.predictors:
         for column, k in enumerate(p.effects, len(p.fixed)):
             if k < form.effects and not p.has_own[column]:
-                found[k] = zeros[k] + coefficients[p.key][p.part_of[column]]
-    return xp.stack(found)
+                by_effect[k] = zeros[k] + coefficients[p.key][p.part_of[column]]
+    return xp.stack(by_effect)
 
 
 def linear(subjects: Subjects, submodel: str, parts: Parts) -> dict[str, Array]:
     """The values of some of a submodel's predictors. Leaves are passed on."""
 
-    def summed(name: str, own: tuple[Array, ...]) -> Array:
+    def summed(name: str, arrays: tuple[Array, ...]) -> Array:
         coefficients = subjects.coefficients[submodel, name.rstrip(RATE)]
-        return sum(part * c for part, c in zip(own, coefficients, strict=True))
+        return sum(part * c for part, c in zip(arrays, coefficients, strict=True))
 
     return {
-        name: own[0] if name.startswith(LEAF) else summed(name, own) for name, own in parts.items()
+        name: arrays[0] if name.startswith(LEAF) else summed(name, arrays)
+        for name, arrays in parts.items()
     }
 
 
 def _nonlinear(form: Form, curve: Node, variables: dict[str, Array], live: Array) -> Array:
-    xp, functions = namespace(*variables.values()), with_partials(dict(form.functions), curve)
-    if live is not True:  # in padding, an overflow would put NaN in the gradient
+    xp = namespace(*variables.values())
+    functions = with_partials(dict(form.functions), curve)
+    if live is not True:  # In padding, an overflow would put NaN in the gradient.
         variables = {
-            name: own if name.startswith(LEAF) else xp.where(live, own, 1.0)
-            for name, own in variables.items()
+            name: variable if name.startswith(LEAF) else xp.where(live, variable, 1.0)
+            for name, variable in variables.items()
         }
     with np.errstate(all="ignore"), float64() if functions else nullcontext():
         m = evaluate(curve, lambda n: variables[n.value] if n.kind == "name" else None, functions)
@@ -141,9 +158,10 @@ def trajectory(
     variables = linear(subjects, association.marker, parts)
     if association.kind == PARAMETER:
         return variables[association.effect]
-    marker, functional = form.marker(association.marker), FUNCTIONALS[association.kind]
+    marker = form.marker(association.marker)
+    functional = FUNCTIONALS[association.kind]
     order = max(functional.derivative, 0)
     m, extras = family_parameters(form, marker, subjects.values, variables, live, order)
-    if WEIGHTS in variables:
+    if WEIGHTS in variables:  # A nonlinear trajectory's area is a quadrature of its own.
         return (variables[WEIGHTS] * m).sum(0)
     return FAMILIES[marker.family].mean(m, extras) if functional.on_response_scale else m

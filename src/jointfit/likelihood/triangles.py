@@ -1,4 +1,8 @@
-"""Cholesky factors of many small matrices. The subject axis is last: LAPACK is slow on these."""
+"""Linear algebra on many small matrices, one for each subject.
+
+The subject axis is last, and each operation is written out over the few effects, so that it runs as
+vector instructions along the subjects. LAPACK would take the matrices one at a time.
+"""
 
 import numpy as np
 
@@ -6,19 +10,24 @@ from jointfit.catalog.backend import Array, namespace, stored, total
 
 
 def inverse_cholesky(precision: Array) -> Array:
-    """L^-1, lower triangular, for L L' = precision [effect, effect, subject].
+    """L⁻¹, lower triangular, for L L' = precision [effect, effect, subject].
 
-    It is elimination in place: each column that is cleared takes that of the inverse.
+    Gaussian elimination turns [precision | I] into [L' | L⁻¹]. It is done in place: each column
+    that is cleared on the left is used to hold that column of the right.
     """
-    xp, q, rest, rows = namespace(precision), len(precision), precision, []
-    column = np.arange(q)[:, None]
-    for k in range(q):
-        scale = stored(1 / xp.sqrt(rest[0, k]))
-        row = xp.where(column == k, 1, rest[0]) * scale
-        rows.append(xp.where(column <= k, row, 0))
-        if k < q - 1:
-            rest = stored(xp.where(column == k, 0, rest[1:]) - (rest[1:, k] * scale)[:, None] * row)
-    return stored(xp.stack(rows)) if q else precision
+    xp = namespace(precision)
+    size = len(precision)
+    column = np.arange(size)[:, None]
+    remaining = precision  # the rows from the kth on
+    rows = []
+    for k in range(size):
+        scale = stored(1 / xp.sqrt(remaining[0, k]))
+        pivot_row = xp.where(column == k, 1, remaining[0]) * scale
+        rows.append(xp.where(column <= k, pivot_row, 0))
+        if k < size - 1:
+            cleared = xp.where(column == k, 0, remaining[1:])
+            remaining = stored(cleared - (remaining[1:, k] * scale)[:, None] * pivot_row)
+    return stored(xp.stack(rows)) if size else precision
 
 
 def times(matrix: Array, vector: Array) -> Array:

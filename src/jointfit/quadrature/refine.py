@@ -1,4 +1,8 @@
-"""The one loop that makes a rule finer until the answer stops changing."""
+"""The one loop that makes a rule finer until the answer stops changing.
+
+The difference between two successive rules estimates the error of the coarser one. The *members*,
+which are usually subjects, stop one by one, so only the hard ones pay for the finest rules.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
@@ -27,13 +31,18 @@ def refine(
     """`evaluate(level, members)` is [..., member]. Each member stops on their own error alone."""
     members = np.arange(count)
     fine = np.array(evaluate(levels[0], members))
-    found = Refined(np.zeros(count, int), fine.copy(), fine, np.zeros(count))
-    for position, level in enumerate(levels[1:]):
-        before, after = fine[..., members], evaluate(level, members)
-        found.position[members], found.coarse[..., members] = position, before
+    coarse = fine.copy()
+    position = np.zeros(count, int)
+    errors = np.zeros(count)
+    for step, level in enumerate(levels[1:]):
+        before = fine[..., members]
+        after = evaluate(level, members)
+        position[members] = step
+        coarse[..., members] = before
         with np.errstate(all="ignore"):
-            fine[..., members], found.error[members] = after, error(before, after)
-        members = members[~(found.error[members] < tolerance)]
+            fine[..., members] = after
+            errors[members] = error(before, after)
+        members = members[~(errors[members] < tolerance)]  # An error of NaN does not pass.
         if not len(members):
             break
-    return found
+    return Refined(position, coarse, fine, errors)

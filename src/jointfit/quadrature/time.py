@@ -1,4 +1,13 @@
-"""Composite rules for the cumulative hazard."""
+"""Composite Gauss-Legendre and Simpson rules for the cumulative hazard.
+
+A follow-up is cut into *pieces* wherever the hazard has a known kink or jump, and each piece into
+*panels*. On a panel from a of length l, with the unit rule's nodes uⱼ and weights wⱼ,
+
+    ∫ h(t) dt ≈ l Σⱼ wⱼ h(a + l uⱼ).
+
+A rule is refined by doubling its panels. Near t = 0, where a Weibull hazard is not smooth, a
+*graded* rule has panels that are equal in a root of t.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -12,10 +21,15 @@ from jointfit.data.study import Rows, unrolled
 from jointfit.terms.timeline import Breaks
 
 KINDS = ("gauss", "simpson")
-MAX_NODES = 1000
-_ORDER = 15
+MAX_NODES = 1000  # on one piece. A hazard that needs more has a jump that no rule will resolve.
+_ORDER = 15  # One such panel is enough for most smooth hazards.
 _SHORT_ORDER = 7  # where kinks or steps have cut the follow-up into short pieces already
 _INSIDE = 1e-10  # Simpson's end nodes sit just inside, on the right side of any jump
+_SIMPSON_PANELS = 8  # They have about as many distinct nodes as one Gaussian panel.
+_PANELS_WITH_STEPS = 4  # A panel finds only one crossing of each step, so there are several.
+# Graded panels are equal in this root of t. Simpson's rule has a lower order, and needs more.
+_GRADING = {"gauss": 3, "simpson": 5}
+_SAME_TIME = 1e-12  # A break that is relatively this near to an interval's end is only rounding.
 
 
 @dataclass(frozen=True)
@@ -27,17 +41,20 @@ class Rule:
     panels: int = 1
     graded: bool = False  # panels shrink towards t = 0
     shared: bool = False  # by each block of subjects, for the span from the origin to the exit
-    entry_level: int = 0  # the resolution of the rule over the random effects
+    entry_level: int = 0  # how often the entry divisor's rule over the effects was refined
 
     @classmethod
     def initial(
         cls, kind: str, nodes: int | None, pieces: bool, steps: bool, power_law: bool
     ) -> "Rule":
+        """`nodes` is the user's choice, if any. The rest say whether the hazard has many pieces,
+        steps in a trajectory, or a power of t."""
         graded = power_law and (steps or kind == "simpson")
         if kind == "simpson":
-            return cls(kind, 3, 8 if nodes is None else max(1, nodes // 2), graded)
+            return cls(kind, 3, _SIMPSON_PANELS if nodes is None else max(1, nodes // 2), graded)
         if nodes is None:
-            return cls(kind, _SHORT_ORDER if pieces or steps else _ORDER, 4 if steps else 1, graded)
+            order = _SHORT_ORDER if pieces or steps else _ORDER
+            return cls(kind, order, _PANELS_WITH_STEPS if steps else 1, graded)
         panels = ceil(nodes / _ORDER)
         return cls(kind, ceil(nodes / panels), panels, graded)
 
@@ -64,10 +81,8 @@ class Rule:
 
     def __str__(self) -> str:
         name = "Gauss-Legendre" if self.kind == "gauss" else "Simpson"
-        return (
-            f"{name}, {self.panels} panel(s) of {self.order} nodes on each smooth piece"
-            + ", shared by blocks of subjects" * self.shared
-        )
+        text = f"{name}, {self.panels} panel(s) of {self.order} nodes on each smooth piece"
+        return f"{text}, shared by blocks of subjects" if self.shared else text
 
 
 @cache
@@ -81,7 +96,9 @@ def unit_rule(kind: str, order: int) -> tuple[np.ndarray, np.ndarray]:
 
 @cache
 def _integrated_lagrange(kind: str, order: int) -> np.ndarray:
-    lagrange = np.linalg.inv(legendre.legvander(2 * unit_rule(kind, order)[0] - 1, order - 1))
+    """[node, degree]: the Legendre series of the integral of each node's Lagrange polynomial."""
+    nodes, _ = unit_rule(kind, order)
+    lagrange = np.linalg.inv(legendre.legvander(2 * nodes - 1, order - 1))
     return np.asarray(legendre.legint(lagrange, lbnd=-1).T / 2)
 
 
@@ -97,26 +114,39 @@ def make_panels(
 
     If a clock `resets`, any interval may start at its 0.
     """
+    pieces = _smooth_pieces(intervals, breaks)
+    piece, rank = unrolled(np.full(len(pieces.start), rule.panels))
+    interval = pieces.subject[piece]
+    start = pieces.start[piece]
+    length = (pieces.stop - pieces.start)[piece]
+    at_zero = start == (intervals.start[interval] if resets else 0)
+    power = np.where(rule.graded & at_zero, _GRADING[rule.kind], 1)
+    low = start + length * (rank / rule.panels) ** power
+    high = start + length * ((rank + 1) / rule.panels) ** power
+    return Intervals(interval, low, high)
+
+
+def _smooth_pieces(intervals: Intervals, breaks: Breaks) -> Intervals:
+    """The intervals, cut at the breaks. A piece's `subject` is its interval's position."""
     subject, low, high = intervals
-    every, order = np.arange(len(low)), np.argsort(breaks.subject, kind="stable")
-    own = Rows(breaks.subject[order], breaks.time[order], {}).of(subject)
-    interval = np.concatenate([np.repeat(every, len(breaks.shared)), own.subject])
-    time = np.concatenate([np.tile(breaks.shared, len(low)), own.time])
-    margin = 1e-12 * np.abs(high[interval])
+    every = np.arange(len(low))
+    by_subject = np.argsort(breaks.subject, kind="stable")
+    personal = Rows(breaks.subject[by_subject], breaks.time[by_subject], {}).of(subject)
+    interval = np.concatenate([np.repeat(every, len(breaks.shared)), personal.subject])
+    time = np.concatenate([np.tile(breaks.shared, len(low)), personal.time])
+    margin = _SAME_TIME * np.abs(high[interval])
     inside = (time > low[interval] + margin) & (time < high[interval] - margin)
     if inside.any():
-        interval, time = np.r_[every, every, interval[inside]], np.r_[low, high, time[inside]]
+        interval = np.concatenate([every, every, interval[inside]])
+        time = np.concatenate([low, high, time[inside]])
         order = np.lexsort((time, interval))
-        interval, time = interval[order], time[order]
-    else:
-        interval, time = every.repeat(2), np.stack([low, high], 1).ravel()
-    piece = np.flatnonzero((np.diff(interval) == 0) & (np.diff(time) > 0))
-    owner, rank = unrolled(np.full(len(piece), rule.panels))
-    start, length = time[piece][owner], np.diff(time)[piece][owner]
-    at_zero = start == (low[interval[piece][owner]] if resets else 0)
-    power = np.where(rule.graded & at_zero, 5 if rule.kind == "simpson" else 3, 1)
-    edges = (start + length * ((rank + side) / rule.panels) ** power for side in (0, 1))
-    return Intervals(interval[piece][owner], *edges)
+        interval = interval[order]
+        time = time[order]
+    else:  # This spares a cohort the sorting.
+        interval = every.repeat(2)
+        time = np.stack([low, high], 1).ravel()
+    first = np.flatnonzero((np.diff(interval) == 0) & (np.diff(time) > 0))
+    return Intervals(interval[first], time[first], time[first + 1])
 
 
 def shared_nodes(
@@ -131,21 +161,16 @@ def shared_nodes(
     last = max(exits.max(), origin)
     pieces = np.minimum([origin, *breaks, np.inf], last)
     u, _ = unit_rule(rule.kind, rule.order)
-    times, weights = [], []
+    times = []
+    weights = []
     for start, length in zip(pieces[:-1], np.diff(pieces), strict=True):
         # In v, with t = v³, a power of t is smooth enough at 0 for a polynomial to follow it.
-        power = 3 if rule.graded and start == 0 else 1
+        power = _GRADING["gauss"] if rule.graded and start == 0 else 1
         reached = np.clip((exits - start) / (length or np.inf), 0, 1) ** (1 / power) * rule.panels
         for panel in range(rule.panels):
             v = (panel + u[:, None]) / rule.panels
             share = np.clip(reached - panel, 0, 1)
             times.append(start + length * v**power if length else np.full(v.shape, spare))
-            weights.append(
-                (share > 0)
-                * partial_weights(rule.kind, rule.order, share)
-                * length
-                * power
-                * v ** (power - 1)
-                / rule.panels
-            )
+            in_v = (share > 0) * partial_weights(rule.kind, rule.order, share)
+            weights.append(in_v * length * power * v ** (power - 1) / rule.panels)  # times dt/dv
     return np.concatenate(times), np.concatenate(weights)
