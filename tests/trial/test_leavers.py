@@ -96,3 +96,23 @@ def test_irregular_visits(time, error, nobody_leaves, has_events):
     fit = fitted_to(subjects, np.cumsum(gaps, 1) - gaps[:, :1], has_events)
     result = fit.dropout("treated", time, 0, **{"entered": "0"} if not has_events else {})
     assert shares(result) == pytest.approx(true_shares(subjects, time), abs=error)
+
+
+@pytest.mark.parametrize("left", [None, "withdrew"])
+def test_under_interval_censoring_only_a_planned_visit_tells_who_left(left):
+    subjects = trial().assign(withdrew=lambda s: (s["gone"] < 24) & (s["died"] == 0))
+    subjects["seen"] = 4 * (subjects["end"] // 4)
+    subjects["found"] = (subjects["seen"] + 4).where(subjects["died"] == 1)
+    who, visit = np.nonzero(subjects[["seen"]].to_numpy() >= WEEKS)
+    y = np.random.default_rng(1).normal(size=len(who))
+    visits = pd.DataFrame({"id": who, "week": WEEKS[visit], "y": y})
+    death = jf.Event("Surv(seen, found, type='interval') ~ 1", "exponential")
+    model = jf.JointModel({"m": jf.Marker("y ~ treated + (1 | id)")}, {"death": death}, "week")
+    fit = fit_at(model, (visits, subjects), {"m": MARKER, "death": {"Intercept": -6}})
+    # With `left`, death censors the wait for a withdrawal.
+    gone = subjects["leaves" if left else "gone"]
+    result = fit.dropout("treated", 12, 0, left=left, subjects=subjects)
+    expected = true_shares(subjects.assign(gone=gone), 12)
+    assert shares(result) == pytest.approx(expected, abs=DRAWN + (0.01 if left else 0))
+    with pytest.raises(jf.InputError, match="interval censoring.*planned visit"):
+        fit.dropout("treated", 13.5, 0, left=left, subjects=subjects)

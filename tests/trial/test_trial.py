@@ -398,3 +398,25 @@ def test_the_commands(fit, study, tmp_path, capsys, monkeypatch):
     }.items():
         assert run(line.split()) == 0
         assert word in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_power_has_a_row_for_a_shared_coefficient():
+    unknown = {"parameters": {"c": "~ 1"}, "priors": {"c[Intercept]": "normal(0, 2)"}}
+    events = {
+        "a": jf.Event("Surv(end, cause == 1) ~ I(c * treated)", "exponential", **unknown),
+        "b": jf.Event("Surv(end, cause == 2) ~ I(c * treated)", "exponential"),
+    }
+    trials = jf.JointModel(events=events).power(
+        400,
+        {"a": {"Intercept": -1, "c[Intercept]": -1}, "b": {"Intercept": -1}},
+        of="treated",
+        event="a",
+        follow_up=3,
+        replicates=2,
+        keep_draws=True,
+        progress=False,
+    )
+    shared = trials.query("test == 'a: c[Intercept]'")
+    assert shared["truth"].tolist() == [-1, -1]
+    assert shared["estimate"].tolist() == pytest.approx([-1, -1], abs=0.5)  # 4 SEs

@@ -28,6 +28,12 @@ def names_censoring(text: str) -> bool:
     return bool(_CENSORING.search(words)) and not _NEGATED.search(words)
 
 
+def _holds_a_total(status: np.ndarray) -> bool:
+    """Whether all are 0 or 1 but for one, which is their sum."""
+    others = status[~np.isin(status, (0, 1))]
+    return bool(len(others) == 1 and others[0] == (status == 1).sum())
+
+
 def advice_on_status(surv: Surv, status: np.ndarray) -> str:
     """For a status that is not 0 and 1. It names a code only where a convention tells which."""
     assert surv.status is not None
@@ -35,6 +41,8 @@ def advice_on_status(surv: Surv, status: np.ndarray) -> str:
     counts = pd.Series(labels(status)).value_counts().sort_index()
     if len(counts) > _MOST_CODES and not is_text(status):
         return "In Surv(), the times come first and the status last."
+    if not is_text(status) and _holds_a_total(status):
+        return "The last of those is the sum of the others. If its row holds totals, remove it."
     if len(columns) == 1 and columns[0].casefold().endswith("cnsr") and not is_text(status):
         return f"In ADaM, only 0 is the event. Write Surv({time}, {columns[0]} == 0)."
     events = [value for value in counts.index if value.casefold() in _WORDS_FOR_EVENT]

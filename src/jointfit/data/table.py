@@ -1,5 +1,6 @@
 """One of the user's tables, read column by column."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
@@ -11,6 +12,9 @@ import pandas as pd
 from jointfit.data.cleaning.cells import read_ids, read_values
 from jointfit.errors import InputError, listing, unknown
 from jointfit.spec.expression import label
+
+_TOTAL = re.compile(r"(?i)((grand|sub)[ -]?)?totals?:?")
+_FOOT = 5  # rows at the end of a table, where a spreadsheet's totals are
 
 
 class ArrowTable(Protocol):
@@ -82,6 +86,12 @@ class Table:
     def identified(self, name: str) -> tuple["Table", np.ndarray]:
         """The table without its empty rows, and each row's id."""
         ids = read_ids(self.cells(name))
+        for row in range(max(len(ids) - _FOOT, 1), len(ids)):
+            if _TOTAL.fullmatch(str(ids[row])):
+                raise InputError(
+                    f"'{name}' is '{ids[row]}' in {self.rows(np.array([row]))}. A row of totals "
+                    "is no subject: remove it."
+                )
         nameless = pd.isna(ids)
         if not nameless.any():
             return self, ids

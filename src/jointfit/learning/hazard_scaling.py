@@ -52,6 +52,8 @@ def scale_hazards(draft: FrozenModel, study: Study, pilot: Pilot) -> Iterator[Ha
     q, n, known = draft.form.effects, len(study), len(pilot.effects.linear)
     mean, factor = np.zeros((q, n)), np.eye(q)[..., None].repeat(n, -1)
     mean[:known], factor[:known, :known] = pilot.effects.moments()
+    if q == 1 and not known:  # at +1 and -1 alone, a frailty's square would seem constant
+        factor = np.concatenate([factor, np.zeros_like(factor)], 1)
     values, features = _telling_values(draft, pilot), Features(draft, study)
     return (_scale_hazard(hazard, features, values, mean, factor) for hazard in draft.hazards)
 
@@ -83,9 +85,10 @@ def _scale_hazard(
     t = start + _SHARES * (stop - start)
     own, at = features.of(subject), features.at(subject, t, [name])
     mean, factor = mean[..., subject], factor[..., subject]
-    offsets = np.concatenate([factor, -factor], 1).swapaxes(0, 1) * len(factor) ** 0.5
+    directions = factor.shape[1]
+    offsets = np.concatenate([factor, -factor], 1).swapaxes(0, 1) * directions**0.5
     if len(offsets) * t.size > _MOST_POINTS:  # two variants each will do
-        turn = np.arange(len(subject)) % len(factor)
+        turn = np.arange(len(subject)) % directions
         offsets = np.stack([sign * offsets[turn, :, np.arange(len(subject))].T for sign in (1, -1)])
     variants = mean + offsets if len(offsets) else [mean]
     shape, predictor = (len(variants), *t.shape), hazard.predictors[MAIN]

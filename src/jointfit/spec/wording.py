@@ -84,6 +84,17 @@ def require_no_outcome_on_the_right(spec: ModelSpec) -> None:
         if read := [name for name in columns_in(factor) if name in outcomes]:
             raise InputError(
                 f"'{factor.text}' reads '{read[0]}', which is part of the outcome in Surv(), so "
-                f"the model would know the future. For a term that changes with time, write the "
-                f"clock, '{spec.time}', as in treated:log({spec.time} + 1)."
+                f"the model would know the future. {_in_place_of_outcome(spec, read[0])}"
             )
+
+
+def _in_place_of_outcome(spec: ModelSpec, column: str) -> str:
+    for (name, event), is_terminal in zip(
+        spec.events.items(), spec.states.is_terminal, strict=True
+    ):
+        if not is_terminal and column in columns_in(event.surv.exit):
+            return f"For the time of an earlier '{name}', write time_of({name}) in a hazard."
+    return (
+        f"For a term that changes with time, write the clock, '{spec.time}', as in "
+        f"treated:log({spec.time} + 1)."
+    )

@@ -104,6 +104,21 @@ class Leavers:
     def _window(self) -> Window | None:
         return planned_visit(self._visits, self.time)
 
+    @cached_property
+    def _has_intervals(self) -> bool:
+        return bool((self.study.records.upper > self.study.records.exit).any())
+
+    def _require_known_presence(self) -> None:
+        """At a planned visit, a value tells who was there. At any other time it takes the events'
+        own times, which intervals do not give."""
+        window = self._window
+        if self._has_intervals and (window is None or window.planned != self.time):
+            advice = f" The nearest is at {window.planned:.4g}." if window else ""
+            raise InputError(
+                "With interval censoring, 'dropout' needs the time of a planned visit. The data do "
+                f"not show who had had their event by {self.time:g}.{advice}"
+            )
+
     @property
     def _just_before(self) -> float:
         return self.time - _ROUNDING * abs(self.time)
@@ -159,6 +174,7 @@ class Leavers:
 
     def share(self, members: np.ndarray) -> Share:
         """Of these subjects, such as an arm."""
+        self._require_known_presence()
         if self.left is not None and not self.calendar.is_known:
             return self._share_of_marked(members)
         entry, _, upper, _ = self.study.records
@@ -184,7 +200,7 @@ class Leavers:
         assert self.left is not None
         entry, _, upper, _ = self.study.records
         gone, latest = self.left & ~self._has_value, self._just_before
-        if self.has_events:
+        if self.has_events and not self._has_intervals:
             until = np.where(gone, np.minimum(upper, latest), upper)
         else:  # they left after their last visit, at which those not yet due are censored
             until = np.where(gone, np.minimum(np.nextafter(upper, np.inf), latest), upper)

@@ -107,7 +107,14 @@ class Design:
 
     def coefficients(self, frozen: FrozenModel) -> list[int]:
         """Those of the terms that read the treatment, and the associations."""
-        return [
+        shared = [
+            position
+            for name in self.spec.events
+            for term, unknown in frozen.shared_terms(name).items()
+            if (position := frozen.coefficient_of(unknown)) in frozen.associations_at.get(name, ())
+            or self.contrast.column in columns_in(term)
+        ]
+        unshared = [
             k
             for predictor in frozen.predictors
             for column, k in zip(
@@ -116,6 +123,7 @@ class Design:
             if frozen.parameters[k].kind == "association"
             or any(self.contrast.column in columns_in(piece.factor) for piece in column.pieces)
         ]
+        return list(dict.fromkeys(unshared + shared))
 
     def total_effects(self, draws: Draws) -> np.ndarray | None:
         """The difference in risk, where it is not just the direct effect."""

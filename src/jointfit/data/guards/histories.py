@@ -215,7 +215,8 @@ def _future_count(spec: ModelSpec, study: Study, column: _Column) -> tuple[str, 
                 return name, "follows the subject's total"
             continue
         before = _count_until(events, subject, start)
-        through = _count_until(events, subject, column.rows.ends(end))
+        stop = column.rows.ends(end)
+        through = _count_until(events, subject, stop)
         # Where every row but the last ends in an event, these counts are much alike.
         to_beat = min(_errors_given(column.values, before), np.nextafter(_STRAY, 1))
         if _keeps_step(column, through) and not _keeps_step(column, before):
@@ -228,6 +229,10 @@ def _future_count(spec: ModelSpec, study: Study, column: _Column) -> tuple[str, 
         ):
             if _errors_given(column.values, count) < to_beat:
                 return name, meaning
+        ends_in_one = through > before
+        for times in (stop, stop - start):
+            if _is_ordered_by(*(x[ends_in_one] for x in (column.values, times, start))):
+                return name, "tells when its row ends in an event"
     return None
 
 

@@ -15,6 +15,7 @@ _UNITS = {
     7.0: "days and weeks",
     4.348: "weeks and months",
 }
+_NEAR = 0.3  # a last visit's time over the exit's. The nearest units give at most 1 / 4.3.
 
 
 def time_units(reading: Reading) -> Iterator[Doubt]:
@@ -32,6 +33,8 @@ def time_units(reading: Reading) -> Iterator[Doubt]:
             continue
         ratio = last[seen] / end[seen]
         follows = rank_correlation(last[seen], end[seen]) > min(0.9, 4 / np.sqrt(seen.sum()))
+        if (is_early := end[seen] <= last.max()).any():  # they may be too few for a quantile
+            follows &= not _NEAR < np.median(ratio[is_early]) <= 1
         top, typical = np.quantile(ratio, [0.99, 0.5])
         exit_time, late = spec.surv.exit.text, np.mean(time[time > 0] > end[subject[time > 0]])
         if spec.surv.entry and np.mean(last[seen] < entry[seen]) > 0.95 and top > 0.01:
@@ -42,7 +45,7 @@ def time_units(reading: Reading) -> Iterator[Doubt]:
                 f"of {np.median(entry):.4g}.",
                 "Give the visits and the follow-up on one clock, with one origin and one unit.",
             )
-        elif (top < 0.3 and follows) or top < 0.01 or (typical > 3 and (follows or late > 0.9)):
+        elif (top < _NEAR and follows) or top < 0.01 or (typical > 3 and (follows or late > 0.9)):
             factor = 1 / top if top < 1 else np.quantile(ratio, 0.9)
             known = min(_UNITS, key=lambda unit: abs(np.log(unit / factor)))
             convert = f"{exit_time} {'/' if top < 1 else '*'} {known:g}"

@@ -37,6 +37,17 @@ _MAD_TO_SD = 1.4826
 _MEDIAN_SE = 1.2533  # times the SE of a mean
 # From conventional to SI units: bilirubin, glucose, cholesterol, urate, creatinine, and others.
 _FACTORS = (17.1, 18, 18.016, 38.67, 59.48, 88.4, 88.57, 7.5, 6, 6.945)
+# Two populations are a few times apart more often than two units are. So large groups that are less
+# than this far apart have to differ by one of the few conversions of that size.
+_LARGE_FACTOR = 9
+_LARGE_GROUP = 0.15  # of the subjects
+# Haemoglobin, pounds, vitamin D, inches, Fahrenheit at 37 °C, urea, feet, oestradiol, calcium,
+# weeks in a month, insulin, days in a week, and kilopascals.
+_SMALL_FACTORS = (1.611, 2.205, 2.496, 2.54, 2.665, 2.8, 3.281, 3.671, 4.008, 4.348, 6, 7, 7.5)
+_MATCHING_Z = 3
+_EVEN_SPLIT = 1 / 3  # of the subjects. So large a group is ordinary, unless its factor is telling.
+_TELLING_ERROR = 0.02  # of a log factor. With more, nearly any factor matches some conversion.
+_UNEQUAL_SPREAD = 1.15  # what rounding and the overlap of two groups may do to a ratio of SDs
 _MOST_DECIMALS = 4
 _LEAST_EXCESS = 0.25  # of a pattern among the marked, since marking them selects for a little
 _MARKED = 0.7  # of a subject's values with a pattern. By chance a few of them fit another.
@@ -157,10 +168,30 @@ def _smaller_group(logs: np.ndarray, separation: float) -> np.ndarray | None:
     narrowest = spread / _SPREAD_RATIO / (1 + 10 / few.sum()) ** 2
     if not narrowest < spread_of_few < _SPREAD_RATIO * spread:
         return None
+    if _are_two_populations(logs[few], logs[~few]):
+        return None
     distance = (logs - near) * np.sign(far - near) / spread
     if distance[few].min() - distance[~few].max() > _EMPTY_GAP:
         return few
     return few if _chance_of_valley(distance, abs(far - near) / spread) < _CHANCE else None
+
+
+def _are_two_populations(few: np.ndarray, rest: np.ndarray) -> bool:
+    """Whether two large groups of logs, such as of the young and the old, differ in a way that no
+    change of unit gives: by a factor that is no conversion, or in their spread."""
+    shift, sizes = abs(few.mean() - rest.mean()), np.array([len(few), len(rest)])
+    if shift > np.log(_LARGE_FACTOR) or sizes[0] < _LARGE_GROUP * sizes.sum():
+        return False
+    variances = np.array([few.var(ddof=1), rest.var(ddof=1)])
+    error = np.sqrt((variances / sizes).sum())
+    if sizes[0] >= _EVEN_SPLIT * sizes.sum() and error > _TELLING_ERROR:
+        return True
+    off_a_factor = np.abs(shift - np.log(_SMALL_FACTORS)).min()
+    off_one_spread = abs(np.log(variances[0] / variances[1])) / 2 - np.log(_UNEQUAL_SPREAD)
+    return bool(
+        off_a_factor > _MATCHING_Z * error
+        or off_one_spread > _MATCHING_Z * np.sqrt((0.5 / sizes).sum())
+    )
 
 
 def _best_threshold(logs: np.ndarray) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
-from scipy.special import pdtr
+from scipy.special import bdtr, pdtr
 
 from jointfit.catalog.families import FAMILIES
 from jointfit.catalog.family import LOG
@@ -30,16 +30,26 @@ _LEAST_OF_MEDIAN = 0.15
 _LOW_OF_MEDIAN = 0.33
 _FEWEST_VALUES = 10
 _AT_A_CEILING = 0.04  # of the values
+# More zeros than this are a group of their own, as those who never smoked are, unless the name is
+# of something that no living subject lacks.
+_MOST_UNKNOWN = 0.1
+_NEVER_ZERO = re.compile(
+    r"\b(age|weight|wt|height|ht|bmi|bsa|[sd]?bp|pressure|pulse|temp\w*|alb\w*|creat\w*|chol\w*"
+    r"|gluc\w*|ha?emoglobin|hg?b|sodium|platelets?)\d*\b"
+)
+_MAY_BE_NONE = re.compile(r"\b(pack|smok|cig|alcohol|drink|expos)")
+_NEAR_THE_FLOOR = 0.15  # the quantile under which a subject's other values lead down to a real 0
 _TRANSFORMED = re.compile(r"\b(log|ln|sqrt|root)\d*\b")  # in a name. Such a 0 is no outlier.
 
 # The values 0, 1 and a few 2s are a slip in an arm, and ordinary in a grade. Only the name tells.
 _GRADE = re.compile(
     r"ecog|zubrod|perf|grade|stag(e|ing)|score|class|nyha|sever|risk|\b(who|ps|asa|cat)\d*\b"
 )
-_COUNT = re.compile(r"count|num|prior|prev|lines|sites|parity|\b(n|no|nb)\b")
-_TWO_LEVELS = re.compile(r"\b(arm|treat(ed|ment)?|trt\w*|rx|sex|gender|(fe)?male|is|has)\b")
+_COUNT = re.compile(r"count|num|prior|prev|lines|sites|parity|geno|snp|allele|\b(n|no|nb|rs\d+)\b")
+_TWO_LEVELS = re.compile(r"\b(arm|treat(ed|ment)?|trt\w*|rx|drug|sex|gender|(fe)?male|is|has)\b")
 _MOST_STRAY = 0.15  # of the subjects. A third arm is larger.
 _CHANCE = 0.02  # of so few 2s, were the column a count
+_CHANCE_OF_AN_ARM = 0.005  # of so few, were they one of three equal arms
 
 
 def _far_above(x: np.ndarray, is_code: np.ndarray, counts: np.ndarray, sign: int) -> float:
@@ -119,6 +129,11 @@ def _far_values(reading: Reading, column: Held) -> np.ndarray:
     if far.any():
         # A hormone may be many times higher in men. Then each is judged among their own.
         far &= far_out(relative_to_groups(reading, column)) | np.isin(column.values, _CODES)
+    if far.any() and np.mean(is_zero := column.values == 0) > 1 / 2:
+        # The zeros would narrow the spread that the other values are judged by.
+        amounts = np.where(is_zero, np.nan, column.values)
+        if len(np.unique(column.values)) > _FEWEST_VALUES:
+            far &= far_out(amounts) | np.isin(column.values, _CODES)
     if far.any() and _is_ordinary_count(reading, column, far):
         far[:] = False
     return far | np.isinf(column.values) if np.isfinite(column.values).any() else far
@@ -134,7 +149,8 @@ def _far_times(column: Held) -> np.ndarray:
 def _zeros_for_unknown(reading: Reading, column: Held) -> np.ndarray:
     """The zeros of a quantity that otherwise stays well away from 0, as an adult's age does."""
     is_zero, rest = column.values == 0, column.values[column.values != 0]
-    if not 0 < is_zero.sum() <= _MOST_OUT * len(is_zero) or not _may_not_be_zero(reading, column):
+    most = _MOST_OUT if _NEVER_ZERO.search(words_of(column.name)) else _MOST_UNKNOWN
+    if not 0 < is_zero.sum() <= most * len(is_zero) or not _may_not_be_zero(reading, column):
         return np.zeros(len(is_zero), bool)
     least, low, median = np.quantile(rest, [0, 0.05, 0.5])
     distinct = np.unique(rest)
@@ -143,6 +159,7 @@ def _zeros_for_unknown(reading: Reading, column: Held) -> np.ndarray:
         and least > max(_LEAST_OF_MEDIAN * median, 3 * np.median(np.diff(distinct)))
         and low > _LOW_OF_MEDIAN * median
         and not _has_ceiling(rest)
+        and not (least < median / 2 and _sinks_to_zero(column))
     )
     # A dose is 0 throughout the placebo arm.
     for group in groupings(reading, column) if is_cut_off else ():
@@ -156,9 +173,22 @@ def _has_ceiling(values: np.ndarray) -> bool:
     return bool((values == values.max()).sum() >= max(_FEWEST_CODES, _AT_A_CEILING * len(values)))
 
 
+def _sinks_to_zero(column: Held) -> bool:
+    """A marker that reaches its floor does so in the subjects who are lowest at other visits. A
+    value that is unknown may be anyone's."""
+    is_zero = column.values == 0
+    theirs = np.isin(column.subject, column.subject[is_zero]) & ~is_zero
+    if not theirs.any():
+        return False
+    low = np.quantile(column.values[~is_zero], _NEAR_THE_FLOOR)
+    return bool(np.median(column.values[theirs]) < low)
+
+
 def _may_not_be_zero(reading: Reading, column: Held) -> bool:
     """A dose that changes may be stopped, and some markers say what their zeros mean."""
     if _TRANSFORMED.search(words_of(column.name)):
+        return False
+    if _MAY_BE_NONE.search(words_of(column.name)):
         return False
     if not column.marker:
         return not any(column.name in scope.paths for scope in reading.study.scopes)
@@ -218,6 +248,7 @@ def stray_code(reading: Reading) -> Iterator[Doubt]:
             continue
         if _TWO_LEVELS.search(words):
             is_stray = stray.mean() < _MOST_STRAY
+            is_stray &= bdtr(stray.sum(), len(stray), 1 / 3) < _CHANCE_OF_AN_ARM
         else:
             # Even two independent chances, as of a gene's copies, give this many 2s.
             expected = counts[high] ** 2 / (4 * counts[low])
