@@ -105,8 +105,11 @@ def _generic_slopes(form: Form, entry: Entry) -> np.ndarray:
     """[block, effect, node], under arbitrary parameters, where their rank is at its highest."""
     values = np.random.default_rng(0).uniform(0.5, 1.5, form.size)
     blocks, count = entry.weight.shape
-    arrays = (jax.tree.map(itemgetter(k), (entry.features, entry.spans)) for k in range(blocks))
-    return np.array([log_hazard_slopes(form, values, *block, count) for block in arrays])
+    slopes = []
+    for k in range(blocks):
+        features, spans = jax.tree.map(itemgetter(k), (entry.features, entry.spans))
+        slopes.append(log_hazard_slopes(form, values, features, spans, count))
+    return np.array(slopes)
 
 
 def _rule_over_effects(layout: Layout, rule: Rule, dimension: int) -> Points:

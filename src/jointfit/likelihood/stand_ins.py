@@ -23,8 +23,9 @@ from jointfit.arrays.layout import Layout
 from jointfit.quadrature.empirical import gauss_for_sample
 from jointfit.quadrature.time import Rule
 
-# For one pattern on one piece of time. They are exact for a log P(t) of degree 13.
-_STAND_INS = 7
+# For one pattern on one piece of time. They are exact for a log P(t) of degree 15, and
+# eight fill a vector instruction, so they cost less than seven.
+_STAND_INS = 8
 # With no more entry times than this, stand-ins save too little to be worth an approximation.
 _MOST_KEPT_EXACTLY = 12
 # A link is at most this share of the time from the origin to the last entry, and has this many
