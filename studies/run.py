@@ -12,6 +12,7 @@ STUDIES = (
     "rare_levels",
     "cohorts",
     "shortcuts",
+    "brute_force",
     "recovery",
     "curves",
     "trials",

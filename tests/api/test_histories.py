@@ -49,10 +49,9 @@ def everything():
         "flare": {"Intercept": -1, "treated": -0.5, "sd(Intercept | site)": 0.4},
         "loss": {"Intercept": -3},
     }
-    model, rng = (
-        jf.JointModel(markers, events, "t", origin=0, initial_state="first"),
-        np.random.default_rng(0),
-    )
+    # Those who enter ill are simulated as ill since time 0.
+    known = {"origin": 0, "initial_state": "first", "confirmed": ["unknown_onset: late"]}
+    model, rng = jf.JointModel(markers, events, "t", **known), np.random.default_rng(0)
     first = people(240).assign(site=np.arange(240) // 20, start=rng.uniform(0, 0.9, 240))
     first["first"] = rng.choice(["well", "ill"], 240, p=[0.8, 0.2])
     rows = pd.concat(

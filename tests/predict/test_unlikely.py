@@ -75,6 +75,14 @@ def test_a_doubt_can_be_confirmed_and_a_later_slip_does_not_count(exported):
     assert exported.predict(*tables, landmark=1.5, horizon=5)["risk"][0] > 0
 
 
+def test_a_surprise_that_the_study_also_had_is_noted(exported):
+    odd = exported.predict(*patient("bilirubin", lambda y: y * 17.1), **ASKED)
+    assert "'bilirubin' is 54.72 where about" in odd["note"][0]
+    assert (
+        "expected" not in exported.predict(*patient("bilirubin", lambda y: y), **ASKED)["note"][0]
+    )
+
+
 def test_a_patient_sicker_than_any_in_the_study_passes(exported):
     tables = patient("bilirubin", lambda y: [20.0, 28, 38, 55], slice(None))
     assert exported.predict(*tables, **ASKED)["risk"][0] > 0.9
@@ -90,7 +98,7 @@ def test_the_study_passes_with_its_heavy_tails(exported):
         history = read_history(
             exported.model, VISITS, SUBJECTS, landmark, estimates.frozen.constants
         )
-        assert not list(unlikely_measurements(estimates, history.study))
+        assert not any(one.is_doubt for one in unlikely_measurements(estimates, history.study))
 
 
 def test_a_fit_does_not_doubt_what_it_was_fitted_to(fit):
@@ -157,7 +165,8 @@ def test_a_cohort_from_the_model_itself_passes(options, truth):
     truth = {"m": SPREAD | truth}
     tables = model.simulate(people(2000), truth, visits=[0, 0.5, 1, 2, 3], follow_up=4, seed=1)[:2]
     estimates = at_parameters(model, tables, truth)._estimates
-    assert not list(unlikely_measurements(estimates, assemble(model, *tables)[0]))
+    found = unlikely_measurements(estimates, assemble(model, *tables)[0])
+    assert not any(one.is_doubt for one in found)
 
 
 def test_one_visit_given_twice_is_doubted(exported):

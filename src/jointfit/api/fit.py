@@ -263,7 +263,9 @@ class Fit(Trials):
             None if visits is None else assemble(self.model, visits, subjects, fitted, confirmed)[0]
         )
         if new is not None:
-            self._require_likely(new, confirmed)
+            from jointfit.predict.unlikely import require_likely
+
+            require_likely(self._estimates, new, confirmed)
         with silenced(not progress):
             return validate(
                 self._shown(),

@@ -52,11 +52,6 @@ class Patients(Summaries):
             self._prepared[few] = Draws(frozen, self._estimates.pooled, few)
         return self._prepared[few]
 
-    def _require_likely(self, study: Study, confirmed: Sequence[str]) -> None:
-        from jointfit.predict.unlikely import require_likely
-
-        require_likely(self._estimates, study, confirmed)
-
     def _check_extrapolation(
         self,
         history: History,
@@ -84,6 +79,7 @@ class Patients(Summaries):
         confirmed: Sequence[str],
     ) -> tuple[History, np.ndarray]:
         from jointfit.predict.setup import as_times, require_followed
+        from jointfit.predict.unlikely import require_likely, with_surprises
 
         frozen = self._estimates.frozen
         if (times is None) == (ahead is None):
@@ -101,8 +97,8 @@ class Patients(Summaries):
             require_followed(
                 frozen, np.maximum(grid.max(0), start)[alive], history.study.ids[alive]
             )
-        self._require_likely(history.study, confirmed)
-        return history, grid
+        found = require_likely(self._estimates, history.study, confirmed)
+        return with_surprises(self._estimates, history, found), grid
 
     def _ahead(
         self, wanted: str, visits: Visits | None, subjects: TableLike | None, asked: _Asked

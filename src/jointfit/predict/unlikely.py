@@ -7,6 +7,7 @@ import numpy as np
 
 from jointfit.data.guards.doubt import Doubt
 from jointfit.data.guards.run import require_confirmed
+from jointfit.data.history import History, add_note
 from jointfit.data.study import RESPONSE, Rows, Study
 from jointfit.errors import listing
 from jointfit.latent.draws import Draws
@@ -31,6 +32,7 @@ class Unlikely(NamedTuple):
     value: float
     expected: float  # from the subject's other visits; NaN if it is their whole course that is off
     sds: float
+    is_doubt: bool  # if not, the study itself had surprises as large, and it is only noted
 
 
 def _was_fitted(fitted: Study, study: Study, marker: str, rows: np.ndarray) -> np.ndarray:
@@ -65,7 +67,10 @@ def unlikely_measurements(estimates: Estimates, study: Study) -> Iterator[Unlike
         # The study's heavy tails excuse only values like those that it had.
         alone |= (abs(surprise.of_visits) > IMPOSSIBLE) & _is_unseen(estimates, name, visits)
         alone &= ~np.isnan(surprise.expected)
-        rows = np.flatnonzero(alone | (surprise.of_courses > limits.course)[visits.subject])
+        in_course = (surprise.of_courses > limits.course)[visits.subject]
+        doubted = alone | in_course
+        alone |= ~doubted & (abs(surprise.of_visits) > IMPOSSIBLE) & ~np.isnan(surprise.expected)
+        rows = np.flatnonzero(doubted | alone)
         if len(rows) and isinstance(estimates, Posterior):
             rows = rows[~_was_fitted(estimates.study, study, name, rows)]
         if not len(rows):
@@ -76,7 +81,8 @@ def unlikely_measurements(estimates: Estimates, study: Study) -> Iterator[Unlike
             alone[rows], measured(spec, response, surprise.expected[rows])[1], np.nan
         )
         sds = np.where(alone[rows], abs(surprise.of_visits[rows]), surprise.of_courses[subject])
-        for row in zip(subject, visits.time[rows], values, expected, sds, strict=True):
+        columns = subject, visits.time[rows], values, expected, sds, doubted[rows]
+        for row in zip(*columns, strict=True):
             yield Unlikely(name, *row)
 
 
@@ -94,11 +100,25 @@ def _described(one: Unlikely, ids: np.ndarray, clock: str, same: Sequence[Unlike
     )
 
 
-def require_likely(estimates: Estimates, study: Study, confirmed: Sequence[str]) -> None:
+def with_surprises(estimates: Estimates, history: History, found: Sequence[Unlikely]) -> History:
+    """Notes each surprising value that passed without a doubt, since the answer leans on it."""
+    spec, notes = estimates.frozen.spec, history.notes.copy()
+    for one in found:
+        if not one.is_doubt:
+            column = columns_in(spec.markers[one.marker].response)[0]
+            note = f"'{column}' is {one.value:.4g} where about {one.expected:.3g} is expected"
+            add_note(notes, np.array([one.subject]), note)
+    return history._replace(notes=notes)
+
+
+def require_likely(estimates: Estimates, study: Study, confirmed: Sequence[str]) -> list[Unlikely]:
+    """Refuses a doubt that is not confirmed. It returns all that it found."""
     spec, doubts = estimates.frozen.spec, []
+    found = list(unlikely_measurements(estimates, study))
     by_marker: dict[str, dict[int, list[Unlikely]]] = {}
-    for one in unlikely_measurements(estimates, study):
-        by_marker.setdefault(one.marker, {}).setdefault(one.subject, []).append(one)
+    for one in found:
+        if one.is_doubt:
+            by_marker.setdefault(one.marker, {}).setdefault(one.subject, []).append(one)
     for name, by_subject in by_marker.items():
         column = columns_in(spec.markers[name].response)[0]
         examples = (
@@ -111,3 +131,4 @@ def require_likely(estimates: Estimates, study: Study, confirmed: Sequence[str])
         )
         doubts.append(Doubt(column, evidence, "Check the values, their unit and their times."))
     require_confirmed(spec, "unlike_study", doubts, confirmed)
+    return found

@@ -53,8 +53,7 @@ class Calculator:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             patients = self._patients(question, messages, calendar)
-            history = history_of(self.form, patients)
-            doubt_the_unlikely(self.estimates, patients, history.study)
+            history = doubt_the_unlikely(self.estimates, patients, history_of(self.form, patients))
             horizons = self._horizons(question, history.study.records.exit, messages, calendar)
             threshold = _threshold(question["risk"], messages)
             messages.require_no_doubt()

@@ -10,9 +10,9 @@ from jointfit.data.guards.run import NAMES
 from jointfit.data.history import History, known_at, read_history
 from jointfit.data.paths import past_of, with_past
 from jointfit.data.plan import with_plain_visits
-from jointfit.data.study import Rows, Study
+from jointfit.data.study import Rows
 from jointfit.posterior.estimates import Estimates
-from jointfit.predict.unlikely import unlikely_measurements
+from jointfit.predict.unlikely import unlikely_measurements, with_surprises
 from jointfit.serve.form import PatientForm
 from jointfit.serve.patient import Patient, doubt_value
 
@@ -80,10 +80,11 @@ def history_of(form: PatientForm, patients: list[Patient]) -> History:
     return history._replace(study=study, notes=np.array(notes, object))
 
 
-def doubt_the_unlikely(estimates: Estimates, patients: list[Patient], study: Study) -> None:
-    """Puts the model's own doubts beside their cells."""
-    for unlikely in unlikely_measurements(estimates, study):
-        patient = patients[int(study.ids[unlikely.subject]) - 1]
+def doubt_the_unlikely(estimates: Estimates, patients: list[Patient], history: History) -> History:
+    """Puts the model's own doubts beside their cells, and its lesser surprises in the notes."""
+    found = list(unlikely_measurements(estimates, history.study))
+    for unlikely in (one for one in found if one.is_doubt):
+        patient = patients[int(history.study.ids[unlikely.subject]) - 1]
         field = next(f for f in patient.cells.form.visits if f.marker == unlikely.marker)
         then = [
             visit
@@ -102,6 +103,7 @@ def doubt_the_unlikely(estimates: Estimates, patients: list[Patient], study: Stu
         for visit in same or then:
             place = (*visit.place[:-1], field.name)
             doubt_value(patient.cells, place, f"{message} Check the value and its unit.")
+    return with_surprises(estimates, history, found)
 
 
 def restated(patient: Patient) -> dict[str, Any]:

@@ -1,0 +1,12 @@
+"""Predictions from real posteriors, against a dense grid at every one of their draws."""
+
+import pytest
+
+from studies.brute_force import CASES, one
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_estimates_and_intervals_are_within_what_is_allowed(name):
+    errors = one((name, 1))
+    assert (errors[["estimate", "ends"]] <= 1).all(axis=None), errors
