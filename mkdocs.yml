@@ -71,3 +71,4 @@ nav:
       - performance.md
       - Changelog: changelog.md
       - Contributing: contributing.md
+      - tour.md
