@@ -39,6 +39,7 @@ def test_a_sound_fit_raises_nothing(sound, data):
     assert set(sound.model.check(*data)["verdict"]) == {"pass"}
 
 
+@pytest.mark.slow
 def test_a_wrong_custom_gradient(data):
     @jax.custom_jvp
     def f(x):
@@ -53,6 +54,7 @@ def test_a_wrong_custom_gradient(data):
     assert expected <= raised(fitted(model, data).check())
 
 
+@pytest.mark.slow
 def test_a_three_point_rule_on_a_steep_hazard(tmp_path, capsys):
     steep, model = cohort(200, 9, lambda t, m, s: -6 + 1.5 * m**2), model_of("I(value(m)**2)")
     expected = {f"doubled quadrature: {part}" for part in ("log-likelihood", "gradient")}

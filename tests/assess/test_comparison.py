@@ -36,6 +36,7 @@ def fit_of(name, study):
     return fitted(model_of(TERMS[name], baseline="exponential"), study)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("truth", TERMS)
 def test_loo_prefers_the_true_association(truth):
     study = cohort(300, 13, lambda t, m, s: -3 + (1.5 * m if truth == "linear" else 0.8 * m**2))

@@ -46,6 +46,7 @@ def result(trial):
     )
 
 
+@pytest.mark.slow
 def test_no_change_gives_back_the_base_fit(trial, result):
     base, zero = trial[0].summary(), result.coefficients.query("delta == 0").reset_index()
     # The error is estimated from 12 imputations, so the limit is Student's t at 1 in 1,000.
@@ -56,6 +57,7 @@ def test_no_change_gives_back_the_base_fit(trial, result):
     ).all()
 
 
+@pytest.mark.slow
 def test_delta_in_one_arm_moves_its_coefficient_until_the_conclusion_tips(result):
     rows = result.coefficients.query("term == 'treated'")
     assert (np.diff(rows["mean"]) > 0).all()
@@ -65,6 +67,7 @@ def test_delta_in_one_arm_moves_its_coefficient_until_the_conclusion_tips(result
     assert len(result.plot("treated").axes) == 3
 
 
+@pytest.mark.slow
 def test_the_true_delta_recovers_the_full_data_curve(trial, result):
     treated = trial[1].query("treated == 1")
     full = kaplan_meier(
@@ -97,6 +100,7 @@ def test_refusals(trial, options, message):
         trial[0].sensitivity([0], **{"lost": LOST, "end": 6} | options)
 
 
+@pytest.mark.slow
 def test_the_command(trial, tmp_path, capsys):
     trial[0].save(tmp_path / "fit.nc")
     options = [

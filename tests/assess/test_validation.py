@@ -159,6 +159,7 @@ class ByPickle(Executor):
         return future
 
 
+@pytest.mark.slow
 def test_cross_validation_with_competing_risks_on_an_executor(tmp_path, capsys):
     events = {
         name: jf.Event(f"Surv(end, cause == {k}) ~ value(m)", "exponential")

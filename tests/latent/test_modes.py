@@ -47,6 +47,7 @@ def test_a_risk_takes_in_both_modes(study):
     assert found["risk"].item() == pytest.approx(exact, abs=0.002)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [1, 2])
 def test_a_fit_visits_both_modes(study, seed):
     fit = fitted(MODEL, study, seed=seed)

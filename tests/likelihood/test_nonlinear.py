@@ -150,6 +150,7 @@ NAMES = {
 }
 
 
+@pytest.mark.slow
 def test_a_linear_model_written_as_a_nonlinear_one_has_its_density():
     tables, hazard = small_study(12), "value(m) + slope(m) + area(m)"
     marker = MARKER_TRUTH | {"x": 0.2}

@@ -339,6 +339,7 @@ def test_those_dead_by_the_landmark_get_no_risk_and_a_reason(fit, study):
     assert table["note"][table["risk"].isna()].str.contains("had the event 'death'").all()
 
 
+@pytest.mark.slow
 def test_intervals_are_those_of_all_the_draws(fit, study):
     """Against the same integrals at every draw, and whatever the order of the draws."""
     posterior, arms = fit._posterior, {"old": {"arm": "old"}, "new": {"arm": "new"}}
@@ -442,6 +443,7 @@ def replace_constants(fit, study):
 PLANTED = ("PATIENT", "97.5319", "12.3456", "4.86486")
 
 
+@pytest.mark.slow
 def test_an_export_predicts_the_same_in_a_fresh_process_and_holds_no_subject(fit, study, tmp_path):
     fit.save(tmp_path / "fit.nc")
     assert run(["export", str(tmp_path / "fit.nc"), "--out", str(tmp_path / "model.nc")]) == 0

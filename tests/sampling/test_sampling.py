@@ -88,6 +88,7 @@ def test_divergences_that_remain_fail_the_fit(steep, monkeypatch):
     assert len(result.sampling["adaptations"]) == 3
 
 
+@pytest.mark.slow
 def test_the_rule_refines_itself_and_a_fixed_one_reports_its_error(steep, capsys):
     with pytest.warns(jf.ConvergenceWarning, match="quadrature"):
         fixed = fit(steep, "I(value(m)**2)", quadrature="simpson", nodes=3, draws=200)
@@ -112,6 +113,7 @@ def test_gradient_samplers_refuse_a_step(data, sampler):
         fit(data, "I(value(m) > 1)", sampler=sampler)
 
 
+@pytest.mark.slow
 def test_metropolis_fits_a_step_and_takes_no_derivative():
     @jax.custom_jvp
     def opaque(x):

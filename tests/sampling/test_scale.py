@@ -60,6 +60,7 @@ def assert_same_posterior(a, b):
     ).all()
 
 
+@pytest.mark.slow
 def test_a_cohort_with_shared_nodes_recovers_its_truth_and_each_subjects_effects():
     study = simulated(MODEL, TRUTH, 4200)
     fit = fitted(MODEL, study)
@@ -121,6 +122,7 @@ def test_one_subject_with_many_visits_does_not_pad_the_rest(small):
     assert block.risks[0].span.weights.size < 2 * case.rule.nodes * (120 + 2000)
 
 
+@pytest.mark.slow
 def test_batched_chains_and_blocks_give_the_same_posterior(small, plain, monkeypatch):
     monkeypatch.setattr(Placement, "available", lambda _: Placement(batched=True))
     monkeypatch.setattr(blocks, "BLOCK_SIZE", 64)

@@ -64,6 +64,7 @@ def test_each_mode_has_the_weight_that_the_prior_gives_it(fit):
     assert found["verdict"] == "warning"
 
 
+@pytest.mark.slow
 def test_a_mode_that_is_narrow_is_not_taken_for_the_only_one():
     """Recurrent events tell the size of α so well that its spread gives no cause for doubt."""
     rng, n = np.random.default_rng(0), 60

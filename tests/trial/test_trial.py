@@ -359,7 +359,7 @@ def test_power_stops_at_its_events_and_compiles_once(monkeypatch, fit):
     built, keep = [], compiling.kept
     monkeypatch.setattr(compiling, "kept", lambda *given: built.append(given[0]) or keep(*given))
     trials = MODEL.power(150, truth(-1.5, -1), events=25, replicates=6, keep_draws=True, **plan)
-    assert sum("_transitions" in text for text in built) == 1
+    assert sum("hmc._advance" in text for text in built) == 1
     assert (trials["events"] == 25).all()
     assert trials["duration"].nunique() == 6
     assert set(trials["test"]) == {
