@@ -1,4 +1,17 @@
-"""A mixture of normals in z, for subjects whose posterior has heavy tails or several modes."""
+"""A mixture of normals in z, for subjects whose posterior has heavy tails or several modes.
+
+It is a proposal for importance sampling, q(z) = Σₖ wₖ N(z; meanₖ, factorₖ factorₖ′). In z, a
+subject's normal approximation is the standard normal, and that is the first component. The last
+ones are wide, so that no weight p / q can be very large: this is Hesterberg's (1995) defensive
+mixture. Those between start at the other modes. They are fitted by EM on importance-weighted
+points, as in the population Monte Carlo of Cappé and others (2008).
+
+| The posterior is | Its mixture comes from |
+|---|---|
+| Log-concave | `defensive`, with no fitting |
+| Perhaps of several modes | `modes`, and then `explored` for those whom that does not cover |
+| Of a nonlinear trajectory | `modes`, and then `with_tails` for everyone |
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
@@ -10,7 +23,7 @@ from jointfit.latent.normal import Expansion, Normal, approximate, sandwich, tim
 from jointfit.likelihood.triangles import inverse_cholesky
 from jointfit.quadrature.effects import Points, sobol
 
-_STARTS = 6
+_STARTS = 6  # from which other modes are sought
 DEFENSIVE = 2  # the last components, which are wide and never fitted
 # How many components `explored`, `covering` and `unfitted` give.
 EXPLORED, COVERING, FITTED = 1 + _STARTS + DEFENSIVE, 2, 4 + DEFENSIVE
@@ -224,7 +237,12 @@ def explored(
 
 
 def refitted(mixture: Mixture, z: np.ndarray, share: np.ndarray) -> Mixture:
-    """By weighted EM. A component that is not in use starts again, at one of the points."""
+    """By EM, on points z whose importance weights `share` sum to 1 for each subject.
+
+    A component that is not in use starts again, at one of the points. At the end the weights are
+    evened out and the components widened, since a proposal that is too narrow costs far more than
+    one that is too wide.
+    """
     weights, means, factors = (part.copy() for part in mixture[:3])
     free, everyone = len(weights) - DEFENSIVE, np.arange(z.shape[-1])
     for k in range(free):

@@ -1,7 +1,16 @@
 """A normal approximation of each subject's random effects, given their data.
 
-It is a precision and a linear term for each subject: an exact part, plus a site that stands in for
-the rest. Arrays have the subject axis last, and each subject's result depends on their data alone.
+The method is Gaussian variational approximation, by a damped Newton iteration (Opper and Archambeau
+2009). The density of the effects b is a normal part, which is `exact`, times the rest. A `site`
+stands in for the rest, and is also of the form exp(linear′b − b′ precision b / 2). Their product is
+a normal q, under which z is standard. With ℓ the true log density, q is the optimum when
+
+    slope = E[∇ℓ(z)] = 0     and     curvature = −E[∇²ℓ(z)] = I,
+
+where the means are over q. Each step measures those two, finds the site that they imply, and moves
+towards it. Since they are means, and not values at a point, a hazard with a step can be fitted too.
+
+Arrays have the subject axis last, and each subject's result depends on their data alone.
 """
 
 from collections.abc import Callable, Iterable
@@ -14,11 +23,20 @@ import numpy as np
 from jointfit.likelihood.triangles import inverse_cholesky
 from jointfit.quadrature.effects import Points, gauss_hermite
 
-_SETTLED = 0.05  # posterior SDs
+_SETTLED = 0.05  # posterior SDs. The approximation only places points, so it need not be closer.
+_MOST_STEPS = 40  # Most subjects settle long before.
+# A hazard is an exponential, so an expansion holds only nearby, and a step is limited.
 _MOST_NARROWING = 6.0  # of a precision, in one step
-_LONGEST_MOVE = 2.0
-_STEEPER = 4.0
-_MOST_CURVATURE = 1e6
+_LONGEST_MOVE = 2.0  # SDs at first. It doubles while the steps keep their direction.
+# Where a hazard explodes, the density meets a wall.
+_STEEPER = 4.0  # the rise in the slope, over one step, that shows a wall
+_GENTLE_SLOPE = 2.0  # A rise from less than this is measured from this.
+_MOST_CURVATURE = 1e6  # beyond which rounding would lose the other directions
+_DEEPEST_FALL = 40.0  # in the log density. A point that is lower holds no mass.
+_LARGEST_GRADIENT = 1e100  # whose square is still a float
+# The pace is the share of a step that is taken.
+_SLOWER_AT_A_WALL, _FASTER = 3.0, 1.2
+_LEAST_CURVATURE = 0.7  # where 1 is usual, so that a flat direction is not followed far
 
 
 def times(matrix: np.ndarray, other: np.ndarray) -> np.ndarray:
@@ -86,12 +104,14 @@ def stencil(dimension: int) -> Points:
 
 
 def from_values(values: np.ndarray, dimension: int) -> Expansion:
-    """From the log density at the stencil, by Stein's identity. It serves steps too."""
+    """From the log density ℓ at the stencil, with no derivative. By Stein's identities,
+    E[∇ℓ] = E[z ℓ] and E[∇²ℓ] = E[(z z′ − I) ℓ]."""
     z, weights = stencil(dimension)
     with np.errstate(invalid="ignore"):
         # Where a hazard explodes, only the direction away from it is worth knowing.
         fall = np.nan_to_num(np.nanmax(np.nan_to_num(values, nan=-np.inf), 0) - values, nan=1e300)
-        fall = np.where(fall > 40, 40 + 20 * np.log(np.maximum(fall, 40) / 40), fall)
+        beyond = np.log(np.maximum(fall, _DEEPEST_FALL) / _DEEPEST_FALL)
+        fall = np.where(fall > _DEEPEST_FALL, _DEEPEST_FALL + _DEEPEST_FALL / 2 * beyond, fall)
     second = weights[:, None, None] * (z[:, :, None] * z[:, None] - np.eye(dimension))
     return -(weights[:, None] * z).T @ fall, np.tensordot(second, fall, (0, 0))
 
@@ -100,7 +120,7 @@ def from_gradients(gradients: np.ndarray, z: np.ndarray) -> Expansion:
     """From the gradients [point, effect, subject] at equally weighted points."""
     with np.errstate(all="ignore"):
         slope, curvature = gradients.mean(0), -np.tensordot(z, gradients, (0, 0)) / len(z)
-        sound = np.abs(gradients).max((0, 1)) < 1e100
+        sound = np.abs(gradients).max((0, 1)) < _LARGEST_GRADIENT
     narrower = (1 + _MOST_NARROWING) * np.eye(len(slope))[..., None]
     return np.where(sound, slope, 0), np.where(
         sound, (curvature + transposed(curvature)) / 2, narrower
@@ -154,34 +174,50 @@ def _hit_a_wall(
     total = exact.plus(new)
     in_b = times(total.precision, times(total.moments()[1], later))
     steepness = np.linalg.norm(times(transposed(exact.plus(old).moments()[1]), in_b), axis=0)
-    return np.asarray(steepness > _STEEPER * np.maximum(np.linalg.norm(slope, axis=0), 2))
+    return np.asarray(
+        steepness > _STEEPER * np.maximum(np.linalg.norm(slope, axis=0), _GENTLE_SLOPE)
+    )
 
 
 def approximate(
-    exact: Normal, site: Normal, expand: Callable[[Normal], Expansion], steps: int = 40
+    exact: Normal, site: Normal, expand: Callable[[Normal], Expansion], steps: int = _MOST_STEPS
 ) -> Normal:
     """The site at which each subject's expansion agrees with their approximation: the nearest
     variational optimum. `expand` is of the whole log density, in the z of the site that it gets."""
     n = site.linear.shape[-1]
-    pace, reach, last = np.ones(n), np.full(n, _LONGEST_MOVE), 0 * site.linear
-    moving, (wary, back) = np.ones(n, bool), np.zeros((2, n), bool)
-    old, known = site, (0 * site.linear, 0 * site.precision)
+    pace, reach = np.ones(n), np.full(n, _LONGEST_MOVE)
+    is_moving = np.ones(n, bool)
+    is_at_wall, has_met_wall = np.zeros(n, bool), np.zeros(n, bool)
+    safe, expansion = site, (0 * site.linear, 0 * site.precision)  # the last site off any wall
+    last_move = 0 * site.linear
     for step in range(steps if len(site.linear) else 0):
         found = expand(site)
-        if step:  # one into a wall is taken back, since walking out of an exponential takes dozens
-            back = moving & _hit_a_wall(exact, old, known[0], site, found[0])
-        old, (slope, curvature) = Normal(*_where(back, old, site)), _where(back, known, found)
-        known = slope, curvature
-        pace, reach = np.where(back, pace / 3, pace), np.where(back, _LONGEST_MOVE, reach)
-        new, move, change = towards(exact, old, site_from(exact, old, known), pace, reach)
-        site, wary = Normal(*_where(moving, new, old)), wary | back
-        length, turn = np.linalg.norm(move, axis=0), (move * last).sum(0)
-        pace = np.where(turn < -0.5 * (last**2).sum(0), pace / 2, np.minimum(1.2 * pace, 1))
-        reach = np.where((turn > 0) & (length > reach) & ~back, 2 * reach, _LONGEST_MOVE)
-        moving, last = moving & (np.maximum(length, change) > _SETTLED), move
-        if not moving.any():
+
+        # A step into a wall is taken back, since walking out of an exponential takes dozens.
+        if step:
+            is_at_wall = is_moving & _hit_a_wall(exact, safe, expansion[0], site, found[0])
+        has_met_wall |= is_at_wall
+        safe = Normal(*_where(is_at_wall, safe, site))
+        slope, curvature = _where(is_at_wall, expansion, found)
+        expansion = slope, curvature
+        pace = np.where(is_at_wall, pace / _SLOWER_AT_A_WALL, pace)
+        reach = np.where(is_at_wall, _LONGEST_MOVE, reach)
+
+        new, move, change = towards(exact, safe, site_from(exact, safe, expansion), pace, reach)
+        site = Normal(*_where(is_moving, new, safe))
+
+        # Slow down if this move undoes half of the last, and reach further if it carries on.
+        length, along_last = np.linalg.norm(move, axis=0), (move * last_move).sum(0)
+        oscillates = along_last < -0.5 * (last_move**2).sum(0)
+        carries_on = (along_last > 0) & (length > reach) & ~is_at_wall
+        pace = np.where(oscillates, pace / 2, np.minimum(_FASTER * pace, 1))
+        reach = np.where(carries_on, 2 * reach, _LONGEST_MOVE)
+        last_move = move
+        is_moving &= np.maximum(length, change) > _SETTLED
+        if not is_moving.any():
             break
-    return Normal(*_where(moving & wary, old, site))
+    # The last step was never expanded, so near a wall it is not trusted.
+    return Normal(*_where(is_moving & has_met_wall, safe, site))
 
 
 def cross_terms(total: Normal, slopes: np.ndarray, steps: np.ndarray) -> np.ndarray:
@@ -198,5 +234,5 @@ def cross_terms(total: Normal, slopes: np.ndarray, steps: np.ndarray) -> np.ndar
 def newtons_rule(total: Normal, hessian: np.ndarray) -> np.ndarray:
     """What turns a change of the slope in z into the change of the linear term that follows it."""
     curvature, axes = np.linalg.eigh(-(hessian + transposed(hessian)).T / 2)
-    inverse = (axes / np.maximum(abs(curvature), 0.7)[:, None] @ axes.mT).T
+    inverse = (axes / np.maximum(abs(curvature), _LEAST_CURVATURE)[:, None] @ axes.mT).T
     return times(times(total.precision, total.moments()[1]), inverse)

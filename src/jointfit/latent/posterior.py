@@ -25,6 +25,7 @@ from jointfit.latent.transport import Site
 from jointfit.likelihood.population import Population
 from jointfit.likelihood.target import block_arrays, normal_part
 from jointfit.likelihood.trajectory import fixed_parts
+from jointfit.progress import shown
 from jointfit.quadrature.effects import Points, gauss_hermite, sigma_points
 from jointfit.quadrature.time import Rule
 
@@ -284,4 +285,5 @@ def in_groups(
         np.clip(min(_RESULTS_AT_ONCE // results, n / threads + lanes - 1) // lanes, 1, 4)
     )
     groups = np.split(np.argsort(visits, kind="stable"), range(size, n, size))
-    return zip(groups, in_threads(work, groups if n else []), strict=False)
+    done = zip(groups, in_threads(work, groups if n else []), strict=False)
+    return shown(done, len(groups), "Integrating over subjects")

@@ -2,6 +2,14 @@
 
 L L' and mu are the precision and the mean of an approximation to b's posterior, so z is nearly
 standard normal whatever the parameters are. The density stays exact however poor that is.
+
+The approximation is the normal part of the likelihood times a site s(b), which stands in for the
+other part: see `latent.normal`. With P and h the precision and the linear term of that product,
+
+    log p(data, z) = log ∫ exp(h′b − b′Pb / 2) db − z′z / 2 + other(b) − log s(b),
+
+up to terms that do not depend on z. The integral holds the Jacobian. If the site were exact, the
+last two terms would cancel, and z would be exactly standard normal.
 """
 
 import math
