@@ -5,7 +5,7 @@ LOWEST ?= $(VENV)/lowest
 # Only the modules that get imported are compiled, and they must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo serve test test-manual test-page test-r test-catalogue test-histories test-all test-lowest test-install lint docs limits benchmark calibration
+.PHONY: demo serve test test-slow test-manual test-page test-r test-catalogue test-histories test-all test-lowest test-install lint docs limits benchmark calibration
 
 demo: $(VENV)/.installed
 	$(BIN)/jointfit demo
@@ -16,6 +16,9 @@ serve: $(VENV)/.installed-serve
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile -q
+
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -n 2 --dist worksteal -q -m slow -k "not for_r"
 
 test-manual: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal -q -m slow tests/api/test_manual.py -k examples
