@@ -368,7 +368,9 @@ def test_slips_in_a_hazard(hazard, parameters, message):
 
 @pytest.mark.slow
 def test_an_unknown_that_the_data_cannot_tell_is_flagged_and_widens_the_curve():
-    options = {"parameters": {"k": "~ 1"}, "priors": {"k[Intercept]": "normal(1, 0.2)"}}
+    # A prior gives the term a coefficient of its own, and the data tell only its product with k.
+    priors = {"k[Intercept]": "normal(1, 0.2)", "I(k * value(m))": "normal(0, 2.5)"}
+    options = {"parameters": {"k": "~ 1"}, "priors": priors}
     fit = fitted(model_of("I(k * value(m))", event=options), small_study(150))
     verdicts = fit.check().set_index("check")["verdict"]
     assert verdicts["contraction: death: k[Intercept]"] == "warning"
