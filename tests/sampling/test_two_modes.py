@@ -4,10 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import expit
+from scipy.stats import norm
 
 import jointfit as jf
 from jointfit.sampling import running, stopping
 from jointfit.sampling.convergence import effective_size
+from jointfit.sampling.signs import mirrored_mass
 
 LEAN, WIDTH = 1.0, 1.5  # of the association's prior
 PINNED = {
@@ -165,3 +167,14 @@ def assert_resumes(fit, tmp_path, monkeypatch):
     assert (tmp_path / "checkpoint").exists()
     resumed = fitted(fit.model, checkpoint=tmp_path / "checkpoint")
     assert np.array_equal(resumed._posterior.values, fit._posterior.values)
+
+
+def test_the_other_signs_mass_against_two_normal_likelihoods():
+    """The markers alone give 0.6 ± 0.4, and the draws lie between zero and that."""
+    draws = np.array([0.2, 0.4, 0.5])
+    exact = np.mean(norm.pdf(-draws, 0.6, 0.4) / norm.pdf(draws, 0.6, 0.4))
+    assert mirrored_mass(draws, 1.5, 0.4) == pytest.approx(exact)
+    assert mirrored_mass(-draws, -1.5, 0.4) == pytest.approx(exact)
+    # Neither draws on the wrong side, nor a large z from a barely measured term, rule it out.
+    assert mirrored_mass(-draws, 5.0, 0.4) == 1
+    assert mirrored_mass(draws, 3.0, 100.0) > 0.9

@@ -8,7 +8,11 @@ frailty can outweigh the evidence from m, the posterior can have a mode on each 
 Chains that start side by side all fall into one of those modes, so their agreement proves nothing.
 What the markers tell is therefore measured apart from the chains' draws of α, by a score test
 (Rao's): with Sᵢ each subject's derivatives at α = 0, z is α's part of (Σ Sᵢ Sᵢ')⁻¹ Σ Sᵢ, over
-its standard error.
+its standard error s.
+
+A mode that holds no mass is not worth a search. The frailty's likelihood is the same at α and −α,
+so the posterior's ratio there is that of the evidence from m, which is exp(−2 z α / s). The mean of
+this ratio over the chains' draws is the other side's mass, relative to that of their own.
 """
 
 from collections.abc import Collection
@@ -31,6 +35,7 @@ _KNOWN_CORRELATION = 4.0  # posterior SDs from zero, beyond which its sign is ta
 # A posterior SD of this many times 1/√events shows a term that is uncertain in some other way,
 # as when it rests on a marker's fixed effect whose own sign is in doubt.
 _WIDE = 3.0
+_NO_MASS = 1e-3  # on the other side, which is far under what the draws could resolve
 _NUDGE = 1e-5  # of a standardised coefficient, for a derivative by differences
 _LARGEST_SCORE = 1e4  # of one subject, whose hazard may overflow on an extrapolated trajectory
 _SITE_STEPS = 10  # at most, to take the associations out of the subjects' sites
@@ -61,9 +66,22 @@ def doubtful_signs(
         if sizes.std() > _WIDE * rough_errors[position]:
             return True
         frailty_z = np.mean(sizes**2) * model.frailty_z(position)
-        return bool(frailty_z > _FELT_FRAILTY and frailty_z > abs(model.measured_z(position)))
+        if not frailty_z > _FELT_FRAILTY:
+            return False
+        z, error = model.measured(position)
+        return bool(frailty_z > abs(z) and mirrored_mass(draws[:, position], z, error) > _NO_MASS)
 
     return list(filter(is_doubtful, one_sided))
+
+
+def mirrored_mass(draws: np.ndarray, z: float, error: float) -> float:
+    """The relative mass at minus these draws, given the score test's z and standard error.
+
+    A frailty weakens the effect that m shows, so no draw counts as further out than that effect.
+    Evidence against a draw's own sign counts as none, since then the search is needed anyway.
+    """
+    agreement = np.clip(np.sign(z) * draws / error, 0, abs(z))
+    return float(np.exp(-2 * abs(z) * agreement).mean())
 
 
 class _TwoStageModel:
@@ -102,9 +120,10 @@ class _TwoStageModel:
         (at_draw,) = self._scores([position], x, z)
         return float(np.sum((at_draw - at_means) ** 2) / np.sqrt(max(events, 1)))
 
-    def measured_z(self, position: int) -> float:
-        """The score test of this association, given the hazard's other terms. The information is
-        the outer product of the subjects' scores, so that no sampler needs a gradient."""
+    def measured(self, position: int) -> tuple[float, float]:
+        """The z and the standard error of this association's score test, given the hazard's other
+        terms. The information is the outer product of the subjects' scores, so that no sampler
+        needs a gradient."""
         hazard = self._hazard(position)
         terms = list(self.frozen.positions(hazard.name, "baseline", "coefficient", "association"))
         x = np.where(self.is_association, self.means, 0.0)
@@ -120,7 +139,8 @@ class _TwoStageModel:
         prior_information = np.eye(len(terms)) / WIDTH**2
         covariance = np.linalg.inv(scores @ scores.T + prior_information)
         row = terms.index(position)
-        return float(covariance[row] @ scores.sum(1) / np.sqrt(covariance[row, row]))
+        error = float(np.sqrt(covariance[row, row]))
+        return float(covariance[row] @ scores.sum(1)) / error, error
 
     def _hazard(self, position: int) -> HazardForm:
         name = self.frozen.parameters[position].submodel
