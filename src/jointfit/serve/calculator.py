@@ -25,7 +25,7 @@ from jointfit.serve.cells import Calendar, Cells
 from jointfit.serve.form import NUMBER, PatientForm
 from jointfit.serve.histories import doubt_the_unlikely, history_of, restated
 from jointfit.serve.messages import Messages, RefusedError
-from jointfit.serve.patient import Patient, read_patient
+from jointfit.serve.patient import Patient, PatientReader
 from jointfit.serve.requests import MOST_IN_DETAIL
 from jointfit.spec.tables import DAYS_IN
 
@@ -85,7 +85,9 @@ class Calculator:
             with suppress(RefusedError):  # so that every patient's slips are told at once
                 place = ("patients", k)
                 patients.append(
-                    read_patient(self.form, given, place, messages, calendar, doubt_later)
+                    PatientReader(
+                        self.form, given, place, messages, calendar, doubt_later
+                    ).patient()
                 )
         messages.require_no_slip()
         return patients

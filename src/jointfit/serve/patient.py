@@ -56,19 +56,9 @@ def doubt_value(cells: Cells, place: Place, message: str) -> None:
     cells.messages.doubt(place, message, key)
 
 
-def read_patient(
-    form: PatientForm,
-    given: dict[str, Any],
-    at: Place,
-    messages: Messages,
-    calendar: Calendar,
-    doubt_later: bool,
-) -> Patient:
+class PatientReader:
     """`doubt_later` is whether a visit or an event after the landmark is a doubt, or a notice."""
-    return _Reader(form, given, at, messages, calendar, doubt_later).patient()
 
-
-class _Reader:
     def __init__(
         self,
         form: PatientForm,
