@@ -69,10 +69,13 @@ def unlikely_measurements(estimates: Estimates, study: Study) -> Iterator[Unlike
         alone &= ~np.isnan(surprise.expected)
         in_course = (surprise.of_courses > limits.course)[visits.subject]
         doubted = alone | in_course
-        alone |= ~doubted & (abs(surprise.of_visits) > IMPOSSIBLE) & ~np.isnan(surprise.expected)
+        if doubted.any() and isinstance(estimates, Posterior):
+            rows = np.flatnonzero(doubted)
+            doubted[rows] = ~_was_fitted(estimates.study, study, name, rows)
+        # Notes do not depend on the fitted data, so a fit and its export give the same table.
+        is_noted = (abs(surprise.of_visits) > IMPOSSIBLE) & ~np.isnan(surprise.expected)
+        alone = np.where(doubted, alone, is_noted)
         rows = np.flatnonzero(doubted | alone)
-        if len(rows) and isinstance(estimates, Posterior):
-            rows = rows[~_was_fitted(estimates.study, study, name, rows)]
         if not len(rows):
             continue
         subject, response = visits.subject[rows], spec.markers[name].response
