@@ -1,16 +1,11 @@
-"""A mixture of normals in z, for subjects whose posterior has heavy tails or several modes.
+"""A mixture of normals for each subject, as a proposal for importance sampling.
 
-It is a proposal for importance sampling, q(z) = Σₖ wₖ N(z; meanₖ, factorₖ factorₖ′). In z, a
-subject's normal approximation is the standard normal, and that is the first component. The last
-ones are wide, so that no weight p / q can be very large: this is Hesterberg's (1995) defensive
-mixture. Those between start at the other modes. They are fitted by EM on importance-weighted
-points, as in the population Monte Carlo of Cappé and others (2008).
+    q(z) = Σₖ wₖ N(z; meanₖ, factorₖ factorₖ′).
 
-| The posterior is | Its mixture comes from |
-|---|---|
-| Log-concave | `defensive`, with no fitting |
-| Perhaps of several modes | `modes`, and then `explored` for those whom that does not cover |
-| Of a nonlinear trajectory | `modes`, and then `with_tails` for everyone |
+This module gives its density, its points, and the EM algorithm that fits it to weighted points
+(Dempster, Laird and Rubin 1977). `proposal` decides what each subject's mixture should be.
+
+Densities here leave out the factor (2π)^(−q/2), as the subjects' own densities do.
 """
 
 from collections.abc import Callable
@@ -19,9 +14,184 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from jointfit.catalog.backend import Array, namespace
-from jointfit.latent.normal import Expansion, Normal, approximate, sandwich, times, transposed
+from jointfit.latent.normal import Expansion, Normal, approximate, in_z, sandwich, times, transposed
 from jointfit.likelihood.triangles import inverse_cholesky
 from jointfit.quadrature.effects import Points, sobol
+
+_LEAST_WEIGHT = 1e-300  # It stands in for 0, so that an unused component has a finite logarithm.
+_LOG_OF_ZERO = -1e300  # It is finite, so that differences of logs are never NaN.
+_EM_STEPS = 3  # More would only fit the noise in these points. New points do more good.
+# In EM, the old component counts as this many points, and one more for each effect. So the new
+# covariance is never singular, and a few effective points do not move it far.
+_PRIOR_POINTS = 2
+
+
+class Mixture(NamedTuple):
+    """A component with no weight is unused, so subjects can have different numbers of them."""
+
+    weights: Array  # [component, subject]
+    means: Array  # [component, effect, subject]
+    factors: Array  # [component, effect, effect, subject]: z = mean + factor @ normal
+    inverses: Array  # of the factors
+    log_volumes: Array  # [component, subject]: the factors' log determinants
+
+    @classmethod
+    def of(cls, weights: np.ndarray, means: np.ndarray, factors: np.ndarray) -> "Mixture":
+        """The `weights` need not sum to 1."""
+        matrices = _subject_first(factors)
+        inverses = np.moveaxis(np.linalg.inv(matrices), 0, -1)
+        log_volumes = np.linalg.slogdet(matrices).logabsdet.T
+        return cls(weights / weights.sum(0), means, factors, inverses, log_volumes)
+
+    @classmethod
+    def standard(cls, blocks: int, effects: int, subjects: int, components: int) -> "Mixture":
+        """Standard normals, with a first axis for the sampler's blocks of subjects."""
+        weights = np.full((blocks, components, subjects), 1 / components)
+        means = np.zeros((blocks, components, effects, subjects))
+        identities = np.broadcast_to(
+            np.eye(effects)[..., None], (blocks, components, effects, effects, subjects)
+        )
+        return cls(weights, means, identities, identities, np.zeros_like(weights))
+
+    def members(self, subjects: np.ndarray) -> "Mixture":
+        return Mixture(*(field[..., subjects] for field in self))
+
+    def components(self, chosen: np.ndarray | slice) -> "Mixture":
+        """Some of them, with their weights as they are. `chosen` may be [component, subject]."""
+        if isinstance(chosen, slice):
+            return Mixture(*(field[chosen] for field in self))
+        subjects = np.arange(chosen.shape[1])
+        return Mixture(*(np.moveaxis(field[chosen, ..., subjects], 1, -1) for field in self))
+
+    def mapped(self, shift: np.ndarray, factor: np.ndarray) -> "Mixture":
+        """The distribution of shift + factor @ z."""
+        means = shift + np.einsum("ijn,kjn->kin", factor, self.means)
+        factors = np.einsum("ijn,kjln->kiln", factor, self.factors)
+        return Mixture.of(self.weights, means, factors)
+
+    # For compiled code, which has one point for each subject.
+
+    def log_density(self, z: Array) -> Array:
+        """At z [effect, subject]."""
+        xp = namespace(z)
+        whitened = (self.inverses * (z - self.means)[:, None]).sum(2)
+        log_heights = xp.log(self.weights + _LEAST_WEIGHT) - self.log_volumes
+        return _log_sum_exp(log_heights - 0.5 * (whitened**2).sum(1))
+
+    def drawn(self, normal: Array, uniform: Array) -> Array:
+        """A draw [effect, subject], where `uniform` [subject] picks the component."""
+        xp = namespace(normal)
+        chosen = (xp.cumsum(self.weights, 0)[:-1] < uniform).sum(0)
+        placed = self.means + (self.factors * normal).sum(2)
+        return xp.where(chosen == np.arange(len(placed))[:, None, None], placed, 0).sum(0)
+
+    # For NumPy, with many points for each subject. Inside these methods the points are
+    # [subject, effect, point], so that each subject's sums are products of matrices.
+
+    def rule(self, count: int, variants: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Points z [point, effect, subject] and log weights, with ∫ f ≈ Σ exp(log weight) f(z).
+
+        Each component gets a run of Sobol points, in proportion to its weight. Subjects with
+        different `variants` get independent errors.
+        """
+        effects = self.means.shape[1]
+        distinct, which = np.unique(variants, return_inverse=True)
+        normals = np.stack([sobol(effects, count, int(variant)).points.T for variant in distinct])
+        # The points come in opposite pairs, and no run splits a pair.
+        ends = 2 * np.round(np.cumsum(self.weights, 0) * count / 2).astype(int)
+        lengths = np.diff(ends, axis=0, prepend=0)
+        starts = ends - lengths
+        points = np.empty((len(variants), effects, count))
+        for k in np.flatnonzero(lengths.any(1)):
+            # This spans every subject's run. What lies past a run's end is written over later.
+            span = slice(starts[k].min(), ends[k].max())
+            placed = _subject_first(self.factors[k]) @ normals[which, :, span]
+            placed += self.means[k].T[..., None]
+            has_begun = np.arange(count)[span] >= starts[k, :, None, None]
+            np.copyto(points[..., span], placed, where=has_begun)
+        as_drawn = self._replace(weights=lengths / count)._in_use()
+        log_densities = _log_sum_exp(as_drawn._log_terms(points))
+        return points.T, -np.log(count) - log_densities.T
+
+    def on_each(self, rule: Points) -> tuple[np.ndarray, np.ndarray]:
+        """The same, from a rule for a standard normal that is placed on each component in use."""
+        used = self._in_use()
+        placed = used.means[:, None] + np.einsum("kijn,pj->kpin", used.factors, rule.points)
+        z = np.concatenate(placed)
+        log_shares = np.log(used.weights + _LEAST_WEIGHT)[:, None] + rule.log_weights[:, None]
+        log_densities = _log_sum_exp(used._log_terms(np.ascontiguousarray(z.T)))
+        return z, np.concatenate(log_shares) - log_densities.T
+
+    def fitted_to(self, z: np.ndarray, weights: np.ndarray) -> "Mixture":
+        """After some steps of EM, on points z [point, effect, subject] with normalised weights."""
+        points = np.ascontiguousarray(z.T)
+        prior_mass = (_PRIOR_POINTS + z.shape[1]) / effective_points(weights)
+        mixture = self
+        for _ in range(_EM_STEPS):
+            mixture = mixture._em_step(points, weights.T, prior_mass[:, None, None])
+        return mixture
+
+    def _em_step(
+        self, points: np.ndarray, weights: np.ndarray, prior_mass: np.ndarray
+    ) -> "Mixture":
+        # Expectation: each point's weight is shared among the components, as their densities are.
+        terms = self._log_terms(points)
+        shares = np.exp(terms - terms.max(0))
+        shares *= weights / shares.sum(0)
+        masses = shares.sum(-1)
+
+        # Maximisation: each component takes the mean and covariance of its share.
+        means, factors = [], []
+        for k, share in enumerate(shares):
+            old_mean = self.means[k].T[..., None]
+            old_factor = _subject_first(self.factors[k])
+            total = masses[k, :, None, None] + prior_mass
+            mean = (points @ share[..., None] + prior_mass * old_mean) / total
+            gaps = points - mean
+            scatter = (share[:, None] * gaps) @ gaps.mT
+            covariance = (scatter + prior_mass * old_factor @ old_factor.mT) / total
+            means.append(mean[..., 0].T)
+            factors.append(np.moveaxis(np.linalg.cholesky(covariance), 0, -1))
+        return Mixture.of(masses, np.array(means), np.array(factors))
+
+    def _log_terms(self, points: np.ndarray) -> np.ndarray:
+        """[component, subject, point]: the log of each component's weight times its density."""
+        log_heights = np.log(self.weights + _LEAST_WEIGHT) - self.log_volumes
+        terms = np.empty((len(self.weights), len(points), points.shape[-1]))
+        for k, (mean, inverse) in enumerate(zip(self.means, self.inverses, strict=True)):
+            whitened = _subject_first(inverse) @ (points - mean.T[..., None])
+            distances = np.einsum("nip,nip->np", whitened, whitened)
+            terms[k] = log_heights[k, :, None] - 0.5 * distances
+        return terms
+
+    def _in_use(self) -> "Mixture":
+        """With each subject's used components first, and without those that nobody then uses."""
+        order = np.argsort(self.weights == 0, axis=0, kind="stable")
+        return self.components(order[: (self.weights > 0).sum(0).max()])
+
+
+def normalised(log_weights: np.ndarray) -> np.ndarray:
+    """Weights that sum to 1 over the second last axis. They are equal if all are 0."""
+    floored = np.fmax(log_weights, _LOG_OF_ZERO)
+    weights = np.exp(floored - floored.max(-2, keepdims=True))
+    return np.asarray(weights / weights.sum(-2, keepdims=True))
+
+
+def effective_points(weights: np.ndarray) -> np.ndarray:
+    """Kish's effective sample size, of normalised weights [point, subject]."""
+    return np.asarray(1 / (weights**2).sum(0))
+
+
+def _subject_first(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(np.moveaxis(array, -1, 0))
+
+
+def _log_sum_exp(terms: Array) -> Array:
+    """Over the first axis. SciPy's takes five times as long, and cannot be compiled."""
+    xp = namespace(terms)
+    largest = terms.max(0)
+    return largest + xp.log(xp.exp(terms - largest).sum(0))
+
 
 _STARTS = 6  # from which other modes are sought
 DEFENSIVE = 2  # the last components, which are wide and never fitted
@@ -33,105 +203,6 @@ _GOOD_ENOUGH = 0.6  # effective points, as a share
 _VAGUE = 2.5  # times the SDs that the site alone would give
 LogDensity: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """At points [point, effect, member], for some members."""
-
-
-class Mixture(NamedTuple):
-    weights: Array  # [component, subject]
-    means: Array  # [component, effect, subject]
-    factors: Array  # [component, effect, effect, subject]: z = mean + factor @ normal
-    inverses: Array
-    log_volumes: Array
-
-    @classmethod
-    def of(cls, weights: np.ndarray, means: np.ndarray, factors: np.ndarray) -> "Mixture":
-        last = np.moveaxis(factors, -1, 1)
-        inverses = np.moveaxis(np.linalg.inv(last), 1, -1)
-        return cls(weights / weights.sum(0), means, factors, inverses, np.linalg.slogdet(last)[1])
-
-    @classmethod
-    def standard(cls, blocks: int, q: int, n: int, components: int) -> "Mixture":
-        """By block."""
-        shape = (blocks, components)
-        factors = np.broadcast_to(np.eye(q)[..., None], (*shape, q, q, n))
-        equal = np.full((*shape, n), 1 / shape[1])
-        return cls(equal, np.zeros((*shape, q, n)), factors, factors, 0 * equal)
-
-    def members(self, subjects: np.ndarray) -> "Mixture":
-        return Mixture(*(part[..., subjects] for part in self))
-
-    def mapped(self, shift: np.ndarray, factor: np.ndarray) -> "Mixture":
-        """That of shift + factor @ z."""
-        means, factors = (np.einsum("ijn,kj...n->ki...n", factor, part) for part in self[1:3])
-        return Mixture.of(self.weights, shift + means, factors)
-
-    def log_terms(self, z: Array) -> Array:
-        """Of each component at z [..., effect, subject], without (2 pi)^(q/2)."""
-        xp = namespace(z)
-        terms = [
-            (xp.einsum("ijn,...jn->...in", inverse, z - mean) ** 2).sum(-2)
-            for mean, inverse in zip(self.means, self.inverses, strict=True)
-        ]
-        return xp.log(self.weights + 1e-300) - self.log_volumes - 0.5 * xp.stack(terms, -2)
-
-    def log_density(self, z: Array) -> Array:
-        xp, terms = namespace(z), self.log_terms(z)  # SciPy's logsumexp takes five times as long
-        largest = terms.max(-2)
-        return largest + xp.log(xp.exp(terms - largest[..., None, :]).sum(-2))
-
-    def drawn(self, normal: Array, uniform: Array) -> Array:
-        xp = namespace(normal)
-        chosen = (xp.cumsum(self.weights, 0)[:-1] < uniform).sum(0)
-        placed = self.means + (self.factors * normal).sum(2)
-        return xp.where(chosen == np.arange(len(placed))[:, None, None], placed, 0).sum(0)
-
-    def rule(self, count: int, variants: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Points [point, effect, subject] and log weights. Each component gets a run of Sobol
-        points, and subjects with different `variants` get independent errors."""
-        q, (kinds, own) = self.means.shape[1], np.unique(variants, return_inverse=True)
-        normal = np.stack([sobol(q, count, int(kind)).points for kind in kinds], -1)
-        normal = normal.take(own, -1)
-        ends = 2 * np.round(np.cumsum(self.weights, 0) * count / 2)
-        runs, rank, z = (
-            np.diff(ends, axis=0, prepend=0),
-            np.arange(count)[:, None, None],
-            0 * normal,
-        )
-        for k in np.flatnonzero(runs.any(1)):
-            low, high = int((ends[k] - runs[k]).min()), int(ends[k].max())
-            columns = (self.factors[k, :, j] * normal[low:high, j, None] for j in range(q))
-            placed = sum(columns, self.means[k])
-            z[low:high] += placed * (
-                (rank[low:high] < ends[k]) & (rank[low:high] >= ends[k] - runs[k])
-            )
-        return z, -np.log(count) - self._replace(weights=runs / count).log_density(z)
-
-    def on_each(self, rule: Points) -> tuple[np.ndarray, np.ndarray]:
-        """The same, from a fixed rule around each component that is in use."""
-        used = np.argsort(self.weights == 0, axis=0, kind="stable")[
-            : (self.weights > 0).sum(0).max()
-        ]
-        own = Mixture(
-            *(np.moveaxis(part[used, ..., np.arange(used.shape[1])], 1, -1) for part in self)
-        )
-        z = np.concatenate(
-            own.means[:, None] + np.einsum("kijn,pj->kpin", own.factors, rule.points)
-        )
-        shares = np.log(own.weights + 1e-300)[:, None] + rule.log_weights[:, None]
-        return z, np.concatenate(shares) - own.log_density(z)
-
-
-def normalised(log_weights: np.ndarray) -> np.ndarray:
-    """Weights over the second last axis. They are equal where all have underflowed."""
-    floored = np.fmax(log_weights, -1e300)
-    weights = np.exp(floored - floored.max(-2, keepdims=True))
-    return np.asarray(weights / weights.sum(-2, keepdims=True))
-
-
-def in_z(total: Normal, other: Normal) -> tuple[np.ndarray, np.ndarray]:
-    """Another normal's mean and factor."""
-    (mean, factor), (own_mean, own_factor) = total.moments(), other.moments()
-    inverse = transposed(times(total.precision, factor))
-    return times(inverse, own_mean - mean), times(inverse, own_factor)
 
 
 def defensive(exact: Normal, site: Normal) -> Mixture:
@@ -252,7 +323,11 @@ def refitted(mixture: Mixture, z: np.ndarray, share: np.ndarray) -> Mixture:
         weights[k] = np.maximum(weights[k], 0.05)
     effective = 1 / (share**2).sum(0)
     for _ in range(3):
-        own = normalised(Mixture.of(weights[:free], means[:free], factors[:free]).log_terms(z))
+        own = normalised(
+            Mixture.of(weights[:free], means[:free], factors[:free])
+            ._log_terms(z.T)
+            .transpose(2, 0, 1)
+        )
         for k in range(free):
             # Few effective points say little, so then the old component mostly stays.
             w, doubt = share * own[:, k], (2 + z.shape[1]) / effective

@@ -236,3 +236,11 @@ def newtons_rule(total: Normal, hessian: np.ndarray) -> np.ndarray:
     curvature, axes = np.linalg.eigh(-(hessian + transposed(hessian)).T / 2)
     inverse = (axes / np.maximum(abs(curvature), _LEAST_CURVATURE)[:, None] @ axes.mT).T
     return times(times(total.precision, total.moments()[1]), inverse)
+
+
+def in_z(total: Normal, other: Normal) -> tuple[np.ndarray, np.ndarray]:
+    """Another normal's mean and factor, in the z under which `total` is standard."""
+    mean, factor = total.moments()
+    other_mean, other_factor = other.moments()
+    inverse = transposed(times(total.precision, factor))
+    return times(inverse, other_mean - mean), times(inverse, other_factor)

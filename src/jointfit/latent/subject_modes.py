@@ -1,0 +1,60 @@
+"""The modes of each subject's posterior, by a search from several starts.
+
+Visits that disagree under a heavy-tailed family give a subject several modes, and so does an event
+that a high or a low marker would explain. `normal.approximate` finds only the nearest. So it is run
+again from starts that are spread over all that the exact part of the density allows, as in the
+multi-start search of Gelman and Rubin (1992, section 2.1).
+"""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from jointfit.latent.mixture import Mixture
+from jointfit.latent.normal import Expansion, Normal, approximate, in_z, times
+from jointfit.quadrature.effects import sobol
+
+_STARTS = 6  # three opposite pairs. Each costs as much as the first approximation did.
+_START_SPREAD = 1.3  # in SDs of the exact part, since a mode that is missed is often far out
+_SEARCH_STEPS = 12  # A start that has not settled by then still marks ground that is worth a look.
+_DISTINCT = 1.5  # SDs of the first approximation. A nearer mode is already covered by the other.
+
+ExpandSeveral: TypeAlias = Callable[[Normal], Expansion]
+"""As for `approximate`, but of several sites for each subject, side by side as from `tiled`."""
+
+
+def modes(exact: Normal, site: Normal, expand: ExpandSeveral) -> Mixture:
+    """An equal mixture, in the z of `site`, of a normal at each mode.
+
+    The first component is the approximation itself. One follows for each start, with no weight if
+    it repeats an earlier one. The last is the exact part alone, for the ground between the modes,
+    and has no weight if there is only one.
+    """
+    total = exact.plus(site)
+    exacts = exact.tiled(_STARTS)
+    sites = approximate(exacts, _starting_sites(exact, site), expand, _SEARCH_STEPS)
+    reached_means, reached_factors = in_z(total.tiled(_STARTS), exacts.plus(sites))
+    first_mean, first_factor = in_z(total, total)
+    last_mean, last_factor = in_z(total, exact)
+    means = np.stack([first_mean, *np.split(reached_means, _STARTS, -1), last_mean])
+    factors = np.stack([first_factor, *np.split(reached_factors, _STARTS, -1), last_factor])
+
+    is_used = np.ones(means[:, 0].shape, bool)
+    for k in range(1, 1 + _STARTS):
+        is_used[k] = np.linalg.norm(means[:k] - means[k], axis=1).min(0) > _DISTINCT
+    is_used[-1] = is_used[1:-1].any(0)
+    return Mixture.of(is_used, means, factors)
+
+
+def _starting_sites(exact: Normal, site: Normal) -> Normal:
+    """Sites with the precision of this one, which put the approximation's mean at each start."""
+    effects, subjects = site.linear.shape
+    # A Sobol rule has a power of 2 of points, and more pairs of them than it has dimensions.
+    count = 2 ** max(_STARTS, 2 * effects).bit_length()
+    offsets = _START_SPREAD * sobol(effects, count).points[:_STARTS]
+    exacts = exact.tiled(_STARTS)
+    mean, factor = exacts.moments()
+    starts = mean + times(factor, offsets.T.repeat(subjects, 1))
+    precision = site.tiled(_STARTS).precision
+    return Normal(precision, times(exacts.precision + precision, starts) - exacts.linear)
