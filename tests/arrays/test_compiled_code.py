@@ -4,9 +4,12 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import jaxlib
 import numpy as np
@@ -108,6 +111,28 @@ def test_another_jaxlib_compiles_again(monkeypatch):
     assert count_of_programs(EMPTY, EMPTY) == 1
     monkeypatch.setattr(jaxlib, "__version__", "99.0")
     assert count_of_programs(EMPTY) == 2
+
+
+def test_two_programs_compile_at_once_and_leave_the_users_setting(tmp_path):
+    both_tracing = threading.Barrier(2, timeout=20)
+    thresholds = []
+
+    @compiled
+    def doubled(form, x):
+        both_tracing.wait()
+        thresholds.append(jax.config.jax_persistent_cache_min_compile_time_secs)
+        return 2 * x
+
+    before = jax.config.jax_persistent_cache_min_compile_time_secs
+    folder = jax.config.jax_compilation_cache_dir
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path / "jaxs"))
+    try:
+        with ThreadPoolExecutor(2) as pool:
+            results = list(pool.map(lambda x: doubled(EMPTY, x).tolist(), [X, X[:1]]))
+    finally:
+        jax.config.update("jax_compilation_cache_dir", folder)
+    assert results == [[2, 1000], [2]]
+    assert min(thresholds) > before == jax.config.jax_persistent_cache_min_compile_time_secs
 
 
 def test_an_address_is_not_made_a_folder(tmp_path, monkeypatch):

@@ -32,7 +32,9 @@ _PRIVATE = 0o700  # its programs are run, so nobody else may write to it
 _COMPRESSION = 1  # zlib's quickest level, since the user waits for it
 _NEVER = 1e9  # seconds of compiling, below which JAX's own cache stores nothing
 _LIBRARIES = ("jax", "jaxlib", "numpy", "blackjax")  # whose code ends up in a program
+_SETTING = "jax_persistent_cache_min_compile_time_secs"
 _setting_lock = threading.Lock()
+_users_setting: list[float] = []  # once for each compilation that is under way
 
 
 def folder() -> Path | None:
@@ -108,18 +110,24 @@ def kept(description: str, compile_it: Callable[[], Any], arguments: Any) -> Any
 
 @contextmanager
 def _without_jaxs_cache() -> Iterator[None]:
-    """JAX's own cache, if the user has one, is neither private nor bounded."""
+    """JAX's own cache, if the user has one, is neither private nor bounded.
+
+    The setting is the whole process's, so the last of the threads that are compiling puts it back.
+    """
     if jax.config.values["jax_compilation_cache_dir"] is None:
         yield
         return
-    setting = "jax_persistent_cache_min_compile_time_secs"
     with _setting_lock:
-        before = getattr(jax.config, setting)
-        jax.config.update(setting, _NEVER)
-        try:
-            yield
-        finally:
-            jax.config.update(setting, before)
+        before = _users_setting[0] if _users_setting else getattr(jax.config, _SETTING)
+        _users_setting.append(before)
+        jax.config.update(_SETTING, _NEVER)
+    try:
+        yield
+    finally:
+        with _setting_lock:
+            _users_setting.pop()
+            if not _users_setting:
+                jax.config.update(_SETTING, before)
 
 
 def _trim(home: Path) -> None:

@@ -13,7 +13,7 @@ import functools
 import re
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -30,6 +30,7 @@ CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_experimental_ynn_fusion_type": "",
     "xla_cpu_prefer_vector_width": 512,  # bits: the widest, where the processor has them
     "xla_llvm_disable_expensive_passes": True,  # since compiling is much of a small fit's time
+    "xla_backend_optimization_level": 2,  # compiles a fifth sooner than 3, and runs as fast
     # The first splits sums into slower pieces. The second would take out `stored`.
     "xla_disable_hlo_passes": "tree_reduction_rewriter,cse_barrier_expander",
 }
@@ -56,6 +57,14 @@ class _Built:
             return False
         self.checked_for = form
         return True
+
+
+@dataclass
+class _Slot:
+    """For one program. Only the threads that need this one wait while it is compiled."""
+
+    built: _Built | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 def _form_of(static: Any) -> Any:
@@ -107,7 +116,7 @@ def compiled(function: Callable[..., Any], optimised: bool = True) -> Callable[.
     A function that is called only a few times is done sooner if it is not `optimised`.
     """
     options = CPU_OPTIONS if optimised else CPU_OPTIONS | _UNOPTIMISED
-    programs: dict[Any, _Built] = {}  # in the order of their last use
+    slots: dict[Any, _Slot] = {}  # in the order of their last use
     lock = threading.Lock()
 
     @functools.wraps(function)
@@ -117,15 +126,17 @@ def compiled(function: Callable[..., Any], optimised: bool = True) -> Callable[.
         leaves = [x if hasattr(x, "dtype") else np.asarray(x) for x in leaves]
         arguments = jax.tree.unflatten(tree, leaves)
         shapes = (tree, *((x.shape, x.dtype.char) for x in leaves))
+        with lock:
+            slot = slots.pop((static, shapes), None) or _Slot()
+            slots[static, shapes] = slot
+            if len(slots) > _MOST_IN_MEMORY:
+                del slots[next(iter(slots))]
         with jax.enable_x64(True):
-            with lock:
-                built = programs.pop((static, shapes), None)
-                if built is None or not built.suits(_form_of(static)):
-                    built = _build(function, options, static, arguments, shapes)
-                programs[static, shapes] = built
-                if len(programs) > _MOST_IN_MEMORY:
-                    del programs[next(iter(programs))]
+            with slot.lock:
+                if slot.built is None or not slot.built.suits(_form_of(static)):
+                    slot.built = _build(function, options, static, arguments, shapes)
+                program = slot.built.program
             # Two programs in flight at once would cross their messages between processes.
-            return jax.block_until_ready(built.program(*arguments))
+            return jax.block_until_ready(program(*arguments))
 
     return run
