@@ -6,7 +6,6 @@ the two get along on separate cores. Drawing stays on the caller's thread, as py
 
 import contextvars
 import functools
-import importlib
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -41,9 +40,6 @@ def _under_way(*jobs: Callable[[], Any]) -> Iterator[list[Callable[[], Any]]]:
     if available_threads() == 1:
         yield [functools.cache(job) for job in jobs]
         return
-    # Two threads that enter SciPy's circular imports at different places can deadlock. This one
-    # module brings in all of it that the jobs and the drawing have in common.
-    importlib.import_module("scipy.interpolate")
     has_left = threading.Event()
 
     def run(job: Callable[[], Any]) -> Any:

@@ -1,10 +1,10 @@
 """The prior distributions. On a positive parameter, one on the whole line is truncated at 0."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from jointfit.catalog.backend import Array, namespace
 
@@ -12,7 +12,9 @@ from jointfit.catalog.backend import Array, namespace
 class Distribution(NamedTuple):
     arguments: tuple[str, ...]
     log_kernel: Callable[..., Array]  # up to a constant
-    freeze: Callable[..., object]  # (scipy.stats, *arguments) -> a frozen SciPy distribution
+    # From a chance, the arguments and whether it is cut off at 0: the value that is exceeded with
+    # that chance. SciPy's own distributions are slow to import.
+    exceeded: Callable[..., Array]
     positive: bool = False
 
 
@@ -33,32 +35,63 @@ def _lognormal(x: Array, mean: Array, sd: Array) -> Array:
     return _normal(log, mean, sd) - log
 
 
+def _normal_exceeded(chance: np.ndarray, mean: float, sd: float, positive: bool) -> Array:
+    if positive:
+        chance = chance * special.ndtr(mean / sd)
+    return mean - sd * special.ndtri(chance)
+
+
+def _student_exceeded(
+    chance: np.ndarray, df: float, mean: float, sd: float, positive: bool
+) -> Array:
+    if positive:
+        chance = chance * special.stdtr(df, mean / sd)
+    return mean - sd * special.stdtrit(df, chance)
+
+
 DISTRIBUTIONS = {
-    "normal": Distribution(("mean", "sd"), _normal, lambda s, m, sd: s.norm(m, sd)),
-    "student_t": Distribution(("df", "mean", "sd"), _student, lambda s, *a: s.t(*a)),
+    "normal": Distribution(("mean", "sd"), _normal, _normal_exceeded),
+    "student_t": Distribution(("df", "mean", "sd"), _student, _student_exceeded),
     "cauchy": Distribution(
-        ("mean", "sd"), lambda x, m, sd: _student(x, 1.0, m, sd), lambda s, *a: s.cauchy(*a)
+        ("mean", "sd"),
+        lambda x, mean, sd: _student(x, 1.0, mean, sd),
+        lambda chance, mean, sd, positive: _student_exceeded(chance, 1.0, mean, sd, positive),
     ),
     "half_normal": Distribution(
-        ("sd",), lambda x, sd: _normal(x, 0.0, sd), lambda s, sd: s.norm(0, sd), True
+        ("sd",),
+        lambda x, sd: _normal(x, 0.0, sd),
+        lambda chance, sd, positive: _normal_exceeded(chance, 0.0, sd, positive),
+        positive=True,
     ),
     "half_student_t": Distribution(
         ("df", "sd"),
         lambda x, df, sd: _student(x, df, 0.0, sd),
-        lambda s, df, sd: s.t(df, 0, sd),
-        True,
+        lambda chance, df, sd, positive: _student_exceeded(chance, df, 0.0, sd, positive),
+        positive=True,
     ),
     "half_cauchy": Distribution(
-        ("sd",), lambda x, sd: _student(x, 1.0, 0.0, sd), lambda s, sd: s.cauchy(0, sd), True
+        ("sd",),
+        lambda x, sd: _student(x, 1.0, 0.0, sd),
+        lambda chance, sd, positive: _student_exceeded(chance, 1.0, 0.0, sd, positive),
+        positive=True,
     ),
     "exponential": Distribution(
-        ("rate",), lambda x, rate: -rate * x, lambda s, rate: s.expon(0, 1 / rate), True
+        ("rate",),
+        lambda x, rate: -rate * x,
+        lambda chance, rate, _: -np.log(chance) / rate,
+        positive=True,
     ),
     "gamma": Distribution(
-        ("shape", "rate"), _gamma, lambda s, shape, rate: s.gamma(shape, 0, 1 / rate), True
+        ("shape", "rate"),
+        _gamma,
+        lambda chance, shape, rate, _: special.gammainccinv(shape, chance) / rate,
+        positive=True,
     ),
     "lognormal": Distribution(
-        ("mean", "sd"), _lognormal, lambda s, m, sd: s.lognorm(sd, 0, math.exp(m)), True
+        ("mean", "sd"),
+        _lognormal,
+        lambda chance, mean, sd, _: np.exp(_normal_exceeded(chance, mean, sd, positive=False)),
+        positive=True,
     ),
 }
 
@@ -86,10 +119,8 @@ class Prior(NamedTuple):
         return float(median), float(high - low) / 2
 
     def quantile(self, probability: np.ndarray, positive: bool) -> np.ndarray:
-        from scipy import stats
-
-        frozen: Array = DISTRIBUTIONS[self.name].freeze(stats, *self.arguments)
-        return np.asarray(frozen.isf((1 - probability) * (frozen.sf(0) if positive else 1.0)))
+        exceeded = DISTRIBUTIONS[self.name].exceeded
+        return np.asarray(exceeded(1 - probability, *self.arguments, positive))
 
 
 def prior(name: str, *arguments: float) -> Prior:

@@ -75,17 +75,37 @@ def follow(axes: Axes, values: pd.Series, bands: pd.DataFrame) -> None:
         axes.set_ylim(bottom - margin, top + margin)
 
 
+def _monotone_cubics(x: np.ndarray, y: np.ndarray, at: np.ndarray) -> np.ndarray:
+    """PCHIP (Fritsch and Butland 1984) through y [point, curve]. SciPy's is slow to import."""
+    widths = np.diff(x)[:, None]
+    chords = np.diff(y, axis=0) / widths
+    # Between two chords the slope is their weighted harmonic mean, or 0 where the curve turns.
+    left = 2 * widths[1:] + widths[:-1]
+    right = widths[1:] + 2 * widths[:-1]
+    with np.errstate(all="ignore"):
+        harmonic = (left + right) / (left / chords[:-1] + right / chords[1:])
+    inner = np.where(chords[:-1] * chords[1:] > 0, harmonic, 0)
+    # At an end it is a parabola's, but between 0 and three chords, or the curve would overshoot.
+    outer = chords[[0, -1]]
+    share = widths[[0, -1]] / (widths[[0, -1]] + widths[[1, -2]])
+    ends = np.clip(outer + share * (outer - chords[[1, -2]]), *np.sort([0 * outer, 3 * outer], 0))
+    slopes = np.vstack([ends[0], inner, ends[1]])
+
+    k = np.searchsorted(x[1:-1], at, side="right")
+    u = (at - x[k])[:, None] / widths[k]
+    bend = (1 - u) * (slopes[k] - chords[k]) - u * (slopes[k + 1] - chords[k])
+    return np.asarray(y[k] + widths[k] * u * (chords[k] + (1 - u) * bend))
+
+
 def smooth(table: pd.DataFrame, x: str, *columns: str) -> pd.DataFrame:
     """A curve through the table's points, which overshoots none of them."""
-    from scipy.interpolate import PchipInterpolator
-
     table = table.drop_duplicates(x).sort_values(x)
     values = table[[*columns, "lower", "upper"]].astype(float)
     if len(table) < 3 or not np.isfinite(values).all(axis=None):
         return table
     fine = np.union1d(np.linspace(table[x].iloc[0], table[x].iloc[-1], 200), table[x])
-    found = PchipInterpolator(table[x], values)(fine)
-    return pd.DataFrame(found, columns=values.columns).assign(**{x: fine})
+    curves = _monotone_cubics(table[x].to_numpy(float), values.to_numpy(), fine)
+    return pd.DataFrame(curves, columns=values.columns).assign(**{x: fine})
 
 
 def legend(axes: Axes, columns: int = 3) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jointfit.quadrature.sobol import uniform_points
 from jointfit.structure.effects import PRODUCT_UP_TO
 
 # A product rule's corners carry nothing, so points are dropped where the log weight is below
@@ -63,14 +64,6 @@ def sigma_points(dimension: int) -> Points:
     k = np.arange(dimension)
     axes = np.cos(np.pi * (k[:, None] + 0.5) * k / dimension) * np.where(k, 2**0.5, 1)
     return _equally_weighted(np.vstack([axes, -axes]))
-
-
-@cache
-def uniform_points(dimension: int, count: int, variant: int = 0) -> np.ndarray:
-    """Scrambled Sobol points. `count` is a power of 2, and each variant has its own scrambling."""
-    from scipy.stats import qmc
-
-    return np.asarray(qmc.Sobol(dimension, seed=variant).random(count))
 
 
 @cache
