@@ -321,7 +321,7 @@ def test_the_reports_equations():
     model, truth = growth()
     lines = dict(equations(at_truth(model, truth)._estimates.frozen, False))
     assert lines["Marker m"][0] == "m(t) = log(stein_fojo(t, b, s, g))"
-    assert "g = β0[g] + b0[g]" in lines["Marker m"]
+    assert "g = β0[g] + b2[g]" in lines["Marker m"]
     assert "{m: b[Intercept]}; {m: s[Intercept]}" in lines["Random effects"][1]
 
 

@@ -27,13 +27,14 @@ _FEWEST_PIXELS_AN_INCH = 72
 _DOTS_AN_INCH = 130  # of the bitmap: more than is shown, so that it stays sharp in print
 
 
-def _varying(predictor: LinearPredictor, mark: str = "") -> list[str]:
-    levels = ("b", predictor.random), ("u", predictor.varying[len(predictor.random) :])
-    return [
-        f"{symbol}{k}{mark}" + _times(predictor, column)
-        for symbol, columns in levels
-        for k, column in enumerate(columns)
-    ]
+def _varying(frozen: FrozenModel, predictor: LinearPredictor, mark: str = "") -> list[str]:
+    """Effects are numbered through the whole model, so that no two have one symbol."""
+    of_subject = len(frozen.effects)
+    terms = []
+    for k, column in zip(frozen.all_effects.within(predictor), predictor.varying, strict=True):
+        symbol = f"b{k}" if k < of_subject else f"u{k - of_subject}"
+        terms.append(symbol + mark + _times(predictor, column))
+    return terms
 
 
 def _times(predictor: LinearPredictor, column: Column) -> str:
@@ -43,12 +44,12 @@ def _times(predictor: LinearPredictor, column: Column) -> str:
     )
 
 
-def _predictor(predictor: LinearPredictor) -> str:
+def _predictor(frozen: FrozenModel, predictor: LinearPredictor) -> str:
     """The symbols of a named one carry its name."""
     mark = f"[{predictor.name}]" * bool(predictor.name)
     terms = [f"β{k}{mark}{_times(predictor, c)}" for k, c in enumerate(predictor.fixed)]
     left = predictor.name or f"{predictor.submodel}(t)"
-    return f"{left} = {' + '.join(terms + _varying(predictor, mark))}"
+    return f"{left} = {' + '.join(terms + _varying(frozen, predictor, mark))}"
 
 
 def _curve(marker: FrozenMarker) -> list[str]:
@@ -84,7 +85,8 @@ def _correlations(frozen: FrozenModel) -> list[str]:
 
 def equations(frozen: FrozenModel, is_delayed: bool) -> Iterator[tuple[str, list[str]]]:
     for marker in frozen.markers:
-        name, lines = marker.name, [*_curve(marker), *map(_predictor, marker.predictors.values())]
+        name = marker.name
+        lines = _curve(marker) + [_predictor(frozen, p) for p in marker.predictors.values()]
         eta = " + ".join([f"{name}(t)", *(node.text for node in marker.spec.offsets)])
         lines.append(marker.family.equation(marker.spec.family, marker.spec.response.text, eta))
         yield (
@@ -109,10 +111,10 @@ def equations(frozen: FrozenModel, is_delayed: bool) -> Iterator[tuple[str, list
         ]
         strata = "".join(f", for each {node.text}" for node in event.strata)
         terms += [node.text for node in (*event.shared_terms, *event.smooths)]
-        terms += _varying(hazard.predictors[MAIN])
+        terms += _varying(frozen, hazard.predictors[MAIN])
         lines = [
             f"log h(t) = {' + '.join(['log h₀(t − s)' if event.resets else 'log h₀(t)', *terms])}",
-            *(_predictor(hazard.predictors[key]) for key in event.parameters),
+            *(_predictor(frozen, hazard.predictors[key]) for key in event.parameters),
             f"log h₀(t) = {hazard.baseline.equation}{strata}",
             *_knots(hazard),
             f"Records: {event.formula.partition('~')[0].strip()}",
