@@ -9,6 +9,7 @@ from jointfit.errors import InputError
 from jointfit.learning.pilot import Pilot
 from jointfit.posterior.posterior import Posterior
 from jointfit.posterior.surprise_limits import learned_limits
+from jointfit.progress import silenced
 from jointfit.sampling.run import sample
 from jointfit.sampling.sample import Interrupted, Sample
 from jointfit.sampling.settings import Settings
@@ -27,6 +28,7 @@ def require_suitable_sampler(spec: ModelSpec, settings: Settings) -> None:
         )
 
 
+@silenced()  # The sampler has a bar of its own, which obeys the settings.
 def draw_posterior(
     frozen: FrozenModel,
     study: Study,
