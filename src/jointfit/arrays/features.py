@@ -95,8 +95,7 @@ class Features:
     ) -> tuple[np.ndarray, ...]:
         """The products' values, or an error that names the term and the subjects."""
         values = tuple(values)
-        if not all(np.isfinite(v).all() for v in values):
-            require_finite(values, map(product_text, products), self.study.ids[subject])
+        require_finite(values, map(product_text, products), self.study.ids, subject)
         return values
 
     def _values(

@@ -62,7 +62,7 @@ def one_by_one(marker: FrozenMarker, rows: Rows, ids: np.ndarray) -> Visits:
     parts = {}
     for name, products in marker.products(marker.predictors).items():
         values = marker.coding.products(products, rows.columns.__getitem__)
-        require_finite(values, map(product_text, products), ids[rows.subject])
+        require_finite(values, map(product_text, products), ids, rows.subject)
         parts[name] = tuple(np.atleast_1d(v) for v in values)
     return Visits(marker.observed(rows, ids), parts, np.ones(len(rows.time), bool), rows.subject)
 

@@ -30,7 +30,8 @@ def _gaussian(y: Array, eta: Array, extra: Extra, known: Known) -> Array:
 
 
 def _draw_gaussian(rng: np.random.Generator, eta: Array, extra: Extra, known: Known) -> Array:
-    y = rng.normal(eta, extra[0])
+    # These are the numbers of rng.normal, which takes twice as long when its means differ.
+    y = eta + extra[0] * rng.standard_normal(np.broadcast(eta, extra[0]).shape)
     return np.clip(y, known.get("lower", -np.inf), known.get("upper", np.inf))
 
 

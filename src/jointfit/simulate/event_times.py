@@ -27,9 +27,7 @@ from jointfit.quadrature.time import Rule
 # The largest change in anyone's H, where it is of order 1, between a grid and one half as fine.
 _GRID_TOLERANCE = 5e-3
 # The grids that are tried in turn. A smooth hazard needs only the first.
-_CELLS = [8 * 2**k for k in range(9)]
-# Between the events of a history the stretches are short, so a coarser grid is tried first.
-_CELLS_OF_A_STRETCH = [4, *_CELLS]
+_CELLS = [4 * 2**k for k in range(10)]
 _CELL_RULE = Rule("gauss", 5)
 # About how many integrals are asked of batches of one shape, which decides on compiling.
 _INTEGRALS = 40
@@ -163,8 +161,7 @@ def _cells_of_events(
     hazard: _TotalHazard, start: np.ndarray, end: np.ndarray, exponential: np.ndarray
 ) -> _Cells:
     """On the coarsest grid that is accurate enough."""
-    is_stretch = hazard.batch.values.ndim > 2
-    for count in _CELLS_OF_A_STRETCH if is_stretch else _CELLS:
+    for count in _CELLS:
         edges = start + (end - start) * np.linspace(0, 1, count + 1)[:, None]
         cells, error = _walk(hazard, edges, exponential)
         if error <= _GRID_TOLERANCE:

@@ -17,7 +17,7 @@ def visits_at(
     frozen: FrozenModel, covariates: Covariates, subject: np.ndarray, time: np.ndarray
 ) -> Rows:
     """Visits with the covariates that hold at their times."""
-    after = just_after(time)
+    after = just_after(time) if covariates.paths else None
     columns = {
         name: covariates.at(name, subject, after) for name in (*covariates.fixed, *covariates.paths)
     }

@@ -115,7 +115,7 @@ class LinearPredictor:
         """[column, visit]."""
         products = [column.pieces for column in columns]
         values = self.coding.matrix(products, visits.columns.__getitem__, len(visits.time))
-        require_finite(values, (column.name for column in columns), ids[visits.subject])
+        require_finite(values, (column.name for column in columns), ids, visits.subject)
         return values
 
 
@@ -230,7 +230,7 @@ class FrozenMarker:
 
         def number(node: Node) -> np.ndarray:
             values = zeros + self.coding.code(node, visits.columns.__getitem__)[0]
-            require_finite(values[None], [node.text], ids[visits.subject])
+            require_finite(values[None], [node.text], ids, visits.subject)
             return np.asarray(values)
 
         y = visits.columns.get(RESPONSE, zeros)  # a planned visit has none

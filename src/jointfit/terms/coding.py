@@ -240,15 +240,17 @@ class Coding:
         return matrix
 
 
-def require_finite(matrix: Iterable[np.ndarray], names: Iterable[str], ids: np.ndarray) -> None:
-    """`matrix` is [column, ..., row], and `ids` holds each row's subject."""
+def require_finite(
+    matrix: Iterable[np.ndarray], names: Iterable[str], ids: np.ndarray, subject: np.ndarray
+) -> None:
+    """`matrix` is [column, ..., row], and `subject` is each row's position among the `ids`."""
     for name, values in zip(names, matrix, strict=True):
         if not np.isfinite(values).all():
-            bad = np.broadcast_to(~np.isfinite(np.atleast_2d(values)).all(0), ids.shape)
+            bad = np.broadcast_to(~np.isfinite(np.atleast_2d(values)).all(0), subject.shape)
             raise InputError(
                 f"The term '{name}' is infinite or undefined for subjects "
-                f"{listing(dict.fromkeys(ids[bad]))}. Correct the values, or change the term, as "
-                "with log(x + 1) for log(x)."
+                f"{listing(dict.fromkeys(ids[subject[bad]]))}. Correct the values, or change the "
+                "term, as with log(x + 1) for log(x)."
             )
 
 

@@ -26,8 +26,10 @@ _STEPS = (1e-3, 1e-5)  # in posterior SDs. The better one counts: a kink can spo
 _CLEAR_PASS = _TOLERANCE / 100  # needs no second step
 _RANDOM_DIRECTIONS = 3  # stand for coordinates that are too many to take one by one
 
-# The density is taken some hundreds of times, and the gradient only once at each point.
-_log_density = compiled(log_density)
+# The gradient is taken only once at each point. The density is taken some hundreds of times, which
+# repays optimising it only in a large study.
+_large_log_density = compiled(log_density)
+_small_log_density = compiled(log_density, optimised=False)
 _gradient = compiled(gradient, optimised=False)
 
 
@@ -38,9 +40,10 @@ class _LogDensity:
         density = Density.of(layout, target, is_single=False)
         self.program = density.program
         self.target = density.exact
+        self.terms = _large_log_density if layout.is_large else _small_log_density
 
     def value(self, theta: np.ndarray, z: np.ndarray) -> float:
-        of_subjects, rest, _ = _log_density(self.program, self.target, theta, z)
+        of_subjects, rest, _ = self.terms(self.program, self.target, theta, z)
         return float(np.asarray(of_subjects).sum() + np.asarray(rest))
 
     def gradient(self, theta: np.ndarray, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -54,7 +57,7 @@ class _LogDensity:
 
         def effects_at(z: np.ndarray) -> np.ndarray:
             everyones = np.zeros(b.shape) + z[:, None]
-            effects = _log_density(self.program, self.target, theta, everyones)[2]
+            effects = self.terms(self.program, self.target, theta, everyones)[2]
             return np.asarray(effects).swapaxes(1, 2)
 
         mean = effects_at(np.zeros(b.shape[1]))
