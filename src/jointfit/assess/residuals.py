@@ -8,6 +8,7 @@ from jointfit.arrays.visits import one_by_one
 from jointfit.data.episodes import Episodes, episodes_of
 from jointfit.likelihood.batch import Batch
 from jointfit.posterior.posterior import Posterior
+from jointfit.progress import shown
 from jointfit.simulate.measuring import Measuring
 
 _DRAWS = 200
@@ -23,7 +24,7 @@ def _expected_until(posterior: Posterior, episodes: Episodes, edges: np.ndarray)
     """Each episode's cumulative hazards up to some times, as [time, hazard, episode]."""
     ((subject, start, stop), upper, _), rule = episodes, posterior.rule.own_nodes()
     batch, found = _batch(posterior.of(subject), len(edges)), []
-    for t in edges:
+    for t in shown(edges, len(edges), "Residuals of the hazards"):
         totals = batch.cumulative(start, np.clip(t, start, stop), rule)
         if (within := (upper > stop) & (upper <= t)).any():
             # Add the expected H up to an event that lies in the interval.
@@ -98,7 +99,7 @@ def marker_residuals(posterior: Posterior, rng: np.random.Generator) -> pd.DataF
             measuring.parameters(marker, at, *one),
         )
         below, tied = np.zeros((2, len(y)))
-        for _ in range(_DRAWS):
+        for _ in shown(range(_DRAWS), _DRAWS, f"Residuals of {marker.name}"):
             copy = marker.family.draw(rng, *given, at.observed.known)
             below, tied = below + (copy < y), tied + (copy == y)
         rank = (below + (tied + 1) * rng.uniform(size=len(y))) / (_DRAWS + 1)
