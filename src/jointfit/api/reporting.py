@@ -6,6 +6,7 @@ the two get along on separate cores. Drawing stays on the caller's thread, as py
 
 import contextvars
 import functools
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -29,6 +30,7 @@ from jointfit.simulate.results import stream
 from jointfit.trial.totals import total_effects
 
 _LEVEL = 0.95  # as the page's captions say
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000  # a few tens of megabytes
 
 
 @contextmanager
@@ -53,6 +55,22 @@ def _under_way(*jobs: Callable[[], Any]) -> Iterator[list[Callable[[], Any]]]:
             has_left.set()
 
 
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Importing, tracing and drawing make millions of objects that stay. Python would stop every
+    thread to search them for garbage again and again."""
+    usual = gc.get_threshold()
+    is_sooner = 0 < usual[0] < _OBJECTS_BETWEEN_COLLECTIONS  # A threshold of 0 means never.
+    if is_sooner:
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        if is_sooner:
+            gc.set_threshold(*usual)
+
+
+@_collecting_seldom()
 def write_report(
     fit: Predictor,
     posterior: Posterior,

@@ -10,6 +10,7 @@ the program, and the other arguments are the program's input. Beyond `jax.jit`, 
 """
 
 import functools
+import os
 import re
 import threading
 from collections.abc import Callable, Sequence
@@ -31,6 +32,9 @@ CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,  # bits: the widest, where the processor has them
     "xla_llvm_disable_expensive_passes": True,  # since compiling is much of a small fit's time
     "xla_backend_optimization_level": 2,  # compiles a fifth sooner than 3, and runs as fast
+    # A program is compiled in this many parts, side by side. Each has an overhead, and XLA's own
+    # choice of 32 makes that a third of a small program's time.
+    "xla_cpu_parallel_codegen_split_count": min(2 * (os.cpu_count() or 1), 32),
     # The first splits sums into slower pieces. The second would take out `stored`.
     "xla_disable_hlo_passes": "tree_reduction_rewriter,cse_barrier_expander",
 }
