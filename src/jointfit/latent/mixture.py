@@ -20,7 +20,7 @@ from jointfit.quadrature.effects import Points, sobol
 
 _LEAST_WEIGHT = 1e-300  # It stands in for 0, so that an unused component has a finite logarithm.
 _LOG_OF_ZERO = -1e300  # It is finite, so that differences of logs are never NaN.
-_EM_STEPS = 3  # More would only fit the noise in these points. New points do more good.
+_EM_STEPS = 4  # More would only fit the noise in these points. New points do more good.
 # In EM, the old component counts as this many points, and one more for each effect. So the new
 # covariance is never singular, and a few effective points do not move it far.
 _PRIOR_POINTS = 2

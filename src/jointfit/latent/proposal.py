@@ -29,16 +29,18 @@ FREE_COMPONENTS = 4  # enough for a ridge with a bend, and each one slows every 
 FITTED_COMPONENTS = FREE_COMPONENTS + 2  # with the two wide ones
 UNFITTED_COMPONENTS = 2  # the approximation and one wide one
 
-# The two wide components are `_long_tailed` and `_far_reaching`, in that order.
+# One wide component is for long tails, and the other reaches wherever a mode could be.
 _SITE_LEFT_IN_TAILS = 0.15  # of its precision, which makes no SD more than 2.6 times as large
-_REACH_STRETCH = 2.0  # of a variance, since a late event favours the markers' tails
-_WIDE_WEIGHTS_UNFITTED = (1 / 8, 1 / 4)  # A second mode needs more points than a tail does.
+_HEAVIER_TAILS = 1.3  # times those SDs, where the posterior may not be log-concave
 _WIDE_WEIGHTS_AT_FIRST = (3 / 16, 1 / 16)  # The first points must find what the normals miss.
 _WIDE_WEIGHTS_FITTED = (1 / 16, 1 / 16)  # Once it is found, they are mostly wasted.
+# With no fitting, there is only one of the two, and it must do more.
+_WIDE_WEIGHTS_UNFITTED = (1 / 8, 1 / 4)  # A second mode needs more points than a tail does.
+_REACH_STRETCH = 2.0  # of a variance, since a late event favours the markers' tails
 
-# The rounds. Each gains less than the last, so each asks for a smaller share.
-_LOWERING = 0.95
-_MOST_ROUNDS = 12  # A subject who is still poorly fitted by then only needs more points or draws.
+# The rounds.
+_LEAST_SHARE = 0.15  # No aim is lowered below it, for such points cannot show what they miss.
+_MOST_ROUNDS = 16  # A subject who is still poorly fitted by then only needs more points or draws.
 _SUBJECTS_AT_ONCE = 64  # so that a thread's points stay in the processor's cache
 
 # A fit to the points.
@@ -57,12 +59,13 @@ LogDensity: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]
 class Aim(NamedTuple):
     points: int  # in each round. Every one costs an evaluation of the density.
     good_share: float  # at which a subject is done. The wide components keep it under 0.9.
+    lowering: float  # of that share in each round, since each gains less than the last
 
 
 # An integral's variance goes as 1 / share − 1, and is paid for at every draw of the parameters.
-FOR_INTEGRALS = Aim(points=1024, good_share=0.85)
+FOR_INTEGRALS = Aim(points=1024, good_share=0.85, lowering=0.97)
 # A chain's move needs only to be accepted often, and is fitted again at each stage of warm-up.
-FOR_MOVES = Aim(points=256, good_share=0.6)
+FOR_MOVES = Aim(points=256, good_share=0.6, lowering=0.6)
 
 
 class Proposal(NamedTuple):
@@ -115,7 +118,7 @@ def adapted(start: Mixture, log_density: LogDensity, aim: Aim) -> Proposal:
         proposal.z[..., members] = z
         proposal.weights[:, members] = weights
 
-        fails = share < aim.good_share * _LOWERING**attempt
+        fails = share < max(aim.good_share * aim.lowering**attempt, _LEAST_SHARE)
         if not fails.any() or attempt == _MOST_ROUNDS - 1:
             break
         members = members[fails]
@@ -156,15 +159,16 @@ def _at_modes(
     exact: Normal, site: Normal, log_density: LogDensity, expand: ExpandSeveral
 ) -> Mixture:
     """A normal at each of the heaviest modes, weighed by Laplace's approximation of its mass."""
-    peaks = modes(exact, site, expand).components(slice(-1))
+    with_ground_between = modes(exact, site, expand)
+    peaks = with_ground_between.components(slice(-1))
     peaks.factors[0] = site_axes(exact, site)[0]  # It is the same normal, with better axes.
     log_masses = log_density(peaks.means, np.arange(site.linear.shape[-1])) + peaks.log_volumes
     masses = normalised(np.where(peaks.weights > 0, log_masses, -np.inf))
     heaviest = np.argsort(-masses, axis=0, kind="stable")[:FREE_COMPONENTS]
     free = peaks._replace(weights=masses).components(heaviest)
-    wide_means, wide_factors = zip(
-        _long_tailed(exact, site), _far_reaching(exact, site), strict=True
-    )
+    tail_mean, tail_factor = _long_tailed(exact, site)
+    wide_means = [tail_mean, with_ground_between.means[-1]]
+    wide_factors = [_HEAVIER_TAILS * tail_factor, with_ground_between.factors[-1]]
     return Mixture.of(
         _with_wide_weights(free.weights, _WIDE_WEIGHTS_AT_FIRST),
         np.concatenate([free.means, wide_means]),

@@ -16,8 +16,8 @@ import jax
 import numpy as np
 
 from jointfit.catalog.backend import Array
-from jointfit.latent.mixture import covering, defensive, explored, modes
 from jointfit.latent.normal import Expansion, Normal, approximate, times, transposed
+from jointfit.latent.proposal import FOR_MOVES, Proposal, fit_proposal, site_axes, unfitted_mixture
 from jointfit.latent.transport import Site
 from jointfit.likelihood.triangles import inverse_cholesky
 from jointfit.sampling.density import side_by_side
@@ -29,6 +29,9 @@ from jointfit.sampling.metric import Metric
 _PROBE_DISTANCE = 4.5  # It is measured this many SDs out, about as far as a long run takes anyone,
 _PROBED_AXES = 2  # and along the axes that the site shapes most, since that is where walls are.
 _USUAL_STIFFNESS = 3.0  # A stiffer subject is slowed, so that no path throws them at a wall.
+# A path cannot serve a subject who is often where the site says nothing of their stiffness.
+_FAR = 4.0  # SDs beyond the usual length of z, where a normal has under 1e-6 of its mass
+_MOST_FAR_MASS = 0.005  # With more, each chain would go there in every run.
 _VALUE_NUDGE = 1e-6  # of x, to differentiate the map to the values, which is in double precision
 _RANK_TOLERANCE = 1e-7  # Singular values below this, relative to the largest, are only rounding.
 
@@ -110,6 +113,18 @@ class SubjectSites:
             )
             shares.append(np.ravel(state.shares)[members])
         return np.array(shares)
+
+    def proposal(self) -> Proposal:
+        return fit_proposal(self.exact, self.site, self.log_density, self._expand_each, FOR_MOVES)
+
+    def _expand_each(self, sites: Normal) -> Expansion:
+        """Of several trial sites for each subject, side by side. The kernel takes one at a time."""
+        copies = sites.linear.shape[-1] // self.site.linear.shape[-1]
+        each = map(
+            Normal, np.split(sites.precision, copies, -1), np.split(sites.linear, copies, -1)
+        )
+        slopes, curvatures = zip(*map(self.expand, each), strict=True)
+        return np.concatenate(slopes, -1), np.concatenate(curvatures, -1)
 
     def hessian(self, points: np.ndarray) -> np.ndarray:
         """Of each subject's share in z, averaged over points [point, effect, subject]."""
@@ -198,20 +213,22 @@ class SubjectSites:
         pace = None if self.kernel.subjects.pace is None else self._paces()
         if self.kernel.subjects.mixture is None:
             mixture = None
-        elif self.kernel.strategy.seeks_subjects_modes:
-            peaks = modes(self.exact, self.site, self.expand)
-            mixture, is_irregular = explored(peaks, self.exact, self.site, self.log_density)
+        elif self.kernel.strategy.fits_proposals:
+            proposal = self.proposal()
+            mixture = proposal.mixture
             if pace is not None:
-                # A subject who is far from any one normal is left to their own move.
-                pace = np.where(is_irregular, 0.0, pace)
+                is_far = np.linalg.norm(proposal.z, axis=1) > _FAR + self.form.effects**0.5
+                far_mass = (proposal.weights * is_far).sum(0)
+                pace = np.where(far_mass > _MOST_FAR_MASS, 0.0, pace)
         else:
-            mixture = covering(self.exact, self.site)
+            mixture = unfitted_mixture(self.exact, self.site, is_log_concave=False)
         tuning = SubjectTuning(pace, mixture)
         return jax.tree.map(self.kernel.density.in_blocks, tuning)  # type: ignore[no-any-return]
 
     def _paces(self) -> np.ndarray:
         """[1, subject]. A stable step goes as one over the root of the stiffness."""
-        axes = defensive(self.exact, self.site).factors[0].swapaxes(0, 1)[:_PROBED_AXES]
+        all_axes, _ = site_axes(self.exact, self.site)
+        axes = all_axes.swapaxes(0, 1)[:_PROBED_AXES]
         probes = _PROBE_DISTANCE * np.concatenate([axes, -axes])
         with np.errstate(all="ignore"):
             slopes = [self.kernel.slope(self.metric, self._x, z) for z in probes]

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jointfit.arrays.layout import Layout
-from jointfit.latent.mixture import COVERING, EXPLORED, FITTED
+from jointfit.latent.proposal import FITTED_COMPONENTS, UNFITTED_COMPONENTS
 
 # The stretch and the thinning buy more from each draw, and little from each second. Warm-up cannot
 # choose them: its few draws' autocorrelation is too noisy, and misses a ridge's slow drift.
@@ -45,10 +45,13 @@ class Strategy:
     moves: MoveSettings
     moves_with_z: MoveSettings  # what to fall back on if holding z mixes slowly
     components: int  # of each subject's proposal, or 0 for a standard normal
-    seeks_subjects_modes: bool  # whether that proposal is fitted from several starts
     follows_ridges: bool  # whether sites are fitted over each subject's whole posterior
     sites_hold_only_associations: bool  # because the transport has all else exactly
     starts_inside: bool  # whether to find the posterior before any chain runs, and warm up briefly
+
+    @property
+    def fits_proposals(self) -> bool:
+        return self.components == FITTED_COMPONENTS
 
     def moving_z(self) -> "Strategy":
         return replace(self, moves=self.moves_with_z)
@@ -67,7 +70,6 @@ def choose_strategy(layout: Layout, sampler: str) -> Strategy:
         moves=moves,
         moves_with_z=moves_with_z,
         components=_components(layout),
-        seeks_subjects_modes=frozen.may_have_modes,
         follows_ridges=frozen.is_nonlinear,
         sites_hold_only_associations=is_plain or not frozen.form.effects,
         # A cohort's posterior is narrow, and far from the start in its own SDs. Newton's method
@@ -95,9 +97,10 @@ def _components(layout: Layout) -> int:
     frozen = layout.frozen
     if not frozen.form.effects or (frozen.is_log_concave and not frozen.has_curved_hazard):
         return 0
-    if frozen.is_nonlinear:
-        return FITTED
-    return EXPLORED if frozen.may_have_modes else COVERING
+    # A fit costs hundreds of evaluations of the density. It repays them only where the markers
+    # themselves can give a subject several modes or a bent ridge.
+    is_fitted = frozen.may_have_modes or frozen.is_nonlinear
+    return FITTED_COMPONENTS if is_fitted else UNFITTED_COMPONENTS
 
 
 def followed_parameters(layout: Layout) -> np.ndarray:
