@@ -31,7 +31,6 @@ CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_experimental_ynn_fusion_type": "",
     "xla_cpu_prefer_vector_width": 512,  # bits: the widest, where the processor has them
     "xla_llvm_disable_expensive_passes": True,  # since compiling is much of a small fit's time
-    "xla_backend_optimization_level": 2,  # compiles a fifth sooner than 3, and runs as fast
     # A program is compiled in this many parts, side by side. Each has an overhead, and XLA's own
     # choice of 32 makes that a third of a small program's time.
     "xla_cpu_parallel_codegen_split_count": min(2 * (os.cpu_count() or 1), 32),
@@ -41,6 +40,7 @@ CPU_OPTIONS: dict[str, Any] = {
 if jax.__version_info__ < (0, 11):  # twice as quick to compile; later versions have no choice
     CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 # With these, compiling takes a fifth of the time, and the program may run several times slower.
+# The levels between do not pay: they compile a fifth sooner, and a cohort then runs a third slower.
 _UNOPTIMISED = {"xla_backend_optimization_level": 0}
 _MOST_IN_MEMORY = 24  # programs of one function; each takes memory maps, which are limited
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")  # in a function's repr; Windows writes it in capitals
