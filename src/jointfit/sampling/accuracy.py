@@ -21,7 +21,7 @@ from jointfit.arrays.devices import in_threads
 from jointfit.arrays.features import SubjectFeatures
 from jointfit.arrays.layout import Layout
 from jointfit.arrays.spans import AtRisk, at_risk
-from jointfit.catalog.backend import Array
+from jointfit.catalog.backend import Array, float64
 from jointfit.likelihood.entry import Entry, entry_arrays, entry_points
 from jointfit.likelihood.events import event_log_likelihood
 from jointfit.likelihood.population import Population, population_terms
@@ -111,6 +111,16 @@ class Auditor:
         if not over_effects.within(tolerance) and self._may_refine_entry(rule):
             better = better.finer_at_entry()
         return Error(*map(max, over_time, over_effects)), better
+
+    def compile_divisors(self, rule: Rule, theta: np.ndarray) -> None:
+        """Have ready the programs that `assess` will need for this rule, under delayed entry."""
+        if not self.layout.is_delayed:
+            return
+        form = self.program.form
+        population, _ = population_terms(form, self.layout.frozen.coordinates, theta[None])
+        with float64():
+            for each in (rule, rule.finer(), rule.finer_at_entry()):
+                self._log_divisors(each, population)
 
     def good_rule(self, rule: Rule, points: Paired) -> Rule:
         """The first from this one on, with a margin for the kept draws' own check."""

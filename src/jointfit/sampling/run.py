@@ -94,10 +94,15 @@ def _prepare(run: Run, values: np.ndarray) -> None:
 def _start_afresh(run: Run) -> None:
     metric = run.start.metric
     was_single = run.kernel.density.is_single
-    with run.timed("compile"):
-        run.kernel.state_at(
+    steps = [
+        lambda: run.auditor.compile_divisors(run.start.rule, metric.origin),
+        lambda: run.kernel.state_at(
             metric, np.zeros(len(metric.origin)), np.zeros(run.kernel.density.z_shape)
-        )
+        ),
+    ]
+    with run.timed("compile"):
+        # Tracing the sampler keeps only one core busy, so warm-up's other programs use the next.
+        list(run.pool.map(lambda step: step(), steps))
     with run.timed("warm-up"):
         run.course = begin(run, metric, run.start.rule, run.settings.seed)
     if was_single and not run.kernel.density.is_single:

@@ -18,6 +18,8 @@ _TYPOGRAPHY |= {"’": "a curly quote", "\xa0": "a no-break space"}
 
 def decoded(content: bytes, path: object, declared: Sequence[str] = ()) -> str:
     """In the first that fits: a declared encoding, a byte order mark's, UTF-8, Windows-1252."""
+    if content and content.isascii() and b"\0" not in content and not declared:
+        return content.decode()  # Most files are such, and need not wait for this import.
     from bs4 import UnicodeDammit
 
     # Latin-1 fits any bytes, so the library never goes on to guess. It warns of empty input.
