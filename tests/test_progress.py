@@ -73,3 +73,17 @@ def test_a_command_is_silent_under_quiet(monkeypatch, quiet):
     )
     assert "That is all." in text
     assert ("Waiting" in text) != quiet
+
+
+def test_a_loop_inside_a_fit_has_no_bar_of_its_own(monkeypatch):
+    def sample(*_):
+        wait_twice()
+        raise KeyError
+
+    def fit():
+        model = jf.JointModel(events={"d": jf.Event("Surv(years, status == 'dead') ~ age")})
+        with pytest.raises(KeyError):
+            model.fit(jf.datasets.pbc()[1], progress=False)
+
+    monkeypatch.setattr("jointfit.posterior.drawing.sample", sample)
+    assert written_to(Terminal(), monkeypatch, fit) == ""
