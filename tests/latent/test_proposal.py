@@ -8,8 +8,8 @@ from jointfit.latent.mixture import Mixture, normalised
 from jointfit.latent.normal import Normal, approximate, from_values, stencil
 from jointfit.latent.proposal import (
     FOR_INTEGRALS,
-    FOR_MOVES,
     FREE_COMPONENTS,
+    Aim,
     adapted,
     fit_proposal,
 )
@@ -19,6 +19,7 @@ AXIS = np.linspace(-12, 12, 481)
 GRID = np.reshape(np.meshgrid(AXIS, AXIS), (2, -1)).T
 CELL = (AXIS[1] - AXIS[0]) ** 2
 LESSER_MODE = 0.2
+MODEST = Aim(points=256, good_share=0.6, lowering=1.0)  # which a normal posterior meets at once
 
 
 def normal(a, b):
@@ -92,7 +93,7 @@ def three():
 
 def test_only_a_subject_who_fails_gets_more_components():
     subjects = Subjects(normal, bent)
-    mixture = subjects.proposal(FOR_MOVES).mixture
+    mixture = subjects.proposal(MODEST).mixture
     assert (mixture.weights[:FREE_COMPONENTS] > 0).sum(0).tolist() == [1, FREE_COMPONENTS]
     _, first_round, *later_rounds = subjects.evaluated
     assert first_round == [0, 1]
@@ -104,7 +105,7 @@ def test_only_a_subject_who_fails_gets_more_components():
 def test_the_measured_share_is_the_mixtures_true_one(three, member):
     subjects, proposal = three
     share = subjects.true_share(proposal.mixture, member)
-    assert share > FOR_MOVES.good_share
+    assert share > MODEST.good_share
     # Its standard error is that of the mean of the squared weights.
     squares = (FOR_INTEGRALS.points * proposal.weights[:, member]) ** 2
     error = share**2 * squares.std() / FOR_INTEGRALS.points**0.5
@@ -138,7 +139,7 @@ def test_a_good_mixture_is_kept_and_a_misplaced_one_is_mended(three):
     shift = np.array([[2.5, 0, 0], [0, 0, 0]])
     start = proposal.mixture.mapped(shift, np.eye(2)[..., None].repeat(3, -1))
     assert subjects.true_share(start, 0) < 0.25
-    mixture = adapted(start, subjects.log_density, FOR_MOVES).mixture
+    mixture = adapted(start, subjects.log_density, MODEST).mixture
     assert subjects.true_share(mixture, 0) > 0.5
     assert np.array_equal(mixture.means[..., 1:], start.means[..., 1:])
 
@@ -147,7 +148,7 @@ def test_a_good_mixture_is_kept_and_a_misplaced_one_is_mended(three):
 def test_a_subject_with_no_possible_point_has_no_share(three, value):
     _, proposal = three
     start = proposal.mixture.members(np.array([0]))
-    failed = adapted(start, lambda z, _: np.full(z[:, 0].shape, value), FOR_MOVES)
+    failed = adapted(start, lambda z, _: np.full(z[:, 0].shape, value), MODEST)
     assert failed.effective_share.tolist() == [0]
 
 

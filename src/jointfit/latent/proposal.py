@@ -58,14 +58,14 @@ LogDensity: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 class Aim(NamedTuple):
     points: int  # in each round. Every one costs an evaluation of the density.
-    good_share: float  # at which a subject is done. The wide components keep it under 0.9.
+    good_share: float  # at which a subject is done. The wide components usually waste a tenth.
     lowering: float  # of that share in each round, since each gains less than the last
 
 
 # An integral's variance goes as 1 / share − 1, and is paid for at every draw of the parameters.
 FOR_INTEGRALS = Aim(points=1024, good_share=0.85, lowering=0.97)
-# A chain's move needs only to be accepted often, and is fitted again at each stage of warm-up.
-FOR_MOVES = Aim(points=256, good_share=0.6, lowering=0.6)
+# A chain's move is fitted again at each stage of warm-up, so each stage gives up sooner.
+FOR_MOVES = Aim(points=256, good_share=0.8, lowering=0.5)
 
 
 class Proposal(NamedTuple):

@@ -120,10 +120,9 @@ class SubjectSites:
     def _expand_each(self, sites: Normal) -> Expansion:
         """Of several trial sites for each subject, side by side. The kernel takes one at a time."""
         copies = sites.linear.shape[-1] // self.site.linear.shape[-1]
-        each = map(
-            Normal, np.split(sites.precision, copies, -1), np.split(sites.linear, copies, -1)
-        )
-        slopes, curvatures = zip(*map(self.expand, each), strict=True)
+        precisions = np.split(sites.precision, copies, -1)
+        linears = np.split(sites.linear, copies, -1)
+        slopes, curvatures = zip(*map(self.expand, map(Normal, precisions, linears)), strict=True)
         return np.concatenate(slopes, -1), np.concatenate(curvatures, -1)
 
     def hessian(self, points: np.ndarray) -> np.ndarray:
