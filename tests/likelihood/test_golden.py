@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 from support import Likelihood, at_parameters
 
 from jointfit.arrays.visits import visits as visit_arrays
@@ -32,6 +33,30 @@ GOLDEN = {
 
 def tables_of(golden):
     return [pd.read_csv(io.StringIO(golden[name])) for name in ("visits", "subjects")]
+
+
+def with_a_step(golden):
+    """The stored total of the one model with a step is 0.032 too low, since it came from too few
+    points. So it is computed here: the time above the step has a closed form, given the effects."""
+    (visits, subjects), m = tables_of(golden), golden["parameters"]["m"]
+    level, alpha = (golden["parameters"]["death"][k] for k in ("Intercept", "I(value(m) > 1)"))
+    mean, sds = np.array([m["Intercept"], m["t"]]), [m["sd(Intercept)"], m["sd(t)"]]
+    covariance = np.outer(sds, sds) * np.where(np.eye(2), 1, m["cor(Intercept, t)"])
+    z, total = stats.norm.ppf(stats.qmc.Sobol(2, seed=1).random(2**15)).T, 0
+    for subject in subjects.itertuples():
+        t, y = visits.loc[visits["id"] == subject.id, ["t", "y"]].to_numpy().T
+        x = np.column_stack([np.ones(len(t)), t])
+        of_y = x @ covariance @ x.T + m["sigma"] ** 2 * np.eye(len(t))
+        gain = covariance @ x.T @ np.linalg.inv(of_y)
+        spread = np.linalg.cholesky(covariance - gain @ x @ covariance)
+        start, slope = (mean + gain @ (y - x @ mean))[:, None] + spread @ z
+        crossing = np.clip((1 - start) / slope, 0, subject.end)
+        above = np.where(slope > 0, subject.end - crossing, crossing)
+        at_exit = level + alpha * (start + slope * subject.end > 1)
+        cumulative = np.exp(level) * (subject.end + above * np.expm1(alpha))
+        total += stats.multivariate_normal(x @ mean, of_y).logpdf(y)
+        total += np.log(np.exp(subject.died * at_exit - cumulative).mean())
+    return total
 
 
 def stored_error(case, values):
@@ -100,7 +125,8 @@ def test_the_integrals(name):
     golden, model = GOLDEN[name], CASES[name].model
     tables, given = tables_of(golden), {key: golden[key] for key in ("parameters", "constants")}
     found = model.log_likelihood(*tables, **given)
-    assert found["log_likelihood"].sum() == pytest.approx(golden["log_likelihood"], abs=0.02)
+    expected = with_a_step(golden) if model.steps else golden["log_likelihood"]
+    assert found["log_likelihood"].sum() == pytest.approx(expected, abs=0.02)
     few = (table[table["id"].isin(found["id"][:3].astype(int))] for table in tables)
     risks = at_parameters(model, tables, **given).predict(
         *few, landmark=3.2, horizon=[4, 5.5], extrapolate=True

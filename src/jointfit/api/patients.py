@@ -155,7 +155,8 @@ class Patients(Summaries):
             with_effects: Whether the interval includes the spread of the random effects.
             extrapolate: Whether a horizon may be past the study's last follow-up.
             confirmed: Guards to let pass for these data, as in the model's own `confirmed`.
-            draws: How many draws calibrate the integral. The interval is always of all of them.
+            draws: How many spare draws a response surface is first fitted through. The interval is
+                always of all of them.
             keep_draws: Whether to give a row for each draw, in place of the summary.
         """
         options = scenarios, with_effects, extrapolate, confirmed, draws

@@ -1,48 +1,55 @@
 """Leave-one-subject-out cross-validation by PSIS, WAIC, and the comparison of fits."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
 
 from jointfit.assess.loo import Loo, standard_error
-from jointfit.assess.marginal import gathered, marginal
+from jointfit.assess.marginal import ON_AVERAGE, LogLikelihoods, gathered, marginal
 from jointfit.assess.psis import left_out
 from jointfit.data.episodes import observed_episodes
 from jointfit.errors import InputError
 from jointfit.latent.draws import Draws, evenly
-from jointfit.latent.every_draw import Found
 from jointfit.posterior.posterior import Posterior
 
+# All subjects' response surfaces go through the same draws, so their errors add up in a total.
+_SPARE_DRAWS = 32
+_CLOSER = 8  # the factor by which a comparison refines integrals that are too rough for it
 
-def _marginal(
-    posterior: Posterior, count: int, finish: Callable[[Found], np.ndarray], closer: float = 1.0
-) -> np.ndarray:
+
+def _some_draws(posterior: Posterior, count: int) -> Draws:
     if not isinstance(count, int) or count < 100:
         raise InputError("'draws' must be a whole number of at least 100.")
-    draws = Draws(posterior.frozen, posterior.pooled[evenly(count, len(posterior.pooled))])
-    return gathered(marginal(draws, posterior.study, posterior.rule.own_nodes(), finish, closer))
+    return Draws(
+        posterior.frozen, posterior.pooled[evenly(count, len(posterior.pooled))], _SPARE_DRAWS
+    )
 
 
 def log_likelihoods(posterior: Posterior, draws: int) -> np.ndarray:
     """[draw, subject]."""
-    return _marginal(posterior, draws, lambda found: found.draws)
+    chosen, rule = _some_draws(posterior, draws), posterior.rule.own_nodes()
+    return gathered(marginal(chosen, posterior.study, rule, lambda group: group.draws))
 
 
-def _scores(found: Found) -> np.ndarray:
-    own = np.ascontiguousarray(found.draws.T)
-    highest, penalty, (without, k) = own.max(1), own.var(1, ddof=1), left_out(own)
-    within = highest + np.log(np.exp(own - highest[:, None]).mean(1))
-    return np.array([without, within - without, k, within - penalty, penalty, found.error])
+def _scores(group: LogLikelihoods) -> np.ndarray:
+    by_subject = np.ascontiguousarray(group.draws.T)
+    highest = by_subject.max(1)
+    within = highest + np.log(np.exp(by_subject - highest[:, None]).mean(1))
+    penalty = by_subject.var(1, ddof=1)
+    without, k = left_out(by_subject)
+    return np.array([without, within - without, k, within - penalty, penalty, group.error])
 
 
-def loo(posterior: Posterior, draws: int, closer: float = 1.0) -> Loo:
+def loo(posterior: Posterior, draws: int, closer: int = 1) -> Loo:
+    chosen = _some_draws(posterior, draws)
+    precision = ON_AVERAGE._replace(budget=closer * ON_AVERAGE.budget, closer=closer)
+    rule = posterior.rule.own_nodes()
+    scores = gathered(marginal(chosen, posterior.study, rule, _scores, precision))
     names = ("elpd_loo", "p_loo", "pareto_k", "elpd_waic", "p_waic", "integration_error")
-    columns = dict(zip(names, _marginal(posterior, draws, _scores, closer), strict=True))
-    return Loo(
-        pd.DataFrame({"id": posterior.study.ids} | columns), min(draws, len(posterior.pooled))
-    )
+    columns = dict(zip(names, scores, strict=True))
+    return Loo(pd.DataFrame({"id": posterior.study.ids} | columns), len(chosen))
 
 
 def _digest(*arrays: np.ndarray) -> str:
@@ -98,7 +105,7 @@ def compare(posteriors: Mapping[str, Posterior], draws: int) -> pd.DataFrame:
     smallest = _ranking(results)["se_diff"].iloc[1:].min()
     for name, result in results.items():
         if result.summary()["integration_error"] > max(smallest / 10, 0.05):
-            results[name] = loo(posteriors[name], draws, closer=8)
+            results[name] = loo(posteriors[name], draws, closer=_CLOSER)
     return _ranking(results)
 
 

@@ -1,7 +1,13 @@
-"""Each subject's likelihood, with their random effects integrated out."""
+"""Each subject's marginal likelihood: that of their data, with the random effects integrated out.
+
+    Lᵢ(θ) = ∫ p(dataᵢ, b | θ) db / P(surviving to their entry | θ).
+
+Both are integrals of `latent.posterior`. The divisor's is that of the same subject, censored at
+their entry and with no visits.
+"""
 
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -9,39 +15,68 @@ import pandas as pd
 from jointfit.arrays.layout import Layout
 from jointfit.data.study import Study
 from jointfit.latent.draws import Draws
-from jointfit.latent.every_draw import Found
-from jointfit.latent.posterior import SubjectPosteriors, in_groups
+from jointfit.latent.groups import in_groups
+from jointfit.latent.posterior import BUDGET, SubjectPosteriors
+from jointfit.latent.summary import Scale
 from jointfit.quadrature.refine import refine
 from jointfit.quadrature.time import Rule
 from jointfit.structure.model import FrozenModel
 
 T = TypeVar("T")
 _VARIANTS = 16  # of the Sobol points, so that subjects' errors cancel
+# Of one subject's log-likelihood. A product rule errs in the same direction for everyone, but is
+# cheap to refine.
+_OF_A_PRODUCT_RULE, _OF_SOBOL_POINTS = 2e-4, 3e-3
 _OF_TOTAL = 0.005  # the tolerance of the rule over time, at given parameters
 
 
-def marginal(
-    draws: Draws, study: Study, rule: Rule, finish: Callable[[Found], T], closer: float = 1.0
-) -> Iterator[tuple[np.ndarray, T]]:
-    """Groups of subjects, and `finish` of their log-likelihoods [draw, subject] and errors."""
-    frozen = draws.frozen
-    # A product rule errs in the same direction for everyone, but is cheap to refine.
-    tolerance = (2e-4 if frozen.suits_a_product_rule else 3e-3) / closer
+class Precision(NamedTuple):
+    """Of a subject's log-likelihood over the draws. `latent.ladder` explains the first three."""
 
-    def integrals(own: Study, subjects: np.ndarray) -> Found:
-        layout = Layout.of(frozen, own, len(own), dense=True)
-        found = SubjectPosteriors(
-            draws, layout, rule, None, len(study), subjects % _VARIANTS
-        ).log_integral(tolerance)
-        return Found(found.draws[:, 0], found.error[0])
+    in_sds: float
+    budget: int
+    slack: float
+    closer: float = 1.0  # divides the tolerance of its value
+
+
+# Errors at single draws add up over the subjects. So where the draws are given out, they are closer
+# than a risk's. LOO needs only a mean and a variance, in which rules' errors cancel over subjects.
+AT_EACH_DRAW = Precision(in_sds=0.05, budget=BUDGET, slack=1.0)
+ON_AVERAGE = Precision(in_sds=0.1, budget=BUDGET // 40, slack=3.0)
+_AT_GIVEN_VALUES = AT_EACH_DRAW._replace(closer=5)  # A single draw can afford it.
+
+
+class LogLikelihoods(NamedTuple):
+    draws: np.ndarray  # [draw, subject]
+    error: np.ndarray  # of their mean. It has a sign, so that it can be summed over subjects.
+
+
+def marginal(
+    draws: Draws,
+    study: Study,
+    rule: Rule,
+    finish: Callable[[LogLikelihoods], T],
+    precision: Precision = AT_EACH_DRAW,
+) -> Iterator[tuple[np.ndarray, T]]:
+    """Groups of subjects, and `finish` of their log-likelihoods."""
+    frozen = draws.frozen
+    in_sds, budget, slack, closer = precision
+    tolerance = (_OF_A_PRODUCT_RULE if frozen.suits_a_product_rule else _OF_SOBOL_POINTS) / closer
+
+    def integrals(group: Study, subjects: np.ndarray) -> LogLikelihoods:
+        layout = Layout.of(frozen, group, len(group), dense=True)
+        posteriors = SubjectPosteriors(draws, layout, rule, None, len(study), subjects % _VARIANTS)
+        summary = posteriors.log_likelihood(tolerance, Scale(in_sds=in_sds), budget, slack)
+        return LogLikelihoods(summary.draws()[:, 0], summary.error[0])
 
     def work(subjects: np.ndarray) -> T:
-        own = study.of(subjects)
-        found = integrals(own, subjects)
-        if Layout.of(frozen, own).is_delayed:  # the divisor is the likelihood of surviving to entry
-            divisor = integrals(own.at_entry(own.records.entry), subjects)
-            found = Found(found.draws - divisor.draws, found.error - divisor.error)
-        return finish(found)
+        group = study.of(subjects)
+        whole = integrals(group, subjects)
+        if not Layout.of(frozen, group).is_delayed:
+            return finish(whole)
+        # The divisor is the likelihood of surviving to entry.
+        divisor = integrals(group.at_entry(group.records.entry), subjects)
+        return finish(LogLikelihoods(whole.draws - divisor.draws, whole.error - divisor.error))
 
     return in_groups(study, len(draws), work)
 
@@ -60,7 +95,7 @@ def marginal_at(frozen: FrozenModel, study: Study, values: np.ndarray) -> pd.Dat
     )
 
     def under(rule: Rule, _: np.ndarray) -> np.ndarray:
-        return gathered(marginal(draws, study, rule, np.vstack, closer=5))[..., None]
+        return gathered(marginal(draws, study, rule, np.vstack, _AT_GIVEN_VALUES))[..., None]
 
     _, coarse, fine, _ = refine(under, rules[:5], lambda a, b: abs(a - b)[0].sum(), _OF_TOTAL)
     error = abs(fine[1]) + abs(fine[0] - coarse[0])

@@ -1,39 +1,48 @@
-"""Posterior draws, and the small sets of them that can speak for all."""
+"""Posterior draws, and the small sets of them that can speak for all.
+
+The *design* is the order in which draws are used to fit response surfaces (`surfaces`). *Matched*
+draws stand in for all of them where only a mean is wanted: that is moment matching.
+"""
 
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from jointfit.data.centres import centre_numbers
 from jointfit.data.study import Study
 from jointfit.errors import InputError
+from jointfit.latent.surfaces import Regression
 from jointfit.likelihood.population import Population, constrain, population, unconstrain
 from jointfit.structure.model import FrozenModel
 
-FEW = 16
+FEW = 16  # the draws through which a plane is first fitted, beyond one for each of its terms
+_MORE = (
+    5  # times as many, for the second fit. Its error is then about that of leaving the scatter out.
+)
+_MOST_SHARE = 0.5  # of the draws. A regression that needs more saves too little.
+_TAIL = 0.01  # A mode that holds over 2.5% can move an interval, so the design must reach it.
+_DRAWS_FOR_A_COVARIANCE = 3  # for each parameter. Fewer would be moved too far to match it.
+_JITTER = 1e-14  # lets a parameter that does not vary through a Cholesky factorisation
 
 
 def evenly(count: int, of: int) -> np.ndarray:
     return np.linspace(0, of - 1, min(count, of)).astype(int)
 
 
-class Regression(NamedTuple):
-    degree: int
-    some: np.ndarray  # positions of draws
-    basis: np.ndarray  # at every draw: a constant, the whitened parameters, and their products
-    fit: np.ndarray  # from values at some draws to coefficients
-
-
 class Draws:
-    """Draws of the parameters. Position -1 is their mean."""
+    """Draws of the parameters, in the user's units."""
+
+    MEAN = -1  # the position that stands for their mean
 
     def __init__(self, frozen: FrozenModel, values: np.ndarray, few: int = FEW) -> None:
         if not isinstance(few, int) or few < FEW:
             raise InputError(f"'draws' must be a whole number of at least {FEW}.")
-        self.frozen, self.values, self.typical = frozen, values, values.mean(0)
-        self.few = np.append(-1, evenly(few - 1, len(values)))
-        self.others = (evenly(FEW + 1, len(values))[1:] - len(values) // (3 * FEW) - 1).clip(0)
+        self.frozen = frozen
+        self.values = values
+        self.few = few
+        self.typical = values.mean(0)
+        self._matched: dict[int, Draws] = {}
         self._given = population(frozen.form, np.vstack([values, self.typical]))
 
     def __len__(self) -> int:
@@ -42,7 +51,7 @@ class Draws:
     @cached_property
     def for_new_centre(self) -> "Draws":
         frozen = self.frozen.for_new_centre
-        return Draws(frozen, self.values[:, : frozen.form.size], max(FEW, len(self.few)))
+        return Draws(frozen, self.values[:, : frozen.form.size], self.few)
 
     def by_centre(self, study: Study) -> list[tuple["Draws", np.ndarray]]:
         """The subjects of known centres and those of new ones, each with the draws for them."""
@@ -58,41 +67,66 @@ class Draws:
         return Population(*(part[positions] for part in self._given))
 
     @cached_property
-    def _theta(self) -> np.ndarray:
-        frozen = self.frozen
-        return unconstrain(frozen.form, frozen.coordinates, np.vstack([self.values, self.typical]))
+    def _standardised(self) -> np.ndarray:
+        """[draw, parameter], on scales where a log hazard is about linear, without constants."""
+        theta = self.values.copy()
+        positive = [p.positive for p in self.frozen.parameters]
+        theta[:, positive] = np.log(np.maximum(theta[:, positive], np.finfo(float).tiny))
+        if theta.shape[1] + _MORE * self.few > _MOST_SHARE * len(self):
+            theta = theta[:, : self.frozen.form.population]  # A guide must speak for the centres.
+        theta = theta[:, np.ptp(theta, axis=0) > 0]
+        return np.asarray((theta - theta.mean(0)) / theta.std(0))
+
+    @cached_property
+    def design(self) -> np.ndarray:
+        """The positions of all the draws, in the order in which they are used.
+
+        At first every other one is far out in one parameter's longer tail, where a surface would
+        fail or a small second mode would lie. The rest are scattered over the chains.
+        """
+        theta = self._standardised
+        ranks = (np.array([_TAIL, 1 - _TAIL]) * (len(self) - 1)).round().astype(int)
+        low, high = ends = np.argsort(theta, 0, kind="stable")[ranks]
+        below, above = abs(np.take_along_axis(theta, ends, 0))
+        extremes = np.where(below > above, low, high)[np.argsort(-np.maximum(below, above))]
+        scattered = np.random.default_rng(0).permutation(len(self))
+        first = np.column_stack([extremes, np.resize(scattered, len(extremes))]).ravel()
+        return np.asarray(pd.unique(np.append(first, scattered)))
 
     @cached_property
     def regressions(self) -> list[Regression]:
-        """In a large study, any quantity is nearly linear in the parameters, and in a modest one
-        nearly quadratic. Each is offered if it needs few of the draws."""
-        theta = np.vstack([self.values, self.typical])  # in which log hazards are linear
-        positive = [p.positive for p in self.frozen.parameters]
-        theta[:, positive] = np.log(theta[:, positive])
-        theta -= theta.mean(0)
-        size, found = theta.shape[1], []
-        for degree, count, share in ((1, 2 * size + 24, 1 / 6), (2, size * (size + 3) + 24, 0.4)):
-            if not (len(self.few) <= count <= share * len(self) and theta.std(0).all()):
-                break
-            x, (i, j) = np.linalg.qr(theta)[0] * len(theta) ** 0.5, np.triu_indices(size)
-            # Even a line takes the total log-likelihood's own curvature.
-            curved = x[:, i] * x[:, j] if degree > 1 else (x**2).sum(1)
-            basis = np.column_stack([np.ones(len(x)), x, curved])
-            some = np.setdiff1d(evenly(count, len(self) - 1) + 1, self.few)
-            found.append(Regression(degree, some, basis, np.linalg.pinv(basis[some])))
-        return found
+        """A plane through few draws, a plane through more, and a quadratic, as far as there are
+        enough draws to gain by them."""
+        size = self._standardised.shape[1]
+        most = _MOST_SHARE * len(self)
+        if size + self.few > most:
+            return []
+        x = np.linalg.qr(self._standardised)[0] * len(self) ** 0.5  # uncorrelated, with SDs of 1
+        # The last term is the mean curvature, which is all that is left of a sum of subjects'
+        # log-likelihoods when their slopes have cancelled.
+        plane = np.column_stack([np.ones(len(x)), x, (x**2).sum(1) - size])
+        bases = [(plane, self.few), (plane, _MORE * self.few)]
+        i, j = np.triu_indices(size)
+        if 2 * len(i) < most:
+            quadratic = np.column_stack([np.ones(len(x)), x, x[:, i] * x[:, j]])
+            bases.append((quadratic, max(_MORE * self.few, len(i))))
+        regressions = (Regression(self.design[: b.shape[1] + spare], b) for b, spare in bases)
+        return [regression for regression in regressions if len(regression.draws) <= most]
 
     def matched(self, count: int) -> "Draws":
         """Evenly spaced draws, moved slightly to have the mean and covariance of all."""
         if count >= len(self):
             return self
-        frozen, theta = self.frozen, self._theta[:-1]
-        chosen = theta[evenly(count, len(theta))]
-        chosen = chosen - chosen.mean(0)
-        if count > 3 * theta.shape[1]:
-            jitter = 1e-14 * np.eye(theta.shape[1])
-            few, every = (np.linalg.cholesky(np.cov(x.T, ddof=0) + jitter) for x in (chosen, theta))
-            chosen = (every @ np.linalg.solve(few, chosen.T)).T
-        return Draws(
-            frozen, constrain(frozen.form, frozen.coordinates, chosen + theta.mean(0)).values
-        )
+        if count not in self._matched:
+            form, coordinates = self.frozen.form, self.frozen.coordinates
+            theta = unconstrain(form, coordinates, self.values)
+            chosen = theta[evenly(count, len(theta))]
+            chosen = chosen - chosen.mean(0)
+            if count > _DRAWS_FOR_A_COVARIANCE * theta.shape[1]:
+                jitter = _JITTER * np.eye(theta.shape[1])
+                of_chosen = np.linalg.cholesky(np.cov(chosen.T, ddof=0) + jitter)
+                of_all = np.linalg.cholesky(np.cov(theta.T, ddof=0) + jitter)
+                chosen = (of_all @ np.linalg.solve(of_chosen, chosen.T)).T
+            values = constrain(form, coordinates, chosen + theta.mean(0)).values
+            self._matched[count] = Draws(self.frozen, values)
+        return self._matched[count]

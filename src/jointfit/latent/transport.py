@@ -38,6 +38,13 @@ class Site(NamedTuple):
     position: Array  # of those parameters
     by_centre: Array = None  # [centre's effect, effect, subject]: the same for those, from 0
 
+    def of(self, subjects: np.ndarray) -> "Site":
+        return self._replace(
+            precision=self.precision[..., subjects],
+            linear=self.linear[..., subjects],
+            cross=self.cross[..., subjects],
+        )
+
 
 class Density(NamedTuple):
     own: Array  # each subject's log density of their data and z

@@ -39,6 +39,7 @@ from jointfit.likelihood.population import Population
 from jointfit.likelihood.stand_ins import StandIns, stand_ins
 from jointfit.likelihood.trajectory import subjects_given
 from jointfit.quadrature.effects import Points, entry_rule
+from jointfit.quadrature.integral import integral
 from jointfit.quadrature.time import Rule
 from jointfit.structure.effects import PRODUCT_UP_TO
 from jointfit.structure.form import Form
@@ -167,13 +168,13 @@ def log_entry_probability(form: Form, population: Population, entry: Entry) -> A
         b = jnp.broadcast_to(effects[:, None], (form.effects, count))
         subjects = subjects_given(form, population.values, b, entry.features)
         by_span = (cumulative_hazards(form, subjects, links) for links in entry.spans)
-        integrals = (integral for hazards in by_span for integral in hazards.values())
-        return sum(integrals, jnp.zeros_like(entry.weight))
+        by_hazard = (total for hazards in by_span for total in hazards.values())
+        return sum(by_hazard, jnp.zeros_like(entry.weight))
 
     cumulative = jax.vmap(over_links)(stored(distribution.at(normal_points).T))  # [point, subject]
     if (links := len(entry.accumulate)) > 1:
         # An infinite link would put NaN in the earlier ones, through the triangle's zeros.
         finite = jnp.minimum(cumulative, _CERTAIN_EVENT)
         cumulative = (finite.reshape(-1, links) @ entry.accumulate).reshape(cumulative.shape)
-    log_chances = jax.nn.logsumexp(entry.log_weights[:, None] - cumulative, axis=0)
+    log_chances = integral(entry.log_weights[:, None] - cumulative).log_value
     return (entry.weight * log_chances).sum()

@@ -62,20 +62,19 @@ def incidences(
     shares = stored([xp.clip(c, -_HIGHEST_SHARE, _HIGHEST_SHARE).reshape(by_panel) for c in causes])
     all_causes = sum(shares[1:], shares[0])
     over_panel = stored(abs(all_causes.sum(1)))
+    is_reached = np.arange(len(over_panel))[:, None] < future.reach[:, None]
+    if len(shares) == 1 and not with_time_alive:  # The drops then sum to 1 − S(u).
+        return -xp.expm1(-xp.where(is_reached, over_panel, 0.0).sum(1))[None]
     alive = xp.exp(-_running_sums(over_panel)[:-1])  # at each panel's start
     drop = -alive * xp.expm1(-over_panel)
-    gains = [drop]
-    if len(shares) > 1 or with_time_alive:
-        partial = _partial_integrals(kind, order)
-        within = sum(partial[:, j, None] * all_causes[:, j, None] for j in range(order))
-        # This is the survival from a panel's start to each of its nodes.
-        staying = stored(xp.exp(-xp.clip(within, 0, _HIGHEST_WITHIN_PANEL)))
-        if len(shares) > 1:
-            masses = [abs((share * staying).sum(1)) + _LEAST_MASS for share in shares]
-            gains = [drop * mass / sum(masses) for mass in masses]
-        if with_time_alive:
-            gains.append(alive * (span.weights.reshape(by_panel) * staying).sum(1))
-    is_reached = np.arange(len(over_panel))[:, None] < future.reach[:, None]
+    partial = _partial_integrals(kind, order)
+    within = sum(partial[:, j, None] * all_causes[:, j, None] for j in range(order))
+    # This is the survival from a panel's start to each of its nodes.
+    staying = stored(xp.exp(-xp.clip(within, 0, _HIGHEST_WITHIN_PANEL)))
+    masses = [abs((share * staying).sum(1)) + _LEAST_MASS for share in shares]
+    gains = [drop * mass / sum(masses) for mass in masses]
+    if with_time_alive:
+        gains.append(alive * (span.weights.reshape(by_panel) * staying).sum(1))
     return xp.stack([xp.where(is_reached, gain, 0.0).sum(1) for gain in stored(gains)])
 
 

@@ -9,13 +9,14 @@ from jointfit.catalog.backend import Array, namespace
 from jointfit.catalog.family import LOG
 from jointfit.data.history import History
 from jointfit.data.study import Study, just_after
-from jointfit.latent.densities import Quantity
 from jointfit.latent.draws import Draws
 from jointfit.latent.posterior import SubjectPosteriors, first_block
+from jointfit.latent.summary import Scale
+from jointfit.latent.tiles import Quantity
 from jointfit.likelihood.trajectory import Subjects, trajectory
-from jointfit.posterior.intervals import each_draw, mcse, require_room, weighted_interval
-from jointfit.predict.conditional import TOLERANCE, each_subject
-from jointfit.predict.patients import by_subject, head_of, sample_size, vouch_for
+from jointfit.posterior.intervals import each_draw, require_room, tails
+from jointfit.predict.conditional import TOLERANCE, each_subject, require_defined, spread_of
+from jointfit.predict.patients import by_subject, head_of
 from jointfit.predict.trajectories import without_a_mean
 from jointfit.quadrature.time import Rule
 from jointfit.spec.expression import Association
@@ -25,13 +26,17 @@ from jointfit.structure.form import Form
 from jointfit.structure.model import FrozenModel
 from jointfit.structure.predictors import FrozenMarker
 
+# Forecasts are integrated in SDs of the marker, where they may be rougher than a risk.
+_OF_A_RISK = 0.25
+_TOLERANCE = TOLERANCE / _OF_A_RISK
+_IN_SDS = Scale(negligible=4 * _TOLERANCE, is_relative=True)
 
-def _means(form: Form, subjects: Subjects, at: TimeFeatures) -> Array:
-    xp, times = namespace(subjects.values), at.leaves[0]
+
+def _means(form: Form, subjects: Subjects, arrays: tuple[TimeFeatures, Array]) -> Array:
+    xp, (at, sizes) = namespace(subjects.values), arrays
     readings = (Association("expected", marker.name) for marker in form.markers)
-    return xp.concatenate(
-        [trajectory(form, subjects, a, at.readings[a]) + 0 * times for a in readings]
-    )
+    means = [trajectory(form, subjects, a, at.readings[a]) + 0 * at.leaves[0] for a in readings]
+    return xp.concatenate(means) / sizes[..., 0]
 
 
 def _detection_limits(
@@ -64,43 +69,46 @@ def forecast_table(
 ) -> pd.DataFrame:
     """Each marker's mean on the response scale. `times` is [time, subject]."""
     frozen, alive = draws.frozen, np.flatnonzero(~history.ended)
-    readings, count = (
-        [Association("expected", name) for name in frozen.spec.markers],
-        sample_size(draws),
-    )
-
+    readings = [Association("expected", name) for name in frozen.spec.markers]
+    study = history.study.of(alive)
+    if level is not None:
+        tails(level)
     sizes = np.repeat([marker.response_size for marker in frozen.markers], len(times))[:, None]
     heavy = without_a_mean(draws, history.study, times.max())
     has_mean = np.repeat([name not in heavy for name in frozen.spec.markers], len(times))[:, None]
 
     def quantity(layout: Layout, subjects: np.ndarray, rule: Rule) -> Quantity:
         own = times[:, alive[subjects]]
-        return Quantity(
-            _means, first_block(layout.at(just_after(own), (), readings))._replace(leaves=(own,))
-        )
+        at = first_block(layout.at(just_after(own), (), readings))._replace(leaves=(own,))
+        return Quantity(_means, (at, sizes[:, :, None]))
 
-    def finish(own: SubjectPosteriors) -> dict[str, np.ndarray]:
-        found = own.expect(4 * TOLERANCE, lambda x: np.where(has_mean, x / sizes, 0), np.positive)
-        means = found.draws * sizes
+    def finish(
+        subjects: np.ndarray, posteriors: SubjectPosteriors
+    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        summary = posteriors.expect(_TOLERANCE, _IN_SDS, has_mean)
+        require_defined(study.ids[subjects], summary)
         if level is None:
-            return {"mean": means}
-        return weighted_interval(*own.sample(count), level) | {
-            "mean": means.mean(0),
-            "mcse": mcse(means),
-        }
+            numbers = {"mean": summary.draws()}
+        else:
+            described = summary.described(level)
+            numbers = spread_of(posteriors, level) | {
+                "mean": described.estimate,
+                "mcse": described.mcse,
+            }
+        return _OF_A_RISK * summary.errors(), {name: x * sizes for name, x in numbers.items()}
 
-    shape, study = (len(readings) * len(times), len(history.study)), history.study.of(alive)
+    groups = each_subject(draws, study, quantity, len(draws) * len(sizes), finish)
+    shape = (len(sizes), len(history.study))
     names = {"marker": list(frozen.spec.markers)}
     if level is None:
         require_room(len(draws) * shape[0] * shape[1])
         kept = np.full((len(draws), *shape), np.nan)
-        for subjects, _, own in each_subject(draws, study, quantity, count * shape[0], finish):
+        for subjects, own in groups:
             kept[..., alive[subjects]] = np.where(has_mean, own["mean"], np.nan)
         flat = kept.swapaxes(1, 2).reshape(len(kept), -1)
         return each_draw(head_of(history, names, {"time": times}), flat, "mean")
     found = {name: np.full(shape, np.nan) for name in ("mean", "lower", "upper", "median", "mcse")}
-    for subjects, error, own in each_subject(draws, study, quantity, count * shape[0], finish):
-        vouch_for(study.ids[subjects], own["mean"], error)
+    for subjects, own in groups:
         for name in found:
             found[name][:, alive[subjects]] = own[name]
     found |= {name: np.where(has_mean, found[name], np.nan) for name in ("mean", "mcse")}

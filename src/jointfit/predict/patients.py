@@ -1,10 +1,17 @@
-"""Tables of risks, states and counts, for subjects with a history."""
+"""Tables of risks, states and counts, for subjects with a history: dynamic prediction.
 
-import warnings
+For a subject who is event-free at a landmark s, the risk of an event by the horizon u is
+
+    R(θ) = ∫ F(u | s, b, θ) p(b | their data up to s, θ) db        (Rizopoulos 2011),
+
+and its estimate and interval are the mean and the quantiles of R over the draws of θ. Given b,
+F comes from `likelihood.incidence`, or from `likelihood.forward` for states and counts.
+"""
+
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -14,15 +21,16 @@ from jointfit.arrays.layout import Layout
 from jointfit.catalog.backend import Array
 from jointfit.data.history import History
 from jointfit.data.study import Study
-from jointfit.errors import ConvergenceWarning, InputError, listing
-from jointfit.latent.densities import Quantity
+from jointfit.errors import InputError, listing
 from jointfit.latent.draws import Draws
 from jointfit.latent.posterior import SubjectPosteriors, first_block
+from jointfit.latent.summary import Scale, Summary
+from jointfit.latent.tiles import Quantity
 from jointfit.likelihood.forward import COUNTS, RISKS, STATES, Forward
 from jointfit.likelihood.incidence import Future, future_of, incidences
 from jointfit.likelihood.trajectory import Subjects, subjects_given
-from jointfit.posterior.intervals import described, require_room, tabulated, weighted_interval
-from jointfit.predict.conditional import TOLERANCE, each_subject
+from jointfit.posterior.intervals import described, require_room, tabulated, tails
+from jointfit.predict.conditional import TOLERANCE, each_subject, require_defined, spread_of
 from jointfit.predict.history_notes import with_history_notes
 from jointfit.predict.populations import with_differences
 from jointfit.predict.scenarios import Scenarios, with_values
@@ -30,49 +38,39 @@ from jointfit.quadrature.time import Rule
 from jointfit.structure.form import Form
 from jointfit.structure.model import FrozenModel
 
-_ROUGH = 0.005
+T = TypeVar("T")
 _MANY = 8  # horizons, which cut the time into pieces short enough for half the nodes
 _TINY = 1e-7  # a risk below this is not worth telling from 0
+_ROUNDING = 1e-15  # what is left of a risk of 0, after the link and its inverse
 
 
-def log_odds(p: np.ndarray) -> np.ndarray:
+def _log_odds(p: np.ndarray) -> np.ndarray:
     p = np.clip(p, 0, 1)
     return np.asarray(np.log((p + _TINY) / (1 - p + _TINY)))
 
 
-def probability(x: np.ndarray) -> np.ndarray:
-    p = (1 + 2 * _TINY) / (1 + np.exp(-np.maximum(x, -50))) - _TINY
-    return np.where(p < 1e-15, 0.0, np.minimum(p, 1))
+def _probability(log_odds: np.ndarray) -> np.ndarray:
+    p = (1 + 2 * _TINY) / (1 + np.exp(-np.maximum(log_odds, -50))) - _TINY
+    return np.where(p < _ROUNDING, 0.0, np.minimum(p, 1))
 
 
 def _log_count(count: np.ndarray) -> np.ndarray:
     return np.asarray(np.log(np.maximum(count, 0) + _TINY))
 
 
-def sample_size(draws: Draws) -> int:
-    """The parameters' own uncertainty needs more of them, and a large study has little."""
-    return 1024 if sum(sum(h.constants.events) for h in draws.frozen.hazards) > 2000 else 4096
+def _count(log_count: np.ndarray) -> np.ndarray:
+    count = np.exp(log_count) - _TINY
+    return np.where(count < _ROUNDING, 0.0, count)
 
 
-def vouch_for(ids: np.ndarray, found: np.ndarray, error: np.ndarray) -> None:
-    if (undefined := ~np.isfinite(found).reshape(-1, len(ids)).all(0)).any():
-        raise InputError(
-            "The hazard is undefined for plausible trajectories of subjects "
-            f"{listing(ids[undefined])}. Check their measurements."
-        )
-    if (rough := error > _ROUGH).any():
-        warnings.warn(
-            f"The risks of subjects {listing(ids[rough])} could be integrated only to about "
-            f"{error.max():.2g}. Their histories are very unlike the study's: check their values "
-            "and units.",
-            ConvergenceWarning,
-            stacklevel=5,
-        )
+# The end of a probability's interval may always be off by a fifth of a percentage point.
+_PROBABILITY = Scale(_log_odds, _probability, negligible=0.002)
+_COUNT = Scale(_log_count, _count, negligible=2e-4, is_relative=True)
 
 
 def _risks(form: Form, subjects: Subjects, future: Future) -> Array:
-    found = incidences(form, subjects, future)
-    return found.reshape(-1, found.shape[-1])
+    by_cause = incidences(form, subjects, future)
+    return by_cause.reshape(-1, by_cause.shape[-1])
 
 
 @dataclass(frozen=True)
@@ -82,9 +80,10 @@ class _Otherwise:
     function: Callable[[Form, Subjects, Any], Array]
 
     def __call__(self, form: Form, subjects: Subjects, arrays: Any) -> Array:
-        features = subjects.features._replace(own=arrays[0], strata=arrays[1])
+        covariates, strata, its_arrays = arrays
+        features = subjects.features._replace(own=covariates, strata=strata)
         changed = subjects_given(form, subjects.values, subjects.effects, features)
-        return self.function(form, changed, arrays[2])
+        return self.function(form, changed, its_arrays)
 
 
 class Total(NamedTuple):
@@ -101,18 +100,42 @@ def _labels(frozen: FrozenModel, wanted: str, total: Total | None = None) -> dic
     return {"event": frozen.events + ([total.name] if total else [])}
 
 
-def risk_draws(
+@dataclass(frozen=True)
+class Futures:
+    """Some subjects' risks, counts or states, with the axes [name and horizon, subject]."""
+
+    subjects: np.ndarray  # their positions
+    summary: Summary
+    with_effects: dict[str, np.ndarray]  # the interval that includes their spread, if it was asked
+    adjusted: Callable[[np.ndarray], np.ndarray] | None  # what has to be done draw by draw
+
+    def draws(self) -> np.ndarray:
+        values = self.summary.draws()
+        return self.adjusted(values) if self.adjusted else values
+
+    def described(self, level: float) -> dict[str, np.ndarray]:
+        if self.adjusted:
+            return described(self.draws(), level) | self.with_effects
+        return self.summary.described(level)._asdict() | self.with_effects
+
+
+def futures(
     draws: Draws,
     study: Study,
     horizons: np.ndarray,
+    finish: Callable[[Futures], T],
     level: float | None = None,
     wanted: str = RISKS,
     settings: Mapping[str, Any] | None = None,
     total: Total | None = None,
-) -> Iterator[tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]]:
-    """Groups of subjects, and their risks, counts or states [draw, name and horizon, subject]. With
-    a `level`, also the interval that includes the spread of their random effects. Covariates may
-    have other `settings` in the future, while the past still tells of the random effects."""
+    tolerance: float = 0.0,
+) -> Iterator[tuple[np.ndarray, T]]:
+    """Groups of subjects, and `finish` of their futures, which is done in threads.
+
+    With a `level`, there is also the interval that includes the spread of their random effects.
+    Covariates may have other `settings` in the future, while the past still tells of those effects.
+    A `tolerance` may loosen the usual one.
+    """
     frozen = draws.frozen
     forward = Forward.of(frozen, wanted) if frozen.spec.has_history or wanted != RISKS else None
 
@@ -123,40 +146,32 @@ def risk_draws(
             rule = replace(rule, order=rule.order // 2)
         ahead = layout, layout.study.records.exit, horizons[:, subjects], rule
         if forward:
-            found = Quantity(forward, grids.grids_of(*ahead), is_costly=True)
+            as_they_are = Quantity(forward, grids.grids_of(*ahead), is_costly=True)
         else:
-            found = Quantity(_risks, first_block(future_of(*ahead)))
+            as_they_are = Quantity(_risks, first_block(future_of(*ahead)))
         if not settings:
-            return found
-        own, strata, *_ = first_block(layout.subjects)
-        return found._replace(
-            function=_Otherwise(found.function), arrays=(own, strata, found.arrays)
-        )
+            return as_they_are
+        features = first_block(layout.subjects)
+        arrays = features.own, features.strata, as_they_are.arrays
+        return as_they_are._replace(function=_Otherwise(as_they_are.function), arrays=arrays)
 
-    def finish(own: SubjectPosteriors) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
-        wide = {} if level is None else weighted_interval(*own.sample(sample_size(draws)), level)
-        if wanted == COUNTS:  # the tolerance of a large count is relative
-            found, error = own.expect(tolerance, _log_count, lambda x: np.log1p(np.exp(x) - _TINY))
-            return np.where(found < 1e-15, 0.0, np.expm1(found)), error, wide
-        found, error = own.expect(tolerance, log_odds, probability)
-        if wanted == STATES:
-            by_state = found.reshape(len(found), -1, len(horizons), found.shape[-1])
-            found = (by_state / by_state.sum(1, keepdims=True)).reshape(found.shape)
-        return found, error, wide
-
-    (names,), tolerance = (
-        _labels(frozen, wanted).values(),
-        grids.TOLERANCE if forward else TOLERANCE,
-    )
-    results = len(draws) * len(horizons) * len(names)
-    for subjects, in_time, (risk, error, wide) in each_subject(
-        draws, study, quantity, results, finish, tolerance
-    ):
-        vouch_for(study.ids[subjects], risk.sum(0), in_time + abs(error).max(0))
+    def adjusted(values: np.ndarray) -> np.ndarray:
+        by_name = values.reshape(len(values), -1, len(horizons), values.shape[-1])
         if total:
-            by_event = risk.reshape(len(risk), -1, len(horizons), len(subjects))
-            risk = np.hstack([risk, np.minimum(by_event[:, total.events].sum(1), 1)])
-        yield subjects, risk, wide
+            return np.hstack([values, np.minimum(by_name[:, total.events].sum(1), 1)])
+        return np.asarray((by_name / by_name.sum(1, keepdims=True)).reshape(values.shape))
+
+    def integrated(subjects: np.ndarray, posteriors: SubjectPosteriors) -> tuple[np.ndarray, T]:
+        wide = {} if level is None else spread_of(posteriors, level)
+        summary = posteriors.expect(tolerance, _COUNT if wanted == COUNTS else _PROBABILITY)
+        require_defined(study.ids[subjects], summary)
+        group = Futures(subjects, summary, wide, adjusted if total or wanted == STATES else None)
+        return summary.errors(), finish(group)
+
+    (names,) = _labels(frozen, wanted).values()
+    tolerance = max(tolerance, grids.TOLERANCE if forward else TOLERANCE)
+    results = len(draws) * len(horizons) * len(names)
+    return each_subject(draws, study, quantity, results, integrated, tolerance)
 
 
 def head_of(
@@ -212,14 +227,15 @@ def risk_table(
         known = (np.arange(len(names)).repeat(len(horizons))[:, None] == final) * 1.0
     alive = np.flatnonzero(~history.ended)
     groups = partial(
-        risk_draws, draws, study.of(alive), horizons[:, alive], wanted=wanted, total=total
+        futures, draws, study.of(alive), horizons[:, alive], wanted=wanted, total=total
     )
     if level is not None and not scenarios:
+        tails(level)
         columns = {name: known.copy() for name in (value, "lower", "upper")} | {"mcse": 0 * known}
-        for subjects, risk, wide in groups(level if with_effects else None):
-            for name, found in (described(risk, level, value) | wide).items():
-                if name in columns:
-                    columns[name][:, alive[subjects]] = found
+        with_spread = level if with_effects else None
+        for subjects, numbers in groups(lambda group: group.described(level), with_spread):
+            for name, column in columns.items():
+                column[:, alive[subjects]] = numbers["estimate" if name == value else name]
         return by_subject(history, labels, {"horizon": horizons}, columns)
 
     if with_effects:
@@ -228,7 +244,7 @@ def risk_table(
     head, kept = head_of(history, labels, {"horizon": horizons}), {}
     for name, settings in (scenarios or {"": {}}).items():
         whole = np.tile(known, (len(draws), 1, 1))
-        for subjects, risk, _ in groups(settings=settings):
+        for subjects, risk in groups(Futures.draws, settings=settings):
             whole[..., alive[subjects]] = risk
         kept[name] = whole.swapaxes(1, 2).reshape(len(whole), -1)
     tables = [

@@ -1,9 +1,15 @@
-"""Averages over a population with set covariates, and their contrasts.
+"""Averages over a population with set covariates, and their contrasts: the g-formula.
 
-The random effects are integrated over N(0, D), and any covariate that is not set is averaged over
-a table of subjects. Sobol points choose both, and are the same in every scenario.
+    mean(θ) = (1 / n) Σᵢ ∫ g(xᵢ, b, θ) p(b | θ) db.
+
+Any covariate that is not set is averaged over a table of subjects. The double sum is taken over
+*people*, each of whom is one subject of that table with one Sobol point for b. They are the same
+in every scenario and at every draw, so a contrast is far more accurate than either of its sides.
+This is the integral of `quadrature.integral` with no data, and `latent.ladder` takes it to every
+draw as it does a patient's.
 """
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,28 +18,39 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
+from jointfit.arrays.blocks import power_of_two_from
 from jointfit.arrays.compiling import compiled
 from jointfit.arrays.devices import in_threads
 from jointfit.arrays.features import SubjectFeatures
 from jointfit.arrays.layout import Layout
-from jointfit.catalog.backend import Array, float64, mapped
+from jointfit.catalog.backend import Array, float64, mapped, namespace
 from jointfit.data.study import Study
-from jointfit.errors import InputError
+from jointfit.errors import ConvergenceWarning, InputError
 from jointfit.latent.draws import Draws
-from jointfit.latent.every_draw import at_every_draw
+from jointfit.latent.ladder import Ladder, summarised
 from jointfit.latent.posterior import first_block
+from jointfit.latent.summary import Scale
+from jointfit.likelihood.effects import EffectsDistribution
 from jointfit.likelihood.population import Population
 from jointfit.posterior.intervals import tabulated
+from jointfit.predict.conditional import ROUGH
 from jointfit.predict.setup import frozen_for, time_rules
 from jointfit.quadrature.effects import sobol
+from jointfit.quadrature.integral import integral
 from jointfit.quadrature.refine import refine
 from jointfit.quadrature.time import Rule
 from jointfit.structure.form import Form
 
 _PEOPLE = 256  # in a block
 _DRAWS_AT_ONCE = 128
-_MOST_PEOPLE = 2**16
-_TOLERANCE = 3e-4
+_TOLERANCE = 3e-4  # of a probability, or of a quantity over its unit
+_IN_UNITS = Scale(negligible=_TOLERANCE)
+# The people for the value at the mean of θ start from half of this, or of the table's size.
+_FINE_PEOPLE, _MOST_PEOPLE = 8192, 2**16
+# Those for its changes with θ. A costly quantity starts lower.
+_FOR_CHANGES, _FOR_COSTLY_CHANGES = (256, 1024, 4096, 16384), (16, 64, 256, 1024, 4096)
+# More quantities than this mean many times, which cut the panels short enough for fewer nodes.
+_MANY_QUANTITIES, _FEWER_NODES = 12, 5
 
 
 class Average(NamedTuple):
@@ -46,113 +63,173 @@ class Average(NamedTuple):
     is_costly: bool = False
 
 
-@compiled
-def _sums(
-    static: tuple[Form, Any],
-    given: Population,
-    count: Array,
-    normals: Array,
-    weights: Array,
-    *arrays: Any,
-) -> Array:
-    def at(own: Population) -> Array:
-        return static[1](static[0], own, own.cholesky @ normals, *arrays) @ weights
+class _People(NamedTuple):
+    subjects: np.ndarray  # their positions in the table
+    normals: np.ndarray  # [effect, person]
+    weights: np.ndarray  # They sum to 1 over all the blocks.
 
-    together = _PEOPLE // len(weights)  # draws, when the people are few
+
+def _mean_over(
+    function: Callable[..., Array], form: Form, given: Population, block: _People, *arrays: Any
+) -> Array:
+    """[quantity]: one block's part of the mean."""
+    values = function(form, given, EffectsDistribution.of(given).at(block.normals), *arrays)
+    log_weights = namespace(block.weights).log(block.weights)
+    return integral(log_weights[:, None], values.T[..., None]).mean[:, 0] * block.weights.sum()
+
+
+@compiled
+def _at_draws(
+    static: tuple[Form, Any], given: Population, count: Array, block: _People, *arrays: Any
+) -> Array:
+    """[draw, quantity], of which the first `count` draws are computed."""
+    form, function = static
+    together = _PEOPLE // len(block.weights)  # draws, when the people are few
     groups = jax.tree.map(lambda x: x.reshape(len(x) // together, together, *x.shape[1:]), given)
 
+    @jax.jit  # so that finding the result's shape does not trace it again
     def of_group(k: Array) -> Array:
-        return mapped(jnp, at, Population(*(part[k] for part in groups)))
+        group = Population(*(part[k] for part in groups))
+        return mapped(jnp, lambda draw: _mean_over(function, form, draw, block, *arrays), group)
 
-    empty = jnp.zeros((len(groups.values), *jax.eval_shape(of_group, 0).shape))
-    found = jax.lax.fori_loop(
-        0, -(-count // together), lambda k, sums: sums.at[k].set(of_group(k)), empty
+    first = jnp.zeros_like(count)
+    empty = jnp.zeros((len(groups.values), *jax.eval_shape(of_group, first).shape))
+    means = jax.lax.fori_loop(
+        first, -(-count // together), lambda k, whole: whole.at[k].set(of_group(k)), empty
     )
-    return found.reshape(len(given.values), -1)
+    return means.reshape(len(given.values), -1)
 
 
-def people(order: np.ndarray, effects: int, count: int) -> Iterator[tuple[np.ndarray, ...]]:
-    """Blocks of subjects, normal points and weights. With enough, each subject weighs the same."""
+def people(order: np.ndarray, effects: int, count: int) -> Iterator[_People]:
+    """In blocks. They are spread evenly over the subjects in that `order`, and if there are enough
+    of them, each subject weighs the same."""
     rank = (2 * np.arange(count) + 1) * len(order) // (2 * count)
     weights = 1 / np.bincount(rank)[rank]
     normals = sobol(effects, count).points if effects else np.zeros((count, 0))
-    for own in np.arange(count).reshape(-1, min(count, _PEOPLE)):
-        yield order[rank[own]], normals[own].T, weights[own] / weights.sum()
+    for block in np.arange(count).reshape(-1, min(count, _PEOPLE)):
+        yield _People(order[rank[block]], normals[block].T, weights[block] / weights.sum())
 
 
 def averages(draws: Draws, studies: Sequence[Study], average: Average) -> np.ndarray:
     """[draw, study, quantity]. The studies hold the same subjects, under different scenarios."""
-    parts = [draws.by_centre(study) for study in studies]
-    if all(len(own) == 1 and own[0][0] is parts[0][0][0] for own in parts):
-        return _averages(parts[0][0][0], studies, average)
-    found = [
-        sum(_averages(kind, [study.of(members)], average) * len(members) for kind, members in own)
-        for study, own in zip(studies, parts, strict=True)
+    splits = [draws.by_centre(study) for study in studies]
+    suited = splits[0][0][0]
+    if all(len(kinds) == 1 and kinds[0][0] is suited for kinds in splits):
+        return _Population(suited, studies, average).means()
+    # Known and new centres have draws of their own, so they are averaged apart.
+    totals = [
+        sum(
+            _Population(suited, [study.of(members)], average).means() * len(members)
+            for suited, members in kinds
+        )
+        for study, kinds in zip(studies, splits, strict=True)
     ]
-    return np.asarray(np.concatenate(found, 1) / len(studies[0]))
+    return np.asarray(np.concatenate(totals, 1) / len(studies[0]))
 
 
-def _averages(draws: Draws, studies: Sequence[Study], average: Average) -> np.ndarray:
-    models, q = [frozen_for(draws.frozen, study) for study in studies], draws.frozen.form.effects
-    order = np.argsort(studies[0].patterns(), kind="stable")
+class _Population:
+    """Under several scenarios, which are known by their positions."""
 
-    def arrays(k: int, subjects: np.ndarray, rule: Rule) -> tuple[SubjectFeatures, Any]:
-        layout = Layout.of(models[k], studies[k].of(subjects), len(subjects), dense=True)
-        return first_block((layout.subjects, average.arrays(layout, rule)))
+    def __init__(self, draws: Draws, studies: Sequence[Study], average: Average) -> None:
+        self.draws = draws
+        self.studies = studies
+        self.average = average
+        self.models = [frozen_for(draws.frozen, study) for study in studies]
+        # Subjects with like covariates are neighbours, so that the people are a stratified sample.
+        self.order = np.argsort(studies[0].patterns(), kind="stable")
+        self.effects = draws.frozen.form.effects
 
-    def under(rule: Rule, _: np.ndarray) -> np.ndarray:
-        (subjects, normals, weights), given = next(people(order, q, _PEOPLE)), draws.given(-1)
-        with np.errstate(all="ignore"), float64():
-            found = [
-                average.function(
-                    model.form, given, given.cholesky @ normals, *arrays(k, subjects, rule)
-                )
-                for k, model in enumerate(models)
-            ]
-            return np.asarray((np.array(found) @ weights / average.units)[..., None])
+    def _arrays(self, scenario: int, block: _People, rule: Rule) -> tuple[SubjectFeatures, Any]:
+        study = self.studies[scenario].of(block.subjects)
+        layout = Layout.of(self.models[scenario], study, len(study), dense=True)
+        return first_block((layout.subjects, self.average.arrays(layout, rule)))
 
-    rules = time_rules(draws.frozen, 5 if len(average.units) > 12 else 8)
-    rule = rules[refine(under, rules, lambda a, b: abs(a - b).max(), average.in_time).position[0]]
+    def _rule_over_time(self, rules: Sequence[Rule]) -> tuple[Rule, float]:
+        """The first that the next confirms, on one block at the mean of θ, and its error."""
+        block, given = next(people(self.order, self.effects, _PEOPLE)), self.draws.given(Draws.MEAN)
 
-    def evaluate(level: tuple[int, Rule], positions: np.ndarray, _: np.ndarray) -> np.ndarray:
+        def under(rule: Rule, _: np.ndarray) -> np.ndarray:
+            with np.errstate(all="ignore"), float64():
+                means = [
+                    _mean_over(
+                        self.average.function,
+                        model.form,
+                        given,
+                        block,
+                        *self._arrays(k, block, rule),
+                    )
+                    for k, model in enumerate(self.models)
+                ]
+            return np.asarray((np.array(means) / self.average.units)[..., None])
+
+        refined = refine(under, rules, lambda a, b: abs(a - b).max(), self.average.in_time)
+        return rules[refined.position[0]], float(refined.error[0])
+
+    def _integrate(self, count: int, rule: Rule, positions: np.ndarray) -> np.ndarray:
+        """[draw, scenario and quantity, 1], over so many people and in the quantities' units. Later
+        scenarios are differences from the first, since a difference needs its own accuracy."""
         chunks = np.split(positions, range(_DRAWS_AT_ONCE, len(positions), _DRAWS_AT_ONCE))
+        blocks = people(self.order, self.effects, count)
+        jobs = [(k, block) for block in blocks for k in range(len(self.studies))]
 
-        def work(job: tuple[int, tuple[np.ndarray, ...]]) -> np.ndarray:
-            k, (subjects, *points) = job
-            static, own = (
-                (models[k].form, average.function),
-                (*points, *arrays(k, subjects, level[1])),
-            )
+        def work(job: tuple[int, _People]) -> np.ndarray:
+            scenario, block = job
+            static = self.models[scenario].form, self.average.function
+            arrays = self._arrays(scenario, block, rule)
 
             def at(chunk: np.ndarray) -> Array:
-                return _sums(
-                    static, draws.given(np.resize(chunk, _DRAWS_AT_ONCE)), len(chunk), *own
-                )
+                given = self.draws.given(np.resize(chunk, _DRAWS_AT_ONCE))
+                return _at_draws(static, given, len(chunk), block, *arrays)
 
             parts = map(at, chunks) if len(jobs) > 1 else in_threads(at, chunks)
             return np.concatenate(list(parts))[: len(positions)]
 
-        jobs = [(k, block) for block in people(order, q, level[0]) for k in range(len(studies))]
-        sums = np.reshape(
-            list(in_threads(work, jobs)), (-1, len(studies), len(positions), len(average.units))
-        )
-        found = sums.sum(0).swapaxes(0, 1) / average.units
-        found[:, 1:] -= found[:, :1]  # a difference needs its own accuracy
-        return np.asarray(found.reshape(len(positions), -1, 1))
+        units = self.average.units
+        shape = (-1, len(self.studies), len(positions), len(units))
+        means = np.reshape(list(in_threads(work, jobs)), shape).sum(0).swapaxes(0, 1) / units
+        means[:, 1:] -= means[:, :1]
+        return np.asarray(means.reshape(len(positions), -1, 1))
 
-    top = min(max(8192, 1 << (len(order) - 1).bit_length()), _MOST_PEOPLE)
-    finest = [(n, rule) for n in (top // 2, top, 2 * top, 4 * top) if n <= _MOST_PEOPLE]
-    levels = [(_PEOPLE * 4**k, rule) for k in range(4)]
-    if average.is_costly:  # the first rule's error changes slowly with the parameters too
-        levels = [(n, rules[0]) for n in (16, 64, 256, 1024, 4096) if n > 2 * q]
-    found = at_every_draw(
-        draws, evaluate, levels, 1, _TOLERANCE, finest=finest, is_costly=average.is_costly
-    )
-    means = found.draws.reshape(len(draws), len(studies), -1) * average.units
-    if not np.isfinite(means).all():
-        raise InputError("The model is undefined for some trajectories of this population.")
-    means[:, 1:] += means[:, :1]
-    return np.asarray(means)
+    def means(self) -> np.ndarray:
+        """[draw, scenario, quantity]."""
+        average, draws = self.average, self.draws
+        is_cut_short = len(average.units) > _MANY_QUANTITIES
+        rules = time_rules(draws.frozen, _FEWER_NODES) if is_cut_short else time_rules(draws.frozen)
+        rule, error_in_time = self._rule_over_time(rules)
+
+        enough = min(max(_FINE_PEOPLE, power_of_two_from(len(self.order))), _MOST_PEOPLE)
+        fine = [
+            (n, rule) for n in (enough // 2, enough, 2 * enough, 4 * enough) if n <= _MOST_PEOPLE
+        ]
+        rough = [(n, rule) for n in _FOR_CHANGES]
+        if average.is_costly:  # The first rule over time errs alike at every draw, too.
+            rough = [(n, rules[0]) for n in _FOR_COSTLY_CHANGES if n > 2 * self.effects]
+        levels = rough + fine
+        sizes = [n for n, _ in levels]
+        ladder = Ladder(
+            fine=range(len(rough), len(levels)),
+            references=range(len(rough)),
+            guides=range(len(rough)),
+            points=sizes,
+            budget=sizes[len(rough) - 2] * len(draws),
+        )
+
+        def integrate(number: int, positions: np.ndarray, _: np.ndarray) -> np.ndarray:
+            return self._integrate(*levels[number], positions)
+
+        summary = summarised(draws, integrate, ladder, 1, _IN_UNITS, _TOLERANCE)
+        means = summary.draws().reshape(len(draws), len(self.studies), -1) * average.units
+        if not np.isfinite(means).all():
+            raise InputError("The model is undefined for some trajectories of this population.")
+        if not (error := error_in_time + summary.errors().item()) < ROUGH:
+            warnings.warn(
+                f"This population's averages could be integrated only to about {error:.2g} of "
+                "their scale. Ask for earlier times, or for fewer of them at once.",
+                ConvergenceWarning,
+                stacklevel=7,
+            )
+        means[:, 1:] += means[:, :1]
+        return np.asarray(means)
 
 
 def with_differences(draws: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -162,8 +239,8 @@ def with_differences(draws: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def by_scenario(
-    names: Sequence[str], found: np.ndarray, labels: dict[str, np.ndarray], level: float | None
+    names: Sequence[str], means: np.ndarray, labels: dict[str, np.ndarray], level: float | None
 ) -> pd.DataFrame:
-    draws = with_differences(dict(zip(names, found.swapaxes(0, 1), strict=True)))
-    tables = [tabulated({"scenario": name, **labels}, own, level) for name, own in draws.items()]
+    draws = with_differences(dict(zip(names, means.swapaxes(0, 1), strict=True)))
+    tables = [tabulated({"scenario": name, **labels}, x, level) for name, x in draws.items()]
     return pd.concat(tables, ignore_index=True)

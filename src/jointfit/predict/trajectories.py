@@ -1,4 +1,8 @@
-"""A population's markers over time: the mean, or the median where there is no mean."""
+"""A population's markers over time: the mean, or the median where there is no mean.
+
+The mean is ∫ E[y(t) | b] p(b) db, averaged over the covariates by `populations`. A nonlinear curve
+such as exp(exp(g) t) can have an infinite mean, and then the median over people is given.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,14 +21,18 @@ from jointfit.likelihood.population import Population
 from jointfit.likelihood.trajectory import family_parameters, linear, subjects_given, trajectory
 from jointfit.predict.populations import Average, averages, by_scenario, people
 from jointfit.predict.setup import frozen_for
+from jointfit.quadrature.integral import integral
 from jointfit.quadrature.time import Rule
 from jointfit.spec.expression import Association
 from jointfit.structure.form import Form
 
-# An even grid, since a steep mean function defeats Gauss-Hermite.
+# Standard normal points. The grid is even, since a steep mean function defeats Gauss-Hermite.
 _GRID = np.linspace(-9, 9, 73)
-_FAR = np.arange(4, 7.1, 0.25)  # SDs of the random effects
-_DRAWS, _PEOPLE = 500, 2048  # of a median
+_FAR = np.arange(4, 7.1, 0.25)  # SDs of the random effects, at which a mean's tails are looked at
+_HEAVY = 0.1  # of the marker's size. A tail that adds this much to a mean is taken to be endless.
+# A median is not smooth in θ, so it is taken directly, at these many draws and people.
+_DRAWS, _PEOPLE = 500, 2048
+_DRAWS_AT_ONCE = 20
 
 
 def _is_plain(form: Form, marker: str) -> bool:
@@ -46,7 +54,7 @@ def without_a_mean(draws: Draws, study: Study, time: float) -> list[str]:
     with np.errstate(invalid="ignore"):
         gaps = np.nan_to_num(abs(found[..., 1:] - found[..., :1]), posinf=0)
     sizes = np.maximum([frozen.marker(name).response_size for name in names], abs(found[:, 0, 0]))
-    heavy = (gaps * np.exp(-(_FAR**2) / 2)).max((1, 2)) > 0.1 * sizes
+    heavy = (gaps * np.exp(-(_FAR**2) / 2)).max((1, 2)) > _HEAVY * sizes
     return [name for name, is_heavy in zip(names, heavy, strict=True) if is_heavy]
 
 
@@ -78,8 +86,8 @@ def _mean(
     if not (family.link.name or family.own_mean):
         return m
     sd = xp.sqrt(sum((at_effects(axis[:, None])[0] - m) ** 2 for axis in given.cholesky.T))
-    weights = np.exp(-(_GRID**2) / 2) / np.exp(-(_GRID**2) / 2).sum()
-    return xp.tensordot(weights, family.mean(m + sd * _GRID[:, None, None], extras), 1)
+    means = family.mean(m + sd * _GRID[:, None, None], extras)
+    return integral(-(_GRID[:, None] ** 2) / 2, means).mean
 
 
 def _medians(draws: Draws, study: Study, names: list[str], times: np.ndarray) -> np.ndarray:
@@ -92,14 +100,16 @@ def _medians(draws: Draws, study: Study, names: list[str], times: np.ndarray) ->
         among = np.isin(subjects, members)
         kinds.append((own, study.of(subjects[among]), normals[:, among]))
     found = []
-    for some in np.array_split(chosen := evenly(_DRAWS, len(draws)), -(-len(chosen) // 20)):
+    for some in np.array_split(
+        chosen := evenly(_DRAWS, len(draws)), -(-len(chosen) // _DRAWS_AT_ONCE)
+    ):
         values = [
             Batch(
                 frozen_for(own.frozen, study),
                 who,
                 own.given(some).values,
                 own.given(some).cholesky @ normals,
-                calls=25,
+                calls=_DRAWS // _DRAWS_AT_ONCE,
             ).read(readings, t)
             for own, who, normals in kinds
             if len(who)

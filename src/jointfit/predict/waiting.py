@@ -1,28 +1,41 @@
-"""When a subject's risk reaches a level."""
+"""When a subject's risk reaches a level: a quantile of their residual lifetime.
+
+The time solves R(t) = level, where R is the risk of `patients`. R is computed at some horizons, and
+its cumulative hazard is interpolated between them. The risk rises with time, so the ends of the
+time's interval are where the ends of the risk's interval reach the level.
+
+A rough first pass, at the mean of θ alone, finds how far ahead each subject's answer lies.
+"""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import pandas as pd
-from scipy.interpolate import PchipInterpolator
+from scipy.interpolate import CubicSpline
 
 from jointfit.arrays.features import Features
 from jointfit.data.history import History
 from jointfit.data.study import Rows, Study, unrolled
 from jointfit.errors import InputError
 from jointfit.latent.draws import Draws
-from jointfit.posterior.intervals import each_draw, interval, require_room
+from jointfit.posterior.intervals import each_draw, require_room, tails
 from jointfit.predict.history_notes import with_history_notes
-from jointfit.predict.patients import Total, by_subject, head_of, risk_draws
+from jointfit.predict.patients import Futures, Total, by_subject, futures, head_of
 from jointfit.structure.model import FrozenModel
 
 # The risk is computed at this many horizons in each piece of time between two breaks. Many pieces
 # are short ones, which need fewer.
 _MOST_HORIZONS, _FEWEST_HORIZONS, _HORIZONS_IN_ALL = 12, 4, 64
+_HORIZONS_AT_FIRST = 8  # at most, in the rough pass
 _FINE = np.arange(1, 241) / 240  # roots of shares of a piece, at which the interpolant is read
-_MARGIN = 2  # times the cumulative hazard that is asked for
+_ROUGHLY = 0.01  # the tolerance of a risk in the first pass
+# The second pass goes on to 1 + this / √events times the cumulative hazard that is asked for, or to
+# twice that hazard. This nearly always holds the whole interval, and those left are done again.
+_MARGIN = 15
 _TINY = 1e-12
 _DRAWS_AT_ONCE = 100
+_SOONER_FOR_HIGHER = ("estimate", "upper", "lower")  # the risks that give a time and its interval
 
 
 def _pieces(
@@ -58,7 +71,7 @@ def _within_piece(roots: np.ndarray, gains: np.ndarray, aim: np.ndarray) -> np.n
     piece began, against the root of the share, which is smooth even if the hazard is a power of t.
     """
     rates = np.log(np.maximum(gains, _TINY) / roots[:, None] ** 2)
-    logs = PchipInterpolator(roots, rates, -2)(_FINE) + 2 * np.log(_FINE[:, None])
+    logs = CubicSpline(roots, rates, -2)(_FINE) + 2 * np.log(_FINE[:, None])
     logs, log_aim = np.maximum.accumulate(logs, -2), np.log(aim)
     after = np.clip((logs < log_aim).sum(-2, keepdims=True), 1, len(_FINE) - 1)
     low, high = (np.take_along_axis(logs, k, -2) for k in (after - 1, after))
@@ -91,25 +104,35 @@ def _reached(
     span: np.ndarray,
     level: float | None,
     total: Total | None,
+    is_rough: bool = False,
 ) -> np.ndarray:
     """Waits within the `span`, as [draw or summary, event and level, subject]."""
-    events, count = len(draws.frozen.events) + bool(total), len(draws) if level is None else 3
+    events = len(draws.frozen.events) + bool(total)
+    count = len(draws) if level is None else len(_SOONER_FOR_HIGHER)
+    most = _HORIZONS_AT_FIRST if is_rough else _MOST_HORIZONS
     shares = np.empty((count, events * len(risks), len(study)))
+
+    def solved(edges: np.ndarray, roots: np.ndarray, group: Futures) -> np.ndarray:
+        if level is None:
+            risk = group.draws()
+        else:
+            numbers = group.described(level)
+            risk = np.array([numbers[name] for name in _SOONER_FOR_HIGHER])
+        curves = risk.reshape(count, events, len(edges) - 1, len(roots), -1)
+        parts = np.split(curves, range(_DRAWS_AT_ONCE, count, _DRAWS_AT_ONCE))
+        theirs = edges[:, group.subjects]
+        return np.concatenate([_shares(theirs, roots, part, risks) for part in parts])
+
     for members, edges in _pieces(draws.frozen, study, span) if len(study) else ():
-        pieces = len(edges) - 1
-        each = np.clip(_HORIZONS_IN_ALL // pieces, _FEWEST_HORIZONS, _MOST_HORIZONS)
+        each = np.clip(_HORIZONS_IN_ALL // (len(edges) - 1), _FEWEST_HORIZONS, most)
         roots = np.arange(1, each + 1) / each
         nodes = edges[:-1, None] + np.diff(edges, axis=0)[:, None] * roots[:, None] ** 2
         horizons = study.records.exit[members] + span[members] * nodes.reshape(-1, len(members))
-        for group, risk, _ in risk_draws(draws, study.of(members), horizons, total=total):
-            if level is not None:  # a higher risk comes sooner
-                risk = np.array([risk.mean(0), *reversed(interval(risk, level).values())])
-            curves = risk.reshape(count, events, pieces, each, len(group))
-            for first in range(0, count, _DRAWS_AT_ONCE):
-                some = slice(first, first + _DRAWS_AT_ONCE)
-                shares[some, :, members[group]] = _shares(
-                    edges[:, group], roots, curves[some], risks
-                )
+        finish = partial(solved, edges, roots)
+        for group, solution in futures(
+            draws, study.of(members), horizons, finish, total=total, tolerance=_ROUGHLY * is_rough
+        ):
+            shares[..., members[group]] = solution
     return span * shares
 
 
@@ -124,15 +147,19 @@ def waiting_table(
     """The estimate is when the mean risk reaches each level. `end` is how far to look."""
     if not ((risks > 0) & (risks < 1)).all():
         raise InputError("'risk' holds probabilities between 0 and 1, such as [0.05, 0.5].")
+    if level is not None:
+        tails(level)
     events = draws.frozen.events + ([total.name] if total else [])
     start, alive = history.study.records.exit, ~history.ended
     study, span = history.study.of(np.flatnonzero(alive)), np.maximum(end - start, 1e-12)[alive]
     count = len(draws) if level is None else 3
     require_room(count * len(events) * len(risks) * len(start))
     # Long after the answer, a risk is nearly 1, which is costly to integrate and tells nothing.
-    beyond = 1 - (1 - risks.max(keepdims=True)) ** _MARGIN
+    fewest = min(sum(hazard.constants.events) for hazard in draws.frozen.hazards)
+    margin = min(1 + _MARGIN / np.sqrt(max(fewest, 1)), 2)
+    beyond = 1 - (1 - risks.max(keepdims=True)) ** margin
     typical = Draws(draws.frozen, draws.typical[None])
-    near = np.minimum(_reached(typical, study, beyond, span, None, None)[0].max(0), span)
+    near = np.minimum(_reached(typical, study, beyond, span, None, None, True)[0].max(0), span)
     waits = _reached(draws, study, risks, near, level, total)
     if len(again := np.flatnonzero(np.isinf(waits).any((0, 1)) & (near < span))):
         waits[..., again] = _reached(draws, study.of(again), risks, span[again], level, total)

@@ -23,6 +23,19 @@ _SIGMA_ORDERS = {0: 1, 1: 9, 2: 3}
 _ENTRY_ORDERS = {0: 1, 1: 15, 2: 9, 3: 7}
 _ORDER_GROWTH = 1.5  # From level to level, it about doubles the points in two dimensions.
 _FEWEST_ENTRY_SOBOL = 128  # It is about the size of the coarsest grid in three dimensions.
+# A subject's rules. Few subjects need the last, so they can go far.
+_SUBJECT_ORDERS = {
+    1: (14, 21, 32, 48, 72, 108),
+    2: (5, 8, 12, 18, 27, 40, 60),
+    3: (3, 5, 8, 12, 18, 27),
+}
+_FEWEST_IF_LOG_CONCAVE, _FEWEST_OTHERWISE, _MOST_POINTS = (
+    32,
+    128,
+    2**15,
+)  # of a subject's Sobol points
+_FEWEST_PER_EFFECT = 4  # since their covariance is made exact
+_SOBOL_GROWTH = 4  # which halves the error even of plain Monte Carlo
 
 
 class Points(NamedTuple):
@@ -81,3 +94,19 @@ def entry_rule(dimension: int, level: int) -> Points:
     if dimension <= PRODUCT_UP_TO:
         return gauss_hermite(dimension, round(_ENTRY_ORDERS[dimension] * _ORDER_GROWTH**level))
     return sobol(dimension, _FEWEST_ENTRY_SOBOL * 2**level)
+
+
+def subject_rules(dimension: int, are_products: bool, is_log_concave: bool) -> list[Points | int]:
+    """Ever larger rules for a subject's posterior: its centre alone, the sigma points, and then
+    product rules or numbers of points to take from the subject's proposal."""
+    if not dimension:
+        return [sigma_points(0)]
+    rules: list[Points | int] = [gauss_hermite(dimension, 1), sigma_points(dimension)]
+    if are_products:
+        return rules + [gauss_hermite(dimension, order) for order in _SUBJECT_ORDERS[dimension]]
+    count = _FEWEST_IF_LOG_CONCAVE if is_log_concave else _FEWEST_OTHERWISE
+    count = max(count, _FEWEST_PER_EFFECT * 2 ** dimension.bit_length())
+    while count <= _MOST_POINTS:
+        rules.append(count)
+        count *= _SOBOL_GROWTH
+    return rules

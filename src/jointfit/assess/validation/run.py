@@ -26,7 +26,7 @@ from jointfit.learning.learn import learn
 from jointfit.posterior.drawing import draw_posterior
 from jointfit.posterior.estimates import Estimates
 from jointfit.posterior.posterior import Posterior
-from jointfit.predict.patients import risk_draws
+from jointfit.predict.patients import Futures, futures
 from jointfit.predict.setup import frozen_for
 from jointfit.progress import silenced
 from jointfit.sampling.progress import Progress
@@ -72,7 +72,8 @@ def _predictions(
         members, history = history_at(held_out, landmark)
         risks = np.full((3, len(outcomes), len(held_out)), np.nan)
         if len(members):
-            for own, risk, _ in risk_draws(draws, history, np.full((1, len(members)), horizon)):
+            horizons = np.full((1, len(members)), horizon)
+            for own, risk in futures(draws, history, horizons, Futures.draws):
                 risks[0][:, members[own]] = summed @ risk.mean(0)
         for k, hazards in enumerate(outcomes.values()) if len(members) else ():
             old, new = (

@@ -25,6 +25,7 @@ import numpy as np
 from jointfit.arrays.compiling import compiled
 from jointfit.catalog.backend import Array
 from jointfit.likelihood.population import recoded
+from jointfit.quadrature.integral import NOTHING, integral
 from jointfit.sampling.density import State
 from jointfit.sampling.kernels.kernel import Kernel, Tuning
 from jointfit.sampling.kernels.records import Record, Segment
@@ -32,13 +33,10 @@ from jointfit.sampling.metric import Metric
 from jointfit.sampling.moves.acceptance import is_on_side
 from jointfit.sampling.target import Program, Target, log_density
 
-_PARTICLES = (
-    16  # Each costs an evaluation of the density, and more of them get more jumps accepted.
-)
+_PARTICLES = 16  # Each costs an evaluation of the density, and more get more jumps accepted.
 _TRANSITIONS_PER_JUMP = 2  # A jump costs several transitions, so it is not tried before each.
 _EAGERNESS = 2.0  # the chance of trying a jump to a lighter mode, as a multiple of its odds
 _LEAST_CHANCE = 0.02  # of trying one, in case the rough odds are far out
-_LOG_OF_ZERO = -1e300  # It is finite, so that differences of logs are never NaN.
 
 
 @compiled
@@ -80,10 +78,9 @@ class Mode(NamedTuple):
         if current_z is not None:
             z[0] = current_z
         shares, rest = jax.device_get(_shares(density.program, density.exact, theta, z))
-        shares = np.nan_to_num(shares, nan=_LOG_OF_ZERO, neginf=_LOG_OF_ZERO)
+        shares = np.nan_to_num(shares, nan=NOTHING, neginf=NOTHING)
         log_weights = shares + (z**2).sum(2) / 2
-        largest = log_weights.max(0)
-        log_integrals = largest + np.log(np.exp(log_weights - largest).sum(0))
+        log_integrals = integral(log_weights.swapaxes(0, 1)).log_value
         log_volume = np.log(np.diag(self.shape.cholesky)).sum()
         return Particles(z, log_weights, float(log_integrals.sum() + rest + log_volume))
 
