@@ -35,12 +35,14 @@ from jointfit.likelihood.population import Population
 from jointfit.posterior.intervals import tabulated
 from jointfit.predict.conditional import ROUGH
 from jointfit.predict.setup import frozen_for, time_rules
+from jointfit.progress import shown
 from jointfit.quadrature.effects import sobol
 from jointfit.quadrature.integral import integral
 from jointfit.quadrature.refine import refine
 from jointfit.quadrature.time import Rule
 from jointfit.structure.form import Form
 
+_AVERAGING = "Averaging over the population"
 _PEOPLE = 256  # in a block
 _DRAWS_AT_ONCE = 128
 _TOLERANCE = 3e-4  # of a probability, or of a quantity over its unit
@@ -181,12 +183,16 @@ class _Population:
                 given = self.draws.given(np.resize(chunk, _DRAWS_AT_ONCE))
                 return _at_draws(static, given, len(chunk), block, *arrays)
 
-            parts = map(at, chunks) if len(jobs) > 1 else in_threads(at, chunks)
+            if len(jobs) > 1:
+                parts: Iterator[Array] = map(at, chunks)
+            else:
+                parts = shown(in_threads(at, chunks), len(chunks), _AVERAGING)
             return np.concatenate(list(parts))[: len(positions)]
 
         units = self.average.units
         shape = (-1, len(self.studies), len(positions), len(units))
-        means = np.reshape(list(in_threads(work, jobs)), shape).sum(0).swapaxes(0, 1) / units
+        of_blocks = list(shown(in_threads(work, jobs), len(jobs), _AVERAGING))
+        means = np.reshape(of_blocks, shape).sum(0).swapaxes(0, 1) / units
         means[:, 1:] -= means[:, :1]
         return np.asarray(means.reshape(len(positions), -1, 1))
 
