@@ -19,7 +19,7 @@ import numpy as np
 
 from jointfit.api.predictor import Predictor
 from jointfit.arrays.abandoning import abandoned_on
-from jointfit.arrays.devices import available_threads
+from jointfit.arrays.devices import available_threads, occupying_a_core
 from jointfit.assess.checks.run import check_fit
 from jointfit.assess.predictive import predictive_table
 from jointfit.errors import InputError
@@ -45,7 +45,7 @@ def _under_way(*jobs: Callable[[], Any]) -> Iterator[list[Callable[[], Any]]]:
     has_left = threading.Event()
 
     def run(job: Callable[[], Any]) -> Any:
-        with abandoned_on(has_left), silenced():
+        with abandoned_on(has_left), silenced(), occupying_a_core():
             return job()
 
     with ThreadPoolExecutor(available_threads()) as pool:
@@ -93,12 +93,13 @@ def write_report(
         from jointfit.display.report import render
 
         sections = Sections(fit, posterior, _LEVEL)
-        steps = [
-            lambda: sections.study(title, patients),
-            sections.survival,
-            sections.estimates,
-            sections.hazard_ratios,
-            lambda: sections.predictive(predictive()),
+        busy = occupying_a_core()  # This thread counts too, unless it is waiting for a job.
+        steps: list[Callable[[], dict[str, Any]]] = [
+            busy(lambda: sections.study(title, patients)),
+            busy(sections.survival),
+            busy(sections.estimates),
+            busy(sections.hazard_ratios),
+            lambda: busy(sections.predictive)(predictive()),
             lambda: sections.findings(totals()),
             lambda: sections.checks(checks()),
         ]

@@ -9,6 +9,7 @@ import contextvars
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -24,6 +25,7 @@ _BY_BLOCK = PartitionSpec("blocks")
 _WORTH_SHARDING = 50_000
 # For each thread at a time: enough to even out their lengths, and few results to hold in memory.
 _JOBS_PER_THREAD = 8
+_occupied: list[None] = []  # an entry for each core. Appending is safe from any thread.
 
 
 @dataclass(frozen=True)
@@ -97,8 +99,27 @@ def available_threads() -> int:
     return min(cores, int(limit)) if limit else cores
 
 
+@contextmanager
+def occupying_a_core() -> Iterator[None]:
+    """Mark one of several long tasks that run side by side. It is also a decorator."""
+    _occupied.append(None)
+    try:
+        yield
+    finally:
+        _occupied.pop()
+
+
 def in_threads(work: Callable[[Any], T], jobs: Sequence[Any]) -> Iterator[T]:
-    """The results in order, with few of them waiting to be read."""
+    """The results in order, with few of them waiting to be read.
+
+    While every core is occupied, the caller does the jobs itself. More threads would only quarrel
+    over Python's lock, which made a report a third slower.
+    """
+    done = 0
+    while done < len(jobs) and len(_occupied) >= available_threads():
+        yield work(jobs[done])
+        done += 1
+    jobs = jobs[done:]
     threads = min(available_threads(), len(jobs))
     if threads < 2:
         yield from map(work, jobs)
