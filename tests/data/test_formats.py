@@ -64,7 +64,10 @@ def sheet_of(source, *names):
     def reads(name):
         return name in names
 
-    wanted = SimpleNamespace(reads=reads, keeps=reads, may_be_numeric=lambda _: False)
+    def never(_):
+        return False
+
+    wanted = SimpleNamespace(reads=reads, keeps=reads, may_be_numeric=never, takes_numbers=never)
     return read_sheet(source, "subjects", wanted)
 
 

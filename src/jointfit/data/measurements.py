@@ -68,8 +68,20 @@ def read_measurements(
             y = np.where(beyond, known[side], y)
             counts[f"at or beyond the {side} limit"] = int(beyond.sum())
     rows.columns[RESPONSE] = y
-    ties = pd.factorize(rows.columns[RESPONSE], sort=True)[0]
-    return Measurements(rows.where(np.lexsort((ties, rows.time, rows.subject))), covariates), counts
+    return Measurements(_in_order(rows), covariates), counts
+
+
+def _in_order(rows: Rows) -> Rows:
+    """By subject, time and response. The response is ranked only where the others tie."""
+    keys = rows.keys
+    order = np.argsort(keys, kind="stable")
+    keys = keys[order]
+    repeats = np.flatnonzero(keys[1:] == keys[:-1])
+    places = np.union1d(repeats, repeats + 1)
+    tied = order[places]
+    ranks = pd.factorize(rows.columns[RESPONSE][tied], sort=True)[0]
+    order[places] = tied[np.lexsort((ranks, rows.time[tied], rows.subject[tied]))]
+    return rows.where(order)
 
 
 def _last_moment(spec: ModelSpec, end: np.ndarray) -> np.ndarray:

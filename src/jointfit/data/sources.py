@@ -142,7 +142,7 @@ def link(wanted: Wanted, visits: Visits | None, subjects: TableLike | Table | No
     if not len(roster_ids):
         raise InputError(f"There are no rows in {roster.title}.")
     # Shorter ids first, so that whole numbers are in numerical order.
-    ids = np.array(sorted(set(roster_ids), key=lambda text: (len(text), text)), dtype=object)
+    ids = np.array(sorted(sorted(dict.fromkeys(roster_ids)), key=len), dtype=object)
     index = pd.Index(ids, dtype=object)
 
     linked, identified = {}, {}

@@ -111,6 +111,18 @@ class Wanted:
         ids = (self.spec.id, self.spec.roster_id, self.spec.centre or "")
         return self.reads(column) and column.casefold() not in map(str.casefold, ids)
 
+    def takes_numbers(self, column: str) -> bool:
+        """Whether its text is of no use, if each cell is a number. An id's is: 007 is not 7."""
+        name = column.strip().casefold()
+        if self.planned or CDISC_KINDS.fullmatch(name):
+            return False
+        compared = (c for test in self.spec.filters.values() for _, c, _ in compared_texts(test))
+        as_text = {*compared, *self.dates, self.spec.dates.get("origin")}
+        spellings = [used for used in self.uses if used.casefold() == name]
+        return bool(spellings) and not any(
+            used in as_text or self.uses[used] & {Use.ID, Use.CATEGORY} for used in spellings
+        )
+
 
 def _gathered(spec: ModelSpec, roots: Iterable[tuple[Node, Use]]) -> dict[str, set[Use]]:
     uses: dict[str, set[Use]] = {}

@@ -23,13 +23,16 @@ _FEW_LEVELS = 12
 
 def read_ids(cells: pd.Series) -> np.ndarray:
     """Ids as text, with None where there is none. `007` and `7` are different."""
-    codes, distinct = pd.factorize(cells)
+    codes, distinct = pd.factorize(cells.to_numpy() if cells.dtype == object else cells)
     if pd.api.types.is_integer_dtype(distinct.dtype):  # A cohort's need no looking at one by one.
         return np.array([*map(str, distinct.tolist()), None], dtype=object)[codes]
-    text = [_in_digits(label(value).strip()) for value in distinct]
-    return np.array([*(t if t not in ("", "NA") else None for t in text), None], dtype=object)[
-        codes
+    text = [
+        value if type(value) is str and value.isalnum() else _in_digits(label(value).strip())
+        for value in distinct
     ]
+    ids = np.array([*text, None], dtype=object)
+    ids[(ids == "") | (ids == "NA")] = None
+    return ids[codes]
 
 
 def _in_digits(text: str) -> str:

@@ -76,8 +76,9 @@ class Reading:
 
 def rank_correlation(x: np.ndarray, y: np.ndarray) -> float:
     def ranks(values: np.ndarray) -> np.ndarray:
-        ordered = np.sort(values)
-        middle = np.searchsorted(ordered, values) + np.searchsorted(ordered, values, "right")
+        """Twice the average rank of equal values, less its mean."""
+        _, position, counts = np.unique(values, return_inverse=True, return_counts=True)
+        middle = (2 * np.cumsum(counts) - counts)[position]
         return np.asarray(middle - middle.mean())
 
     a, b = ranks(x), ranks(y)

@@ -20,7 +20,11 @@ def with_decimal_points(
 
     Any that stay are named when their column is read.
     """
-    used = [k for k, name in enumerate(frame.columns) if is_numeric(name)]
+    used = [
+        k
+        for k, (name, dtype) in enumerate(frame.dtypes.items())
+        if is_numeric(str(name)) and dtype.kind == "O"
+    ]
     columns = [frame.iloc[:, k].tolist() for k in used]
     if separator != ";" and not any("," in "".join(cells) for cells in columns):
         return frame

@@ -1,9 +1,9 @@
-"""Delimited text, as text cells indexed by their line numbers."""
+"""Delimited text, as cells indexed by their line numbers."""
 
 import csv
 import gzip
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from jointfit.data.readers.apostrophes import without_apostrophe
+from jointfit.data.readers.regular import regular_cells
 from jointfit.data.readers.sheet import (
     LINES_ABOVE_HEADER,
     Sheet,
@@ -62,18 +63,23 @@ class _Text:
             ) from None
 
 
-def read_delimited(path: Path, wants: Wants, keeps: Wants) -> tuple[Sheet, str]:
-    """Also returns the separator."""
+def read_delimited(
+    path: Path, wants: Wants, keeps: Wants, takes_numbers: Wants
+) -> tuple[Sheet, str]:
+    """Also returns the separator. The cells are text, though a column of which the model only
+    `takes_numbers` may come as numbers already."""
     content = gzip.decompress(path.read_bytes()) if is_gzipped(path) else path.read_bytes()
-    text = _at_header(_Text(path, decoded(content, path).encode()), wants)
+    if not content.isascii() or b"\0" in content:
+        content = decoded(content, path).encode()
+    text = _at_header(_Text(path, content), wants)
     del content
     try:
-        return _sheet(text, wants, keeps), text.separator
+        return _sheet(text, wants, keeps, takes_numbers), text.separator
     except InputError:
         if b'\\"' in text.content:  # R's write.table escapes a quote with a backslash
             with suppress(InputError):
                 text = replace(text, content=text.content.replace(b'\\"', b'""'))
-                return _sheet(text, wants, keeps), text.separator
+                return _sheet(text, wants, keeps, takes_numbers), text.separator
         raise
 
 
@@ -92,18 +98,35 @@ def _at_header(text: _Text, wants: Wants) -> _Text:
     return replace(text, above=above, separator=separator)
 
 
-def _sheet(text: _Text, wants: Wants, keeps: Wants) -> Sheet:
-    rows = text.rows()
-    header = [without_apostrophe(name).strip() for name in next(rows, (0, []))[1]]
+def _sheet(text: _Text, wants: Wants, keeps: Wants, takes_numbers: Wants) -> Sheet:
+    header_line, names = next(text.rows(), (0, []))
+    header = [without_apostrophe(name).strip() for name in names]
     require_header(header, wants, text.path)
     if _has_row_names(text, len(header)):
         header.insert(0, "")
     width = max(k + 1 for k, name in enumerate(header) if name)
     kept = [k for k in range(width) if keeps(header[k])]
+    numeric = [k for k in kept if takes_numbers(header[k])]
+    if text.separator == ";" or (text.separator != "," and b"," in text.content):
+        numeric = []  # The decimal mark is yet to be settled, from the text of every column.
+    frame = regular_cells(text.content, text.separator, header_line, len(header), kept, numeric)
+    if frame is None:
+        frame = _row_by_row(text, width, len(header), kept)
+    if b"'" in text.content:
+        for k in frame.columns[frame.dtypes == np.dtype(object)]:
+            frame[k] = pd.Series(list(map(without_apostrophe, frame[k])), frame.index, object)
+    frame.columns = pd.Index([header[k] for k in kept])
+    if b"\0" in text.content:
+        _refuse_nul(frame, text.path)
+    return Sheet(frame, header[:width])
+
+
+def _row_by_row(text: _Text, width: int, most: int, kept: Sequence[int]) -> pd.DataFrame:
+    """A row needs `width` cells, up to the header's last name. Any beyond the `most` are empty."""
     lines: list[int] = []
     cells: list[str] = []
-    for line, row in rows:
-        if len(row) != width and (len(row) < width or "".join(row[len(header) :]).strip()):
+    for line, row in islice(text.rows(), 1, None):
+        if len(row) != width and (len(row) < width or "".join(row[most:]).strip()):
             # No cell is shown: in such a row, any of them may belong to an unused column.
             raise InputError(
                 f"Line {line} of {text.path} has {len(row)} cell(s), but the header has {width}. "
@@ -111,13 +134,8 @@ def _sheet(text: _Text, wants: Wants, keeps: Wants) -> Sheet:
             )
         lines.append(line)
         cells += [row[k] for k in kept]
-    if b"'" in text.content:
-        cells = list(map(without_apostrophe, cells))
     grid = np.array(cells, object).reshape(len(lines), len(kept))
-    frame = pd.DataFrame(grid, np.array(lines, int), [header[k] for k in kept], dtype=object)
-    if b"\0" in text.content:
-        _refuse_nul(frame, text.path)
-    return Sheet(frame, header[:width])
+    return pd.DataFrame(grid, np.array(lines, int), kept, dtype=object)
 
 
 def _refuse_nul(frame: pd.DataFrame, path: Path) -> None:

@@ -84,6 +84,6 @@ def _read_file(path: Path, sheet: str | None, wanted: Wanted) -> Sheet:
         return read_r(path, sheet, wanted.reads, wanted.keeps)
     if suffix in (".parquet", ".pq"):
         return arrow.read_parquet(path, wanted.keeps)
-    found, separator = read_delimited(path, wanted.reads, wanted.keeps)
+    found, separator = read_delimited(path, wanted.reads, wanted.keeps, wanted.takes_numbers)
     frame = with_decimal_points(found.frame, wanted.may_be_numeric, separator, path)
     return found._replace(frame=frame)
