@@ -51,9 +51,10 @@ def by_subject(left: np.ndarray, right: np.ndarray, subject: np.ndarray, count: 
     sums = np.zeros((len(left), len(right), count))
     if not len(subject):
         return sums
-    first_visits = np.flatnonzero(np.diff(subject, prepend=-1))
+    first_visits = np.flatnonzero(np.append(True, subject[1:] != subject[:-1]))
+    measured = subject[first_visits]
     for j, k in np.ndindex(len(left), len(right)):
-        sums[j, k, subject[first_visits]] = np.add.reduceat(left[j] * right[k], first_visits)
+        sums[j, k, measured] = np.add.reduceat(left[j] * right[k], first_visits)
     return sums
 
 
@@ -97,9 +98,9 @@ def sums(layout: Layout, marker: FrozenMarker, anchor: np.ndarray, each: bool) -
     predictor = marker.predictors[MAIN]
     rows = study.markers[marker.name].visits
     x = predictor.matrix(predictor.fixed, rows, study.ids)
+    r_and_x = np.vstack([marker.rough(marker.observed(rows, study.ids)) - anchor @ x, x])
+    del x  # In a cohort, each of these takes much memory.
     z = predictor.matrix(predictor.varying, rows, study.ids)
-    residual = marker.rough(marker.observed(rows, study.ids)) - anchor @ x
-    r_and_x = np.vstack([residual, x])
 
     def of_subjects(left: np.ndarray, right: np.ndarray) -> np.ndarray:
         return blocks.pack(by_subject(left, right, rows.subject, len(study)))

@@ -57,8 +57,11 @@ def read_measurements(
 
     covariates, columns = read_covariates(spec, sources, name, linked, observed)
     columns |= {column: table.values(column) for column in columns_in(marker.response)}
-    rows = Rows(subject, time, columns).where(observed)
-    y, known = _response(spec, name, rows, linked.take(observed))
+    rows = Rows(subject, time, columns)
+    if not observed.all():
+        rows = rows.where(observed)
+        linked = linked.take(observed)
+    y, known = _response(spec, name, rows, linked)
     for side, sign in (("lower", 1), ("upper", -1)):
         if side in known:
             # Typing or transforming a limit changes its last digits.
@@ -73,10 +76,9 @@ def read_measurements(
 
 def _in_order(rows: Rows) -> Rows:
     """By subject, time and response. The response is ranked only where the others tie."""
-    keys = rows.keys
-    order = np.argsort(keys, kind="stable")
-    keys = keys[order]
-    repeats = np.flatnonzero(keys[1:] == keys[:-1])
+    order = np.argsort(rows.keys, kind="stable")
+    repeats = np.flatnonzero(np.diff(rows.time[order]) == 0)
+    repeats = repeats[rows.subject[order[repeats]] == rows.subject[order[repeats + 1]]]
     places = np.union1d(repeats, repeats + 1)
     tied = order[places]
     ranks = pd.factorize(rows.columns[RESPONSE][tied], sort=True)[0]
@@ -228,4 +230,4 @@ def _response(
             f"{listing(map(label, rows.columns[column][outside]))}. Correct these values, or "
             f"choose another transformation or family.{if_zero}"
         )
-    return y.astype(float), known
+    return y.astype(float, copy=False), known

@@ -151,7 +151,7 @@ def link(wanted: Wanted, visits: Visits | None, subjects: TableLike | Table | No
         if id(table) not in identified:
             identified[id(table)] = (table, *table.identified(spec.id))
         _, table, row_ids = identified[id(table)]
-        subject = index.get_indexer(row_ids)
+        subject = _positions(row_ids, index)
         if filtered["subjects"]:  # their visits go with them
             gone = (subject < 0) & pd.Index(row_ids).isin(read_ids(whole.cells(roster_key)))
             table, row_ids, subject = table.take(~gone), row_ids[~gone], subject[~gone]
@@ -165,8 +165,17 @@ def link(wanted: Wanted, visits: Visits | None, subjects: TableLike | Table | No
         linked[name] = Linked(table, subject)
         if spec.long is not None and spec.markers:
             linked[name] = _one_test(spec, linked[name], columns_in(spec.markers[name].response))
-    everyone = Linked(roster, index.get_indexer(roster_ids))
+    everyone = Linked(roster, _positions(roster_ids, index))
     return Sources(ids, everyone, linked, subjects is None, filtered, tables)
+
+
+def _positions(row_ids: np.ndarray, ids: pd.Index) -> np.ndarray:
+    """Of each row's id, or -1. A subject's rows mostly follow each other, and share one search."""
+    is_first = np.ones(len(row_ids), bool)
+    is_first[1:] = row_ids[1:] != row_ids[:-1]
+    firsts = np.flatnonzero(is_first)
+    positions = ids.get_indexer(pd.Index(row_ids[firsts], dtype=object))
+    return np.repeat(positions, np.diff(firsts, append=len(row_ids)))
 
 
 def _only_table(wanted: Wanted, visits: Any, subjects: TableLike | Table | None) -> Table:

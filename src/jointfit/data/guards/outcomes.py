@@ -30,7 +30,8 @@ def reversed_status(reading: Reading) -> Iterator[Doubt]:
             has_event = on_columns(status, {column: values}.__getitem__, spec.functions) == 1
             quiet = ~has_event
         said = set(labels(values[has_event]))
-        none = np.isin(np.char.lower(labels(values).astype(str)), ("0", "n", "no", "false"))
+        codes, distinct = pd.factorize(labels(values), use_na_sentinel=False)
+        none = np.isin(np.char.lower(distinct.astype(str)), ("0", "n", "no", "false"))[codes]
         if is_text(values) and all(map(names_censoring, said)):
             mended = f"{column} == '{pd.Series(values[~has_event]).mode().get(0, 'dead')}'"
         elif names_censoring(column) and none.any() and quiet[none].all():

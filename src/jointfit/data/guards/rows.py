@@ -18,7 +18,6 @@ _CHANCE_OF_FEW = 1e-4  # the same of a few, who have been followed for longer
 def repeated_rows(reading: Reading) -> Iterator[Doubt]:
     """Replicate readings sometimes agree. After a bad merge, all the rows at a time do."""
     for name, (visits, _) in reading.study.markers.items():
-        y = pd.factorize(visits.columns[RESPONSE])[0]
         same_visit = (np.diff(visits.subject) == 0) & (np.diff(visits.time) == 0)
         if not same_visit.any():
             continue
@@ -32,6 +31,7 @@ def repeated_rows(reading: Reading) -> Iterator[Doubt]:
                     "Copies would pass for precise measurements: keep one row of each.",
                 )
             continue
+        y = pd.factorize(visits.columns[RESPONSE])[0]
         runs = np.flatnonzero(np.append(True, ~same_visit | (np.diff(y) != 0)))
         first = np.flatnonzero(np.append(True, ~same_visit)[runs])
         lengths = np.diff(runs, append=len(y))

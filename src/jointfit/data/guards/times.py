@@ -36,7 +36,8 @@ def time_units(reading: Reading) -> Iterator[Doubt]:
         if (is_early := end[seen] <= last.max()).any():  # they may be too few for a quantile
             follows &= not _NEAR < np.median(ratio[is_early]) <= 1
         top, typical = np.quantile(ratio, [0.99, 0.5])
-        exit_time, late = spec.surv.exit.text, np.mean(time[time > 0] > end[subject[time > 0]])
+        exit_time = spec.surv.exit.text
+        late = np.mean((time > end[subject])[time > 0])
         if spec.surv.entry and np.mean(last[seen] < entry[seen]) > 0.95 and top > 0.01:
             yield Doubt(
                 name,

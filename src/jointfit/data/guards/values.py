@@ -90,7 +90,7 @@ def far_out(values: np.ndarray) -> np.ndarray:
     x, counts = np.unique(values[np.isfinite(values)], return_counts=True)
     if len(x) < 3:
         return np.zeros(len(values), bool)
-    is_code = np.isin(x, _CODES)
+    is_code = pd.Index(x, copy=False).isin(_CODES)  # NumPy would sort a cohort's values again
     high, low = (
         _far_above(x, is_code, counts, 1),
         -_far_above(-x[::-1], is_code[::-1], counts[::-1], -1),
