@@ -181,9 +181,8 @@ def test_a_late_entrant_who_is_already_ill_has_no_time_of_illness():
         of_illness("1", **options).update(events={"late": {"clock": "reset"}}).audit(rows)
 
 
-def test_robust_errors_point_to_a_frailty():
-    with pytest.raises(jf.InputError, match=r"Write \(1 \| id\) in its place"):
-        of_flares("treated + cluster(id)").audit(recurrences(40))
+def test_robust_errors_go_with_any_history():
+    of_flares("treated + cluster(id)").audit(recurrences(40))
     of_flares("treated + cluster(id) + (1 | id)").audit(recurrences(40))
     of_illness("age + cluster(id)").audit(illnesses())
 

@@ -46,8 +46,8 @@ def test_two_bars_leave_no_correlation(effects):
         ({"marker": "y ~ t * (x - 1) + (1 | id)"}, r"Write I\(x - 1\)"),
         ({"hazard": "tt(x)"}, "the clock"),
         ({"hazard": "pspline(x)"}, r"Write ns\(x, 3\)"),
-        ({"event": {"weights": "x"}}, "weights are not supported"),
-        ({"hazard": "x + cluster(arm)"}, r"cluster\(arm\) is not supported"),
+        ({"event": {"weights": "x"}}, "setting of the model"),
+        ({"hazard": "x + cluster(arm)"}, r"3 level.*strata\(arm\)"),
         ({"marker": "y ~ factor(t) + (1 | id)"}, r"per_visit\(t, at=c\("),
     ],
 )

@@ -183,7 +183,8 @@ class Fit(Trials):
         return result
 
     def log_likelihood(self, draws: int = 1000) -> pd.DataFrame:
-        """By draw (rows) and subject (columns), with the random effects integrated out."""
+        """By draw (rows) and subject (columns), with the random effects integrated out. No
+        sampling weight multiplies them."""
         from jointfit.assess.comparison import log_likelihoods
 
         ids = pd.Index(self._posterior.study.ids, name="id")
@@ -207,6 +208,10 @@ class Fit(Trials):
         """
         from jointfit.posterior import storage
 
+        if log_likelihood:
+            from jointfit.assess.comparison import require_model_based
+
+            require_model_based(self.model)
         count = max(len(self._posterior.pooled), 100)
         each = self.log_likelihood(count).to_numpy() if log_likelihood else None
         return storage.to_tree(self._shown(), each)

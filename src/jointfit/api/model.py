@@ -64,6 +64,8 @@ class JointModel(ModelSpec):
         subject_id: The subjects' id column, if its name differs from the visits'.
         initial_state: The state that subjects start in, or a column that holds it. The default is
             the one that no transition leads to.
+        weights: The column of sampling weights, one for each subject. They multiply each subject's
+            marginal log-likelihood, and give the sandwich covariance. Their scale changes nothing.
         long: For a long visits table, the columns that hold a test's name and its value.
         late_visits: What to do with visits after follow-up ends: `error`, `keep` or `drop`.
         incomplete: What to do with subjects who lack a covariate: `error` or `drop`.
@@ -214,6 +216,11 @@ class JointModel(ModelSpec):
         from jointfit.trial.planning import Assumptions, designs_for
         from jointfit.trial.power import power_table
 
+        self.refuse_sandwich(
+            "A calculation of power",
+            "The simulated trials have independent subjects who are all sampled, so they would "
+            "overstate the power of such a design. For an ordinary trial, remove it.",
+        )
         if isinstance(parameters, Predictor):
             constants, truth = parameters.constants, parameters._shown().pooled
         else:
@@ -260,6 +267,7 @@ class JointModel(ModelSpec):
 
         chosen, saved = Settings(**settings), None if checkpoint is None else Path(checkpoint)
         require_suitable_sampler(self, chosen)
+        self.refuse_sandwich("Fitting", "The sampler cannot yet honour it.")
         if saved is not None:
             require_writable(saved)
         with bounded_threads(chosen.threads):

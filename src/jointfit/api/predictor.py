@@ -75,10 +75,25 @@ class Predictor(Patients):
             advice = " Set it in every scenario, or give a table of subjects as 'over'."
         try:
             return read_history(
-                self.model, None, over, "last", self._estimates.frozen.constants, confirmed, False
+                self.model,
+                None,
+                over,
+                "last",
+                self._estimates.frozen.constants,
+                confirmed,
+                with_outcomes=False,
+                with_weights=True,
             ).study
         except InputError as error:
             raise InputError(f"{error}{advice * ('confirmed' not in str(error))}") from None
+
+    def _notes_on_weights(self, people: Study) -> list[str]:
+        name = self.model.weights
+        if name is None or len(people) == 1:
+            return []
+        if people.weights is None:
+            return [f"the subjects count equally, since their table has no '{name}'"]
+        return [f"the subjects are weighted by '{name}'"]
 
     def _population_table(
         self,
@@ -103,6 +118,7 @@ class Predictor(Patients):
             columns = hazard_columns(self.model, frozen.events)
         notes = notes_on_held(frozen, unset_columns(frozen, columns, scenarios), _SET_IN_SCENARIOS)
         people = self._population(asked.over, scenarios, asked.confirmed)
+        notes += self._notes_on_weights(people)
         draws = self._draws(asked.draws, people)
         studies = scenario_studies(frozen, people, scenarios, asked.confirmed)
         if not of_markers:
@@ -133,6 +149,7 @@ class Predictor(Patients):
             scenarios: Covariates to set. Each later scenario's difference from the first is given
                 too. A covariate that changes in most subjects has to be set.
             over: The subjects over whom other covariates are averaged. A fit's default is its own.
+                If their table has the model's `weights`, the average is weighted.
         """
         from jointfit.predict.survival import survival_table
 
@@ -246,6 +263,7 @@ class Predictor(Patients):
         notes = notes_on_held(frozen, unset, SET_IN_THE_SCENARIO)
         reference = {of: values[0]} if values else {}
         people = self._population(over, {"all": {**scenario, **reference}}, confirmed)
+        notes += self._notes_on_weights(people)
         contrast = Contrast.of(frozen, people, of, values)
         arms = contrast.studies(frozen, people, scenario, confirmed)
         draws = self._draws(FEW, people)

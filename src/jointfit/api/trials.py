@@ -110,6 +110,11 @@ class Trials(Predictor):
 
         posterior, spec = self._shown(), self.model
         spec.require("events", "A forecast of events")
+        spec.refuse_sandwich(
+            "A forecast of events",
+            "It follows every subject of a trial, and takes their futures as independent under the "
+            "model. Fit the whole trial without it, with random effects for any dependence.",
+        )
         if horizon is None and target is None:
             raise InputError("Give a 'horizon', a 'target' or both.")
         targets = np.empty(0) if target is None else as_times(target, "target")
@@ -209,6 +214,12 @@ class Trials(Predictor):
 
         frozen, study, spec = self._posterior.frozen, self._posterior.study, self.model
         spec.require("markers", "A marker's difference")
+        if spec.weights or spec.cluster:
+            spec.refuse_sandwich(
+                "An analysis of dropout",
+                "The shares who left are counted among independent subjects of a whole trial. For "
+                "the difference had nobody left, use population_trajectory.",
+            )
         require_choice("choice of arms", arms, ("compared", "reference", "both"))
         if marker is None and len(spec.markers) > 1:
             raise InputError(f"Say which marker: {listing(spec.markers)}.")

@@ -13,6 +13,7 @@ from jointfit.data.episodes import observed_episodes
 from jointfit.errors import InputError
 from jointfit.latent.draws import Draws, evenly
 from jointfit.posterior.posterior import Posterior
+from jointfit.spec.model import ModelSpec
 
 # All subjects' response surfaces go through the same draws, so their errors add up in a total.
 _SPARE_DRAWS = 32
@@ -42,7 +43,16 @@ def _scores(group: LogLikelihoods) -> np.ndarray:
     return np.array([without, within - without, k, within - penalty, penalty, group.error])
 
 
+def require_model_based(spec: ModelSpec) -> None:
+    spec.refuse_sandwich(
+        "Leave-one-out cross-validation",
+        "It takes a subject out by dividing the posterior by their likelihood, and a posterior "
+        "with the sandwich covariance is no such product. Compare models with validate or stack.",
+    )
+
+
 def loo(posterior: Posterior, draws: int, closer: int = 1) -> Loo:
+    require_model_based(posterior.frozen.spec)
     chosen = _some_draws(posterior, draws)
     precision = ON_AVERAGE._replace(budget=closer * ON_AVERAGE.budget, closer=closer)
     rule = posterior.rule.own_nodes()
@@ -100,6 +110,8 @@ def require_comparable(posteriors: Mapping[str, Posterior]) -> None:
 
 def compare(posteriors: Mapping[str, Posterior], draws: int) -> pd.DataFrame:
     """The integrals are refined until their error is small beside every standard error."""
+    for posterior in posteriors.values():
+        require_model_based(posterior.frozen.spec)
     require_comparable(posteriors)
     results = {name: loo(posterior, draws) for name, posterior in posteriors.items()}
     smallest = _ranking(results)["se_diff"].iloc[1:].min()

@@ -49,15 +49,18 @@ def _statistics(
     spec = frozen.spec
     subjects = np.flatnonzero(members)
     outcomes = seen.outcomes if members.all() else seen.outcomes.of(subjects)
+    weights = seen.outcomes.weights_of(subjects)
     if outcomes.past:
-        yield from statistics.of_histories(spec, outcomes, grid)
+        yield from statistics.of_histories(spec, outcomes, grid, weights)
     else:
         inspected = seen.inspected and Records(*(column[subjects] for column in seen.inspected))
-        yield from statistics.of_first_events(spec, outcomes.records, inspected, grid)
+        yield from statistics.of_first_events(spec, outcomes.records, inspected, grid, weights)
     if spec.events:
-        yield from statistics.of_follow_up(outcomes.records, grid)
+        yield from statistics.of_follow_up(outcomes.records, grid, weights)
     for marker, visits, its_windows in zip(frozen.markers, seen.visits, windows, strict=True):
-        yield from statistics.of_marker(marker.name, marker.family, visits, members, its_windows)
+        yield from statistics.of_marker(
+            marker.name, marker.family, visits, members, its_windows, seen.outcomes.weights
+        )
 
 
 def _observed(posterior: Posterior, rng: np.random.Generator) -> _Seen:
@@ -69,7 +72,7 @@ def _observed(posterior: Posterior, rng: np.random.Generator) -> _Seen:
         rows = rows._replace(columns={RESPONSE: marker.observed(rows, study.ids).y})
         visits.append(up_to_exit(rows, records))
     has_intervals = (study.records.upper > study.records.exit).any()
-    outcomes = Study.of_outcomes(study.ids, records, study.past)
+    outcomes = Study.of_outcomes(study.ids, records, study.past, study.weights)
     return _Seen(outcomes, study.records if has_intervals else None, visits)
 
 
@@ -117,7 +120,7 @@ def predictive_table(
         inspected = None
         if observed.inspected is not None:
             inspected = as_inspected(replicate.records, study.records, exact, rng)
-        outcomes = Study.of_outcomes(study.ids, replicate.records, replicate.past)
+        outcomes = Study.of_outcomes(study.ids, replicate.records, replicate.past, study.weights)
         seen = _Seen(outcomes, inspected, visits)
         return np.hstack([statistic.values for _, statistic in by_group(seen)])
 

@@ -5,7 +5,9 @@ import pandas as pd
 from scipy import special
 
 from jointfit.arrays.visits import one_by_one
+from jointfit.data.design import cluster_numbers
 from jointfit.data.episodes import Episodes, episodes_of
+from jointfit.data.study import Study
 from jointfit.likelihood.batch import Batch
 from jointfit.posterior.posterior import Posterior
 from jointfit.progress import shown
@@ -47,11 +49,31 @@ def _residual_intervals(posterior: Posterior, subject: np.ndarray) -> dict[str, 
     }
 
 
+def _weight_column(study: Study, subject: np.ndarray) -> dict[str, np.ndarray]:
+    return {} if study.weights is None else {"weight": study.weights[subject]}
+
+
+def _by_period(
+    posterior: Posterior, subject: np.ndarray, observed: np.ndarray, expected: np.ndarray
+) -> dict[str, np.ndarray]:
+    """From each episode's events up to the end of each period, as [period, episode]."""
+    study = posterior.study
+    weights = 1 if study.weights is None else study.weights[subject]
+    observed, expected = (weights * np.diff(x, axis=0, prepend=0) for x in (observed, expected))
+    sums = {"observed": observed.sum(1), "expected": expected.sum(1)}
+    if posterior.frozen.spec.sandwich_option:
+        clusters = cluster_numbers(study)[subject]
+        by_cluster = np.array([np.bincount(clusters, gaps) for gaps in observed - expected])
+        sums["sd"] = by_cluster.std(1, ddof=1) * np.sqrt(by_cluster.shape[1])
+    return sums
+
+
 def event_residuals(posterior: Posterior) -> tuple[pd.DataFrame, pd.DataFrame]:
     """By subject, with a further row after each of their events; and by period of time.
 
     A subject's martingale residual falls with their own time by construction. Sums over periods
-    are level under the model.
+    are level under the model. With sampling weights or clusters the sums are weighted, and have an
+    `sd` from the clusters' own sums.
     """
     spec, study, end = posterior.frozen.spec, posterior.study, posterior.study.records.upper.max()
     if not spec.events:
@@ -73,12 +95,9 @@ def event_residuals(posterior: Posterior) -> tuple[pd.DataFrame, pd.DataFrame]:
             head = {"id": study.ids[subject[last]], "event": name, "time": upper[last]}
             found = {"status": status, "cox_snell": total, "martingale": status - total}
             found |= _residual_intervals(posterior, subject[last])
-            sums = {
-                "observed": (upper[has_event, None] <= edges[1:]).sum(0),
-                "expected": own.sum(1),
-            }
+            found |= _weight_column(study, subject[last])
             periods = {"event": name, "start": edges[:-1], "stop": edges[1:]}
-            periods |= {key: np.diff(running, prepend=0) for key, running in sums.items()}
+            periods |= _by_period(posterior, subject, has_event & (upper <= edges[1:, None]), own)
             tables[name] = pd.DataFrame(head | found), pd.DataFrame(periods)
     events, by_period = zip(*(tables[name] for name in spec.events), strict=True)
     return pd.concat(events, ignore_index=True), pd.concat(by_period, ignore_index=True)
@@ -111,7 +130,11 @@ def marker_residuals(posterior: Posterior, rng: np.random.Generator) -> pd.DataF
         }
         found = {"fitted": fitted, "residual": y - fitted, "quantile_residual": special.ndtri(rank)}
         mean = sum(measuring.mean(marker, at, *draw) for draw in draws) / len(draws)
-        tables.append(pd.DataFrame(head | found | {"posterior_mean": mean}))
+        tables.append(
+            pd.DataFrame(
+                head | found | {"posterior_mean": mean} | _weight_column(study, rows.subject)
+            )
+        )
     return (
         pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=["id", "marker"])
     )

@@ -108,14 +108,21 @@ def completed_studies(
 
 
 def pooled_survival(
-    completed: list[Records], groups: dict[str, np.ndarray], times: np.ndarray, level: float
+    completed: list[Study], groups: dict[str, np.ndarray], times: np.ndarray, level: float
 ) -> pd.DataFrame:
     """Kaplan-Meier curves for any event that ends follow-up, combined by Rubin's rules."""
     tables, count = [], len(completed)
+    study, records = completed[0], [imputed.records for imputed in completed]
     for group, members in groups.items():
+        design = (
+            study.weights_of(members),
+            None if study.clusters is None else study.clusters[members],
+        )
         curves = [
-            kaplan_meier(r.entry[members], r.exit[members], r.cause[members] != NO_EVENT, times)
-            for r in completed
+            kaplan_meier(
+                r.entry[members], r.exit[members], r.cause[members] != NO_EVENT, times, *design
+            )
+            for r in records
         ]
         estimates, variances = np.array(curves).swapaxes(0, 1)
         between = (1 + 1 / count) * estimates.var(0, ddof=1)
@@ -123,7 +130,7 @@ def pooled_survival(
         freedom = (count - 1) * (1 + variances.mean(0) / (between + 1e-12)) ** 2
         half = stats.t.ppf((1 + level) / 2, np.minimum(freedom, 1e6)) * np.sqrt(total)
         bounds = {"lower": np.clip(mean - half, 0, 1), "upper": np.clip(mean + half, 0, 1)}
-        known = times <= max(r.exit[members].max() for r in completed)
+        known = times <= max(r.exit[members].max() for r in records)
         tables.append(
             pd.DataFrame({"group": group, "time": times, "survival": mean, **bounds})[known]
         )
@@ -201,7 +208,7 @@ def sensitivity(
         coefficients.append(
             pd.DataFrame({"delta": float(delta), **labels(frozen, rows), **moments})
         )
-        survival.append(pooled_survival([own.records for own in completed], groups, times, level))
+        survival.append(pooled_survival(completed, groups, times, level))
         survival[-1].insert(0, "delta", float(delta))
     progress.close()
     return Outcome(

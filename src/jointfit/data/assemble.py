@@ -11,6 +11,12 @@ from jointfit.data.audit import Audit, audit
 from jointfit.data.calendar import origin_days
 from jointfit.data.centres import read_centres, require_suitable_centres
 from jointfit.data.clock import on_the_clock, settled_orders
+from jointfit.data.design import (
+    read_clusters,
+    read_weights,
+    require_enough_clusters,
+    with_design_columns,
+)
 from jointfit.data.event_rows import only_event_rows
 from jointfit.data.events import read_events
 from jointfit.data.guards.doubt import Fitted, Reading
@@ -38,7 +44,7 @@ def assemble(
 ) -> tuple[Study, Audit]:
     """For validation, `fitted` holds the model's constants, and `confirmed` adds to its own."""
     require_clear_formulas(spec)
-    wanted = Wanted.of(spec)
+    wanted = with_design_columns(Wanted.of(spec))
     sources = only_event_rows(wanted, link(wanted, visits, subjects))
     passed = guard_tables(spec, sources, confirmed)
     counts = {name: Counter[str]() for name in ("subjects", *spec.markers)}
@@ -48,6 +54,8 @@ def assemble(
     while True:
         try:
             timed, merged = without_empty_rows(spec, on_the_clock(wanted, sources))
+            weights = read_weights(spec, timed, required=fitted is None)
+            clusters = read_clusters(spec, timed, required=fitted is None)
             study, left_out = _read(spec, timed)
             break
         except IncompleteError as gap:
@@ -57,6 +65,7 @@ def assemble(
                 raise InputError(f"'{gap.column}' is missing for every subject.") from None
             counts["subjects"][f"left out: '{gap.column}' missing"] += len(gap.ids)
             sources = sources.without(gap.ids)
+    study = replace(study, given_weights=weights, clusters=clusters)
     if merged:
         counts["subjects"]["rows of no length, merged"] = merged
     for name, own in left_out.items():
@@ -65,6 +74,7 @@ def assemble(
     _require_information(spec, study, timed, left_out)
     if fitted is None:
         require_suitable_centres(spec, study)
+        require_enough_clusters(spec, study)
     require_agreement(spec, study, timed)
     passed += guard_study(Reading(spec, study, timed, fitted), confirmed)
     study = replace(study, origin_days=origin_days(spec, sources))

@@ -9,6 +9,7 @@ import pandas as pd
 
 from jointfit.catalog.functions import FACTOR
 from jointfit.catalog.splines import rounded
+from jointfit.data.design import cluster_numbers, effective_size
 from jointfit.data.episodes import observed_episodes
 from jointfit.data.paths import STATE, began_after, gaps_of, state_path
 from jointfit.data.profile import held_columns
@@ -120,6 +121,13 @@ def _described(spec: ModelSpec, study: Study, style: type[_Exact]) -> dict[str, 
     if spec.centre:
         sizes = np.bincount(pd.factorize(study.covariates.fixed[spec.centre])[0])
         subjects |= {f"levels of {spec.centre}": len(sizes), "subjects in each": style.range(sizes)}
+    if study.clusters is not None:
+        sizes = np.bincount(cluster_numbers(study))
+        subjects[f"clusters, by {spec.cluster}"] = len(sizes)
+        subjects["subjects in each"] = style.range(sizes)
+    if study.given_weights is not None:
+        subjects[f"weights, from {spec.weights}"] = style.range(study.given_weights)
+        subjects["effective sample size"] = round(effective_size(study.given_weights))
     sections = {SUBJECTS: subjects}
     if any(event.transition for event in spec.events.values()):
         sections[TRANSITIONS] = _transitions(spec, study)

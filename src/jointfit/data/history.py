@@ -10,6 +10,7 @@ import pandas as pd
 from jointfit.data.agreement import require_agreement
 from jointfit.data.centres import centre_numbers, read_centres
 from jointfit.data.clock import on_the_clock, subject_times
+from jointfit.data.design import read_weights, with_design_columns
 from jointfit.data.event_rows import only_event_rows, rows_of_event
 from jointfit.data.events import Told, read_events, recorded_events
 from jointfit.data.guards.doubt import Fitted, Reading
@@ -48,7 +49,9 @@ def read_history(
     fitted: Fitted,
     confirmed: Sequence[str] = (),
     with_outcomes: bool = True,
+    with_weights: bool = False,
 ) -> History:
+    """A population is read `with_weights`, which it has if its table has the model's column."""
     origin = fitted.origin
     require_no_outcome_on_the_right(spec)
     if not isinstance(landmark, str) and not (is_number(landmark) and landmark >= origin):
@@ -66,6 +69,8 @@ def read_history(
 
     def opened(outcomes: bool) -> tuple[Sources, list[_Outcome]]:
         wanted = replace(Wanted.of(spec, outcomes), new=True)
+        if with_weights:
+            wanted = with_design_columns(wanted)
         if isinstance(landmark, str) and landmark != LAST and not wanted.reads(landmark):
             wanted = replace(wanted, uses=wanted.uses | {landmark: {Use.TERM}})
         sources = only_event_rows(wanted, link(wanted, visits, subjects))
@@ -82,6 +87,8 @@ def read_history(
             (sources, outcomes), note = opened(False), "the outcome could not be read"
         guard_tables(spec, sources, confirmed)
         study, told = _read(spec, sources, landmark, origin)
+        if with_weights:
+            study = replace(study, given_weights=read_weights(spec, sources, required=False))
         require_agreement(spec, study, sources)
         asked = 0.0 if isinstance(landmark, str) else float(landmark)
         guard_study(Reading(spec, study, sources, fitted, asked), confirmed)

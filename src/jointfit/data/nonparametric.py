@@ -1,4 +1,8 @@
-"""Kaplan-Meier and its relatives, with delayed entry."""
+"""Kaplan-Meier and its relatives, with delayed entry.
+
+With sampling `weights`, one for each row, every count becomes a sum of weights. The curves are then
+those of the population that was sampled.
+"""
 
 import numpy as np
 
@@ -8,28 +12,82 @@ from jointfit.data.study import Study
 from jointfit.spec.model import ModelSpec
 from jointfit.spec.states import STAYS
 
+_NOBODY = 1e-9  # A sum of weights that is below this is only what rounding has left.
 
-def number_at_risk(entry: np.ndarray, exit_time: np.ndarray, at: np.ndarray) -> np.ndarray:
-    return np.searchsorted(np.sort(entry), at) - np.searchsorted(np.sort(exit_time), at)
+
+def number_before(
+    times: np.ndarray, at: np.ndarray, weights: np.ndarray | None = None
+) -> np.ndarray:
+    if weights is None:
+        return np.asarray(np.searchsorted(np.sort(times), at))
+    order = np.argsort(times)
+    return np.asarray(np.append(0, np.cumsum(weights[order]))[np.searchsorted(times[order], at)])
+
+
+def number_at_risk(
+    entry: np.ndarray, exit_time: np.ndarray, at: np.ndarray, weights: np.ndarray | None = None
+) -> np.ndarray:
+    return np.asarray(number_before(entry, at, weights) - number_before(exit_time, at, weights))
 
 
 def risk_table(
-    entry: np.ndarray, exit_time: np.ndarray, has_event: np.ndarray
+    entry: np.ndarray,
+    exit_time: np.ndarray,
+    has_event: np.ndarray,
+    weights: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The distinct event times, the events at each, and the number at risk then."""
-    times, events = np.unique(exit_time[has_event], return_counts=True)
-    return times, events, number_at_risk(entry, exit_time, times)
+    if weights is None:
+        times, events = np.unique(exit_time[has_event], return_counts=True)
+        return times, events, number_at_risk(entry, exit_time, times)
+    times, tie = np.unique(exit_time[has_event], return_inverse=True)
+    events = np.bincount(tie, weights[has_event])
+    return times, events, np.maximum(number_at_risk(entry, exit_time, times, weights), events)
+
+
+def survival_at(
+    entry: np.ndarray,
+    exit_time: np.ndarray,
+    has_event: np.ndarray,
+    at: np.ndarray,
+    weights: np.ndarray | None = None,
+) -> np.ndarray:
+    """The Kaplan-Meier estimate."""
+    times, events, at_risk = risk_table(entry, exit_time, has_event, weights)
+    passed = np.searchsorted(times, at, side="right")
+    return np.asarray(np.append(1, np.cumprod(1 - events / at_risk))[passed])
 
 
 def kaplan_meier(
-    entry: np.ndarray, exit_time: np.ndarray, has_event: np.ndarray, at: np.ndarray
+    entry: np.ndarray,
+    exit_time: np.ndarray,
+    has_event: np.ndarray,
+    at: np.ndarray,
+    weights: np.ndarray | None = None,
+    clusters: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Survival at the times `at`, and Greenwood's variance."""
-    times, events, at_risk = risk_table(entry, exit_time, has_event)
+    """Survival at the times `at`, and its variance.
+
+    That is Greenwood's. With weights or clusters it is the infinitesimal jackknife's: the sum over
+    clusters of their squared influence, which for independent and equal subjects is the same.
+    """
+    survival = survival_at(entry, exit_time, has_event, at, weights)
+    times, events, at_risk = risk_table(entry, exit_time, has_event, weights)
+    survivors = np.where(at_risk - events > _NOBODY, at_risk - events, np.inf)
+    greenwood = np.append(0, np.cumsum(events / (at_risk * survivors)))
     passed = np.searchsorted(times, at, side="right")
-    survival = np.append(1, np.cumprod(1 - events / at_risk))[passed]
-    spread = np.append(0, np.cumsum(events / (at_risk * np.maximum(at_risk - events, 1.0))))[passed]
-    return survival, survival**2 * spread
+    if weights is None and clusters is None:
+        return survival, survival**2 * greenwood[passed]
+    entered = np.searchsorted(times, entry, side="right")
+    left = np.searchsorted(times, exit_time, side="right")
+    own_event = has_event / np.append(np.inf, survivors)[left]
+    variances = []
+    for count in passed:
+        expected = greenwood[np.minimum(left, count)] - greenwood[np.minimum(entered, count)]
+        influence = (expected - own_event * (left <= count)) * (1 if weights is None else weights)
+        by_cluster = influence if clusters is None else np.bincount(clusters, influence)
+        variances.append(by_cluster @ by_cluster)
+    return survival, survival**2 * variances
 
 
 def log_rank(
@@ -43,9 +101,13 @@ def log_rank(
 
 
 def nelson_aalen(
-    entry: np.ndarray, exit_time: np.ndarray, has_event: np.ndarray, at: np.ndarray
+    entry: np.ndarray,
+    exit_time: np.ndarray,
+    has_event: np.ndarray,
+    at: np.ndarray,
+    weights: np.ndarray | None = None,
 ) -> np.ndarray:
-    times, events, at_risk = risk_table(entry, exit_time, has_event)
+    times, events, at_risk = risk_table(entry, exit_time, has_event, weights)
     return np.asarray(
         np.append(0, np.cumsum(events / at_risk))[np.searchsorted(times, at, "right")]
     )
@@ -53,10 +115,11 @@ def nelson_aalen(
 
 def mean_count(spec: ModelSpec, study: Study, name: str, at: np.ndarray) -> np.ndarray:
     """Of a recurrent event, which ends with follow-up (Ghosh and Lin 2000)."""
-    (_, start, stop), has_event = observed_episodes(spec, study, name)
-    (times, events, at_risk), records = risk_table(start, stop, has_event), study.records
+    (subject, start, stop), has_event = observed_episodes(spec, study, name)
+    times, events, at_risk = risk_table(start, stop, has_event, study.weights_of(subject))
+    records = study.records
     ended = spec.states.ended(records.cause)
-    alive = kaplan_meier(records.entry, records.exit, ended, np.nextafter(times, 0))[0]
+    alive = survival_at(records.entry, records.exit, ended, np.nextafter(times, 0), study.weights)
     return np.asarray(
         np.append(0, np.cumsum(alive * events / at_risk))[np.searchsorted(times, at, "right")]
     )
@@ -73,14 +136,16 @@ def aalen_johansen(spec: ModelSpec, study: Study, at: np.ndarray) -> np.ndarray:
         np.unique(events.time, return_inverse=True),
     )
     steps = np.zeros((len(times) + 1, states.real, states.real))
-    np.add.at(steps, (moment + 1, source, target), 1)
+    moves = study.weights_of(events.subject)
+    np.add.at(steps, (moment + 1, source, target), 1 if moves is None else moves)
     left = path.ends(study.records.exit)
     for state in states.transient:
         here = path.columns[STATE] == state
-        count = number_at_risk(path.time[here], left[here], times)
-        steps[1:, state] /= np.maximum(count, 1)[:, None]
+        weights = study.weights_of(path.subject[here])
+        count = number_at_risk(path.time[here], left[here], times, weights)
+        steps[1:, state] /= np.where(count > _NOBODY, count, 1)[:, None]
     steps += np.eye(states.real) * (1 - steps.sum(2, keepdims=True))
     for shift in 2 ** np.arange(len(times).bit_length()):  # all the running products
         steps[shift:] = steps[:-shift] @ steps[shift:]
-    first = np.bincount(past_of(study).initial, minlength=states.real) / len(study)
+    first = np.bincount(past_of(study).initial, study.weights, states.real) / len(study)
     return np.asarray(first @ steps[np.searchsorted(times, at, "right")])

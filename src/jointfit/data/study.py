@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -136,13 +137,29 @@ class Study:
     past: Past | None = None  # with transitions or recurrent events
     origin_days: np.ndarray | None = None  # in a model with dates: each origin, as days since 1970
     date_orders: dict[str, str] = field(default_factory=dict)  # as the columns' dates showed them
+    given_weights: np.ndarray | None = None  # sampling weights, on the user's scale
+    clusters: np.ndarray | None = None  # a number for each subject, if a cluster may hold several
 
     @classmethod
-    def of_outcomes(cls, ids: np.ndarray, records: Records, past: Past | None) -> "Study":
-        return cls(ids, {}, Covariates({}, {}), records, {}, {}, past)
+    def of_outcomes(
+        cls, ids: np.ndarray, records: Records, past: Past | None, weights: np.ndarray | None = None
+    ) -> "Study":
+        return cls(ids, {}, Covariates({}, {}), records, {}, {}, past, given_weights=weights)
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @cached_property
+    def weights(self) -> np.ndarray | None:
+        """The sampling weights, scaled to a mean of 1. They are rounded to seven digits, so that
+        not even a rounding error depends on the user's scale."""
+        if self.given_weights is None or not len(self):
+            return self.given_weights
+        return np.asarray(self.given_weights / self.given_weights.mean(), "float32").astype(float)
+
+    def weights_of(self, subjects: np.ndarray) -> np.ndarray | None:
+        """Those of some subjects, or of the subject of each row, on the whole study's scale."""
+        return None if self.weights is None else self.weights[subjects]
 
     @property
     def scopes(self) -> list[Covariates]:
@@ -208,4 +225,6 @@ class Study:
             outcomes={name: values[subjects] for name, values in self.outcomes.items()},
             past=self.past and self.past.of(subjects),
             origin_days=None if self.origin_days is None else self.origin_days[subjects],
+            given_weights=None if self.given_weights is None else self.given_weights[subjects],
+            clusters=None if self.clusters is None else self.clusters[subjects],
         )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from jointfit.data.design import cluster_numbers, effective_size
 from jointfit.display.labels import Labels
 from jointfit.display.text import decimals
 from jointfit.posterior.posterior import Posterior
@@ -94,6 +95,16 @@ def in_brief(posterior: Posterior, totals: Totals, ratios: pd.DataFrame) -> list
     lines = [f"{len(study):,} subjects were followed for a median of {labels.time(length)}."]
     if counts:
         lines[0] += f" Events: {'; '.join(counts)}."
+    if study.weights is not None:
+        lines.append(
+            f"The estimates are weighted by {labels(str(labels.spec.weights))}, which leaves an "
+            f"effective sample size of {effective_size(study.weights):,.0f}."
+        )
+    if study.clusters is not None:
+        lines.append(
+            f"The intervals allow for {cluster_numbers(study).max() + 1:,} clusters, by "
+            f"{labels(str(labels.spec.cluster))}."
+        )
     direct = _direct_terms(posterior)
     in_hazards = set().union(*direct.values())
     for total in totals.given:

@@ -1,12 +1,14 @@
 """Pictures of checks, association curves and sensitivity analyses."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 from scipy.special import ndtri
 
-from jointfit.data.nonparametric import kaplan_meier
+from jointfit.data.nonparametric import survival_at
 from jointfit.data.turnbull import turnbull
 from jointfit.display.figures import (
     DATA,
@@ -68,12 +70,19 @@ def predictive(table: pd.DataFrame, clock: str) -> Figure:
     return figure
 
 
-def _running_mean(x: pd.Series, y: pd.Series) -> pd.DataFrame:
+def _running_mean(x: pd.Series, y: pd.Series, weights: np.ndarray | None) -> pd.DataFrame:
     """In windows of equal counts, with 2 standard errors on each side."""
+    weights = np.ones(len(x)) if weights is None else weights
     edges = np.unique(np.quantile(x, np.linspace(0, 1, 2 + min(len(x) // 40, 10))[1:-1]))
-    windows = pd.DataFrame({"x": x, "y": y}).groupby(np.searchsorted(edges, x))
-    means, error = windows.mean(), 2 / np.sqrt(windows.size())
+    terms = {"x": weights * x, "y": weights * y, "weight": weights, "square": weights**2}
+    sums = pd.DataFrame(terms).groupby(np.searchsorted(edges, x)).sum()
+    means = sums[["x", "y"]].div(sums["weight"], axis=0)
+    error = 2 * np.sqrt(sums["square"]) / sums["weight"]
     return smooth(means.assign(lower=means["y"] - error, upper=means["y"] + error), "x", "y")
+
+
+def _weights(rows: pd.DataFrame) -> np.ndarray | None:
+    return rows["weight"].to_numpy() if "weight" in rows else None
 
 
 def residuals(
@@ -85,11 +94,15 @@ def residuals(
         total = rows["cox_snell"].to_numpy()
         at = np.linspace(0, np.quantile(total, 0.98), 100)
         has_event, entry = rows["status"].to_numpy() == 1, np.full(len(total), -1.0)
+        weights = _weights(rows)
         if "cox_snell_upper" in rows:
             ends = rows[["cox_snell_lower", "cox_snell_upper"]].to_numpy().T
-            estimator, survival = "Turnbull", turnbull(entry, ends[0], ends[1], has_event, at)
+            estimator, survival = (
+                "Turnbull",
+                turnbull(entry, ends[0], ends[1], has_event, at, weights),
+            )
         else:
-            estimator, survival = "Kaplan-Meier", kaplan_meier(entry, total, has_event, at)[0]
+            estimator, survival = "Kaplan-Meier", survival_at(entry, total, has_event, at, weights)
         left, right = next(axes), next(axes)
         next(axes).remove()
         left.plot(at, np.exp(-at), color=MODEL, label="unit exponential")
@@ -97,7 +110,7 @@ def residuals(
         legend(left)
         name(left, f"{event}: Cox-Snell residuals", "residual", "survival")
         own = periods[periods["event"] == event]
-        gap = (own["observed"] - own["expected"]) / np.sqrt(own["expected"])
+        gap = (own["observed"] - own["expected"]) / own.get("sd", np.sqrt(own["expected"]))
         right.axhspan(-2, 2, color=MODEL, alpha=0.12, linewidth=0)
         right.axhline(0, color=MODEL)
         right.plot((own["start"] + own["stop"]) / 2, gap, "o", color=DATA)
@@ -106,6 +119,7 @@ def residuals(
         )
     for marker, rows in markers.groupby("marker", sort=False):
         few = rows.iloc[:: -(-len(rows) // _MOST_POINTS)]
+        weights = _weights(rows)
         for x, label in (("time", clock), ("fitted", "fitted value")):
             panel = next(axes)
             panel.plot(
@@ -118,10 +132,17 @@ def residuals(
                 rasterized=True,
             )
             panel.axhline(0, color=MUTED, linewidth=0.8)
-            band(panel, _running_mean(rows[x], rows["quantile_residual"]), "x", "y", SERIES[1])
+            band(
+                panel,
+                _running_mean(rows[x], rows["quantile_residual"], weights),
+                "x",
+                "y",
+                SERIES[1],
+            )
             name(panel, marker, label, "quantile residual")
         shares, panel = (np.arange(len(few)) + 0.5) / len(few), next(axes)
-        found = np.quantile(rows["quantile_residual"], shares, method="hazen")
+        method: Any = "hazen" if weights is None else "inverted_cdf"
+        found = np.quantile(rows["quantile_residual"], shares, method=method, weights=weights)
         panel.axline((0, 0), slope=1, color=MUTED, linewidth=0.8)
         panel.plot(ndtri(shares), found, ".", color=DATA, markersize=3, rasterized=True)
         name(panel, f"{marker}: Q–Q plot", "normal quantile", "quantile residual")

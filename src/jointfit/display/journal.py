@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from jointfit.catalog.associations import RANDOM
+from jointfit.data.design import cluster_numbers, effective_size
 from jointfit.display.contrasts import references_of
 from jointfit.display.labels import Labels, factors_of
 from jointfit.display.text import decimals
@@ -148,8 +149,23 @@ def _counts(found: Estimates) -> Iterator[tuple[str, int]]:
     if isinstance(found, Posterior):
         labels = Labels(found.frozen.spec)
         yield "Subjects", len(found.study)
+        if found.study.weights is not None:
+            yield "Effective sample size", round(effective_size(found.study.weights))
+        if found.study.clusters is not None:
+            yield "Clusters", int(cluster_numbers(found.study).max()) + 1
         for k, name in enumerate(found.frozen.spec.events):
             yield f"Events: {labels(name)}", len(found.study.events_of(k).time)
+
+
+def _design_notes(fits: Mapping[str, Estimates]) -> Iterator[str]:
+    for name, fit in fits.items():
+        spec = fit.frozen.spec
+        if spec.sandwich_option:
+            labels = Labels(spec)
+            note = f"{name}: " * (len(fits) > 1)
+            note += f"Weighted by {labels(spec.weights)}. " if spec.weights else ""
+            unit = labels(spec.cluster) if spec.cluster else "subject"
+            yield f"{note}Intervals are from the sandwich covariance, clustered by {unit}."
 
 
 def _chance(p: float) -> str:
@@ -200,6 +216,7 @@ class Table:
         notes = ["HR, hazard ratio; CrI, credible interval. Estimates are posterior medians."]
         if any("(direct effect)" in str(row[0]) for row in rows):
             notes.append("A direct effect leaves out what a covariate does through the markers.")
+        notes += _design_notes(fits)
         notes += [
             f"NOT CONVERGED: {name}. Do not report it."
             for name, own in fits.items()

@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 
 from jointfit.catalog.curves import CURVES
 from jointfit.display.text import cell_text, decimals
+from jointfit.spec.model import ModelSpec
 from jointfit.spec.predictor import MAIN
 from jointfit.structure.model import FrozenModel
 from jointfit.structure.predictors import FrozenHazard, FrozenMarker, LinearPredictor, Submodel
@@ -136,6 +137,26 @@ def equations(frozen: FrozenModel, is_delayed: bool) -> Iterator[tuple[str, list
             f"{'Censoring hazard' if event.role == 'censoring' else 'Hazard of'} {hazard.name}",
             lines,
         )
+    if frozen.spec.sandwich_option:
+        yield "The sampling design", _sampling_design(frozen.spec)
+
+
+def _sampling_design(spec: ModelSpec) -> list[str]:
+    lines = []
+    if spec.weights:
+        lines += [
+            "Each subject's log-likelihood, with any random effects integrated out, is multiplied "
+            f"by their sampling weight, {spec.weights}. The weights are taken as known.",
+            "Curves, averages and predictive checks are weighted, with weights that have a mean of "
+            "1. Numbers of subjects and events elsewhere are those of the sample.",
+        ]
+    units = f"clusters of subjects, by {spec.cluster}" if spec.cluster else "subjects"
+    return [
+        *lines,
+        "The likelihood is adjusted to have the sandwich covariance H⁻¹ J H⁻¹, and then multiplied "
+        f"by the prior. J sums the outer products of the scores over independent {units}, with a "
+        "correction for their leverage.",
+    ]
 
 
 class Picture(NamedTuple):

@@ -8,7 +8,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jointfit.data.nonparametric import kaplan_meier, number_at_risk
+from jointfit.data.design import median
+from jointfit.data.nonparametric import number_at_risk, survival_at
 from jointfit.data.study import NO_EVENT, RESPONSE, Records, Rows, Study
 from jointfit.data.turnbull import turnbull
 from jointfit.display.figures import (
@@ -30,6 +31,7 @@ from jointfit.spec.inverse import measured
 from jointfit.spec.model import ModelSpec
 
 _LINES, _ROWS = 25, 50  # subjects of each group, and in the pattern of visits
+_FEWEST_VISITS = 5  # in a window of time, for its middle value to be drawn
 Groups = Mapping[str, np.ndarray]
 
 
@@ -57,7 +59,7 @@ def survival(
     axes: Axes, labels: Labels, study: Study, groups: Groups, curves: Mapping[str, pd.DataFrame]
 ) -> None:
     """Kaplan-Meier or Turnbull, over any fitted `curves`. Beneath are the numbers who are known to
-    be at risk."""
+    be at risk. Sampling weights act on the curves, and the numbers count the subjects themselves."""
     (entry, last_free, end, has_event), what = _free_of_events(labels.spec, study)
     has_intervals = (end > last_free).any()
     axes.set(xlim=(entry.min(), end.max()), ylim=(0, 1.02))
@@ -77,12 +79,13 @@ def survival(
         shares = np.linspace(0, 1, 600)
         times = np.unique(np.r_[entry[own].min(), np.quantile(end[own], shares, method="lower")])
         line: dict[str, Any] = {"color": colour, "linewidth": 0.9 if curves else 1.5}
+        weights = study.weights_of(own)
         if has_intervals:
             times = np.union1d(times, np.quantile(last_free[own], shares, method="lower"))
-            free = turnbull(entry[own], last_free[own], end[own], has_event[own], times)
+            free = turnbull(entry[own], last_free[own], end[own], has_event[own], times, weights)
             axes.plot(times, free, linestyle="--" if curves else "-", **line)
         else:
-            free = kaplan_meier(entry[own], end[own], has_event[own], times)[0]
+            free = survival_at(entry[own], end[own], has_event[own], times, weights)
             axes.step(times, free, where="post", **line)
         counts = number_at_risk(entry[own] - 1e-9, last_free[own], ticks)
         if len(groups) > 1:
@@ -100,10 +103,26 @@ def survival(
                 **place,
             )
     estimator, style = ("Turnbull", "dashes") if has_intervals else ("Kaplan–Meier", "steps")
+    if study.weights is not None:
+        estimator = f"Weighted {estimator}"
     name(axes, f"{estimator} ({style}) and the model" if curves else estimator, labels.clock, what)
 
 
-def _trajectories(axes: Axes, rows: Rows, groups: Groups, is_discrete: bool) -> None:
+def _middles(rows: Rows, edges: np.ndarray, is_discrete: bool, study: Study) -> np.ndarray:
+    """[(time, value), window]: their means if the values are discrete, or else their medians."""
+    window = np.searchsorted(edges, rows.time)
+    middles = []
+    for k in np.flatnonzero(np.bincount(window) >= _FEWEST_VISITS):
+        inside = rows.where(window == k)
+        weights = study.weights_of(inside.subject)
+        middle: Any = np.average if is_discrete else median
+        middles.append(
+            [middle(x, weights=weights) for x in (inside.time, inside.columns[RESPONSE])]
+        )
+    return np.reshape(middles, (-1, 2)).T
+
+
+def _trajectories(axes: Axes, rows: Rows, groups: Groups, is_discrete: bool, study: Study) -> None:
     """A few subjects' lines, and the middle of everyone's values."""
     edges = (
         np.unique(np.quantile(rows.time, np.linspace(0, 1, 11)[1:-1]))
@@ -116,14 +135,9 @@ def _trajectories(axes: Axes, rows: Rows, groups: Groups, is_discrete: bool) -> 
         ends = np.flatnonzero(np.diff(few.subject)) + 1
         line = (np.insert(values, ends, np.nan) for values in (few.time, few.columns[RESPONSE]))
         axes.plot(*line, color=colour, linewidth=0.5, alpha=0.3)
-        by_window = pd.DataFrame({"t": own.time, "y": own.columns[RESPONSE]}).groupby(
-            np.searchsorted(edges, own.time)
-        )
-        middle = (by_window.mean() if is_discrete else by_window.median())[by_window.size() >= 5]
         text = f"{plain(group)} ({members.sum():,})"
         axes.plot(
-            middle["t"],
-            middle["y"],
+            *_middles(own, edges, is_discrete, study),
             "o-",
             color=colour,
             linewidth=2,
@@ -177,6 +191,8 @@ def explore(spec: ModelSpec, study: Study, groups: Groups) -> Figure:
         column, y = measured(spec, response, y)
         rows, is_discrete = rows._replace(columns={RESPONSE: y}), len(np.unique(y[:5000])) <= 7
         middle = "Mean" if is_discrete else "Median"
+        if study.weights is not None:
+            middle = f"Weighted {middle.lower()}"
         views = [(rows, outcomes, f"{middle} by outcome", labels.clock)] * bool(spec.events)
         if spec.events:
             before = rows._replace(time=rows.time - end[rows.subject])
@@ -191,7 +207,7 @@ def explore(spec: ModelSpec, study: Study, groups: Groups) -> Figure:
         if is_split or not spec.events:
             views.append((rows, groups, f"{middle} of those measured", labels.clock))
         for own, sets, title, clock in views:
-            _trajectories(panel := next(axes), own, sets, is_discrete)
+            _trajectories(panel := next(axes), own, sets, is_discrete, study)
             name(panel, title, clock, labels.expression(column))
             if response.calls("log", "log2", "log10") and (y > 0).all():
                 ratio_axis(panel)

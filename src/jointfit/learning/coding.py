@@ -116,7 +116,9 @@ def hazard_constants(spec: ModelSpec, name: str, study: Study, origin: float) ->
         coding.states,
         strata=strata,
         baseline=baseline_state,
-        follow_up=float(np.mean(at_risk.stop - at_risk.start)),
+        follow_up=float(
+            np.average(at_risk.stop - at_risk.start, weights=study.weights_of(at_risk.subject))
+        ),
         events=event_counts,
         longest=longest,
         in_baseline=[factor.key for factor in event.factors if _reads_time_alone(spec, factor)],

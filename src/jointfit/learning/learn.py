@@ -9,7 +9,8 @@ the fit, so that a new patient is coded exactly as the study was. Each stage nee
 3. The pilot, a quick fit of the markers alone (`pilot.py`).
 4. The scales of the hazards' terms, over the pilot's trajectories (`hazard_scaling.py`).
 
-The first reads every subject. In a large study, the others read a random subset.
+The first reads every subject. In a large study, the others read a random subset. With sampling
+weights they read a resample, in which each subject appears in proportion to their weight.
 """
 
 import json
@@ -21,6 +22,7 @@ from typing import Any
 import numpy as np
 
 from jointfit.catalog.functions import BASES, FACTOR
+from jointfit.data.design import representative
 from jointfit.data.paths import capped, highest_counts
 from jointfit.data.profile import profile_of
 from jointfit.data.study import Study
@@ -41,6 +43,7 @@ from jointfit.structure.model import FrozenModel
 # The size of the subset. This many subjects give an SD to about 1%, which is ample for a scale.
 _ENOUGH_SUBJECTS = 4000
 _ENOUGH_VISITS = 60_000  # bounds the pilot's time, where subjects have many visits each
+_COPIES = 4  # of a weighted subject, on average, so that whole copies can follow the weights
 _FEWEST_SUBJECTS = 100  # to estimate D from, however many visits they have
 
 
@@ -57,7 +60,7 @@ def learn(
     levels = {name: response_levels(spec, name, study) for name in spec.markers}
     draft = _draft(spec, study, levels)
     subset = _subset(spec, study)
-    if len(subset) < len(study):
+    if subset is not study:
         with suppress(InputError):  # a rare level may look constant among these
             return _scaled(draft, subset)
     return _scaled(draft, study)
@@ -153,6 +156,9 @@ def _subset(spec: ModelSpec, study: Study) -> Study:
     )
     affordable = len(study) * _ENOUGH_VISITS // max(cost, 1)
     count = min(_ENOUGH_SUBJECTS, max(_FEWEST_SUBJECTS, affordable))
+    if study.weights is not None:  # then the scales are the population's
+        count = min(count, _COPIES * len(study))
+        return study.of(representative(study.weights, count))
     if count >= len(study):
         return study
     chosen = np.random.default_rng(0).choice(len(study), count, replace=False)

@@ -6,6 +6,8 @@ pattern's entry times gives a few weighted *stand-ins*:
 
     Σᵢ log P(entryᵢ) ≈ Σₖ wₖ log P(tₖ).
 
+If the study has sampling weights, they multiply the terms on the left.
+
 The stand-ins of a pattern also share one hazard. They can therefore form a *chain*, along which
 the cumulative hazard is a running sum, H(tₖ) = H(tₖ₋₁) + ∫ h from tₖ₋₁ to tₖ, and each short link
 needs only a few nodes. Both approximations get finer with the rule's panels, so their error is
@@ -103,15 +105,17 @@ def _weighted_entries(layout: Layout, pattern: np.ndarray, panels: int) -> _Weig
     entry = layout.study.records.entry
     origin = layout.frozen.origin
     edges = np.union1d(np.linspace(origin, entry.max(), panels + 1), _fixed_edges(layout))
+    masses = np.ones(len(entry)) if layout.study.weights is None else layout.study.weights
     is_alone = entry > origin
     parts = []
     for members in _crowds(entry, pattern, edges):
-        times, counts = np.unique(entry[members], return_counts=True)
+        times, position = np.unique(entry[members], return_inverse=True)
+        counts = np.bincount(position, masses[members])
         if len(times) > _STAND_INS:
-            times, counts = gauss_for_sample(entry[members], _STAND_INS)
+            times, counts = gauss_for_sample(entry[members], _STAND_INS, masses[members])
         parts.append(_Weighted(np.full(len(times), members[0]), times, counts))
         is_alone[members] = False
-    parts.append(_Weighted(np.flatnonzero(is_alone), entry[is_alone], np.ones(is_alone.sum())))
+    parts.append(_Weighted(np.flatnonzero(is_alone), entry[is_alone], masses[is_alone]))
     return _Weighted(*map(np.concatenate, zip(*parts, strict=True)))
 
 

@@ -47,6 +47,18 @@ def keep_own_coefficients(model: dict[str, Any], constants: dict[str, Any]) -> N
                 priors[term] = f"normal(0, {WIDTH * inflation / scale!r})"
 
 
+def remove_clusters(model: dict[str, Any], constants: dict[str, Any]) -> None:
+    """Up to format 4, cluster() only named the subject, and gave no sandwich covariance. So such a
+    fit is that of the model without it. Changes both in place."""
+    described = json.loads(constants["model"])
+    for row, event in zip(described[1], model.get("events", {}).values(), strict=True):
+        for node in (node for node in parse(event["formula"]).walk() if node.calls("cluster")):
+            row[1] = event["formula"] = event["formula"].replace(node.text, "1")
+            constants["model"] = json.dumps(described)
+            if not model.get("markers") and not model.get("subject_id"):
+                model["subject_id"] = node.args[0].value
+
+
 def from_format_4(spec: ModelSpec, constants: dict[str, Any]) -> None:
     """Up to format 4, a positive column was plausible from 0. Changes the constants in place."""
     ranges = constants["profile"]["ranges"]

@@ -21,6 +21,7 @@ from jointfit.posterior.migrations import (
     from_format_1,
     from_format_4,
     keep_own_coefficients,
+    remove_clusters,
     with_what_the_study_shows,
 )
 from jointfit.posterior.posterior import Posterior
@@ -206,6 +207,7 @@ def _read_estimates(tree: Any, functions: UserFunctions, spec_type: type[ModelSp
         from_format_1(model, constants, {name: functions[name] for name in names})
     if tree.attrs["jointfit_format"] <= 4:
         keep_own_coefficients(model, constants)
+        remove_clusters(model, constants)
     spec = spec_type.from_dict(model, {name: functions[name] for name in names})
     if tree.attrs["jointfit_format"] <= 4:
         from_format_4(spec, constants)
@@ -266,6 +268,10 @@ def _study_groups(study: Study) -> dict[str, xr.Dataset]:
     groups = {"records": _table(study.outcomes, **study.records._asdict())}
     if study.origin_days is not None:
         groups["origins"] = _table({}, day=study.origin_days)
+    if study.given_weights is not None:
+        groups["weights"] = _table({}, weight=study.given_weights)
+    if study.clusters is not None:
+        groups["clusters"] = _table({}, cluster=study.clusters)
     scopes = {"hazards": study.covariates}
     if study.past:
         groups["initial"] = _table({}, state=study.past.initial)
@@ -296,6 +302,9 @@ def _read_study(tree: Any, spec: ModelSpec, levels: dict[str, list[str]]) -> Stu
             _columns(groups["covariates"]), {next(iter(path.columns)): path for path in paths}
         )
 
+    def if_stored(group: str, name: str) -> np.ndarray | None:
+        return tree[f"data/{group}"][name].values if group in tree["data"].children else None
+
     records = tree["data/records"]
     markers = {
         name: Measurements(rows(tree[f"data/marker_{k}/visits"]), covariates(f"marker_{k}"))
@@ -315,5 +324,7 @@ def _read_study(tree: Any, spec: ModelSpec, levels: dict[str, list[str]]) -> Stu
         _columns(records),
         levels,
         past,
-        tree["data/origins"]["day"].values if "origins" in tree["data"].children else None,
+        origin_days=if_stored("origins", "day"),
+        given_weights=if_stored("weights", "weight"),
+        clusters=if_stored("clusters", "cluster"),
     )

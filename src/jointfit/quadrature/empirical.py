@@ -12,16 +12,21 @@ eigenvalues of the Jacobi matrix of the times' orthonormal polynomials (Golub an
 import numpy as np
 
 
-def gauss_for_sample(times: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Rising nodes, and weights that sum to the number of times. At least `count` must differ."""
+def gauss_for_sample(
+    times: np.ndarray, count: int, masses: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Rising nodes, and weights with the same sum as the times' `masses`, which by default are 1.
+    At least `count` times must differ."""
+    masses = np.ones(len(times)) if masses is None else masses
     middle = times.mean()
     centred = times - middle
-    polynomials = np.zeros((count, len(times)))  # their values at the times, each of length 1
-    polynomials[0] = len(times) ** -0.5
+    # Their values at the times, multiplied by the masses' square roots. Each row has length 1.
+    polynomials = np.zeros((count, len(times)))
+    polynomials[0] = np.sqrt(masses / masses.sum())
     for degree in range(1, count):
         polynomial = centred * polynomials[degree - 1]
         for _ in range(2):  # The second pass removes what rounding leaves after the first.
             polynomial -= (polynomials @ polynomial) @ polynomials
         polynomials[degree] = polynomial / np.linalg.norm(polynomial)
     nodes, vectors = np.linalg.eigh((polynomials * centred) @ polynomials.T)
-    return np.clip(middle + nodes, times.min(), times.max()), len(times) * vectors[0] ** 2
+    return np.clip(middle + nodes, times.min(), times.max()), masses.sum() * vectors[0] ** 2

@@ -40,14 +40,16 @@ class Replicate(NamedTuple):
     b: np.ndarray
 
 
-def censoring_times(records: Records, rng: np.random.Generator, count: int) -> np.ndarray:
+def censoring_times(
+    records: Records, rng: np.random.Generator, count: int, weights: np.ndarray | None = None
+) -> np.ndarray:
     """[replicate, subject]. A censored subject keeps theirs. One with an event gets a draw from
     the reverse Kaplan-Meier curve of the time since entry, given that it came after the event."""
     followed = records.upper - records.entry
     is_censored = records.cause == NO_EVENT
     # At a tie the event came first, so its subject was no longer at risk of being censored.
     exits = np.where(is_censored, followed, np.nextafter(followed, 0))
-    times, counts, at_risk = risk_table(np.full(len(exits), -1.0), exits, is_censored)
+    times, counts, at_risk = risk_table(np.full(len(exits), -1.0), exits, is_censored, weights)
     uncensored = np.append(1, np.cumprod(1 - counts / at_risk))
 
     ended = np.flatnonzero(~is_censored)
@@ -103,7 +105,7 @@ def replicates(
         values = np.resize(wanted, (size, wanted.shape[1]))  # the last is padded to the same shape
         batch = Batch(frozen, study, values, np.zeros((size, frozen.form.effects, len(study))))
         draw_effects(batch, rng)
-        ends = censoring_times(posterior.study.records, rng, size)
+        ends = censoring_times(posterior.study.records, rng, size, posterior.study.weights)
         courses = continued(batch, ends, rng, pauses=pauses)
         return [
             finish(Replicate(*courses[k], values[k], batch.b[k]), rng) for k in range(len(wanted))

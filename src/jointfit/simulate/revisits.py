@@ -3,6 +3,7 @@
 The model says nothing of when visits happen, so they are taken from the study. A subject keeps
 their own up to the replicate's exit. If that is after their observed exit, the later visits are
 imputed by hot deck: they are those of a random subject who was followed for long enough.
+With sampling weights, a donor's chance is in proportion to their weight.
 """
 
 import numpy as np
@@ -42,6 +43,15 @@ class Revisits:
         followed = observed.exit - observed.entry
         self.by_follow_up = np.argsort(followed)
         self.follow_ups = followed[self.by_follow_up]
+        weights = study.weights_of(self.by_follow_up)
+        self.running_weights = None if weights is None else np.append(0, np.cumsum(weights))
+
+    def _donors(self, first: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """For each rank in the order of follow-up, a random subject from that one on."""
+        if (running := self.running_weights) is None:
+            return np.asarray(self.by_follow_up[rng.integers(first, len(self.ids))])
+        ranks = np.searchsorted(running[:-1], rng.uniform(running[first], running[-1]), "right") - 1
+        return np.asarray(self.by_follow_up[ranks])
 
     def _borrowed(self, exit_time: np.ndarray, rng: np.random.Generator) -> Rows:
         """The visits between each subject's observed exit and this one."""
@@ -49,7 +59,7 @@ class Revisits:
         count = len(entry)
         borrowers = np.flatnonzero(exit_time > self.observed.exit)
         shortest = np.searchsorted(self.follow_ups, (exit_time - entry)[borrowers])
-        donors = self.by_follow_up[rng.integers(np.minimum(shortest, count - 1), count)]
+        donors = self._donors(np.minimum(shortest, count - 1), rng)
         loan, rank = unrolled(self.visit_counts[donors])
         subject = borrowers[loan]
         donor = donors[loan]

@@ -139,16 +139,31 @@ def _passing(spec: ModelSpec, key: str, table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(**{name: values for name, values in columns.items() if name not in table})
 
 
+def _with_design(spec: ModelSpec, table: pd.DataFrame, subject: np.ndarray) -> pd.DataFrame:
+    """Simulated subjects are independent, and all are sampled. So unless the plan has those
+    columns, each weighs 1 and is a cluster of their own."""
+    present = {str(name).casefold() for name in table}
+    columns = {spec.weights: np.ones(len(subject)), spec.cluster: subject + 1}
+    return table.assign(
+        **{
+            name: cells
+            for name, cells in columns.items()
+            if name and name.casefold() not in present
+        }
+    )
+
+
 def _subjects_table(frozen: FrozenModel, plan: Plan) -> pd.DataFrame:
     """The planned rows, cut at each subject's exit."""
     spec = frozen.spec
     if not spec.events:
-        return plan.subjects.reset_index(drop=True)
+        return _with_design(spec, plan.subjects.reset_index(drop=True), plan.subject_rows.subject)
     row, columns = outcome_columns(spec, plan)
     table = plan.subjects.iloc[row].reset_index(drop=True)
     spelt = {name.casefold(): name for name in table}
     table = table.assign(**{spelt.get(name.casefold(), name): own for name, own in columns.items()})
-    table, subject = _passing(spec, "subjects", table), plan.subject_rows.subject[row]
+    subject = plan.subject_rows.subject[row]
+    table = _passing(spec, "subjects", _with_design(spec, table, subject))
     if plan.origins is None:
         return table
     origins = plan.origins.iloc[subject]

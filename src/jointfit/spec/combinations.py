@@ -18,17 +18,12 @@ if TYPE_CHECKING:
 
 
 def check_combinations(spec: "ModelSpec") -> None:
-    for check in (_groups, _parameters, _records, _states, _history_terms, _steps):
+    for check in (_groups, _sandwich, _parameters, _records, _states, _history_terms, _steps):
         check(spec)
 
 
 def _groups(spec: "ModelSpec") -> None:
-    ids = (spec.id.casefold(), spec.roster_id.casefold())
     for name, event in spec.events.items():
-        for column in (c for c in event.clusters if c.casefold() not in ids):
-            raise InputError(
-                f"cluster({column}) is not supported. Use (1 | {column}) or strata({column})."
-            )
         for bar in (bar for bar in event.random if not spec.of_centres(bar.group)):
             if any(reads_marker(factor) for term in bar.terms for factor in term):
                 raise InputError("An association that differs by subject is not supported.")
@@ -42,6 +37,27 @@ def _groups(spec: "ModelSpec") -> None:
                     f"In '{node.text}', '{owner}' is an event. Its frailty is random({owner}, "
                     f"'Intercept'), and its count so far is previous({owner})."
                 )
+
+
+def _sandwich(spec: "ModelSpec") -> None:
+    ids = {spec.id.casefold(), spec.roster_id.casefold()}
+    columns = {c.casefold() for event in spec.events.values() for c in event.clusters} - ids
+    if len(columns) > 1:
+        raise InputError(
+            f"The model is clustered by {listing(sorted(columns))}. One level is supported: if one "
+            "holds the other, keep the larger."
+        )
+    if spec.centre:
+        spec.refuse_sandwich(
+            f"A random effect of '{spec.centre}'",
+            f"To allow for the centres, write cluster({spec.centre}) in an event's formula in "
+            "place of those effects.",
+        )
+    if spec.steps:
+        spec.refuse_sandwich(
+            "A step in a trajectory",
+            "Use a smooth one, such as expit(5 * (value(marker) - 1)).",
+        )
 
 
 def _parameters(spec: "ModelSpec") -> None:

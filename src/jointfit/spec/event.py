@@ -56,6 +56,7 @@ class Event:
 
     Attributes:
         formula: `Surv(...)` on the left; covariates, associations and frailties on the right.
+            `cluster(column)` there gives the whole model the sandwich covariance.
         baseline: `pspline`, `weibull`, `piecewise` or `exponential`.
         role: `censoring` marks loss to follow-up, which survival curves then leave out.
         transition: Two states. The hazard acts in the first, and its event leads to the second.
@@ -91,6 +92,9 @@ class Event:
         self._check_parameters()
         for factor in (f for f in self.factors if f.calls("frailty") and f.args):
             raise InputError(f"For {factor.text}, write (1 | {factor.args[0].text}).")
+        for node in self._whole("cluster"):
+            if [arg.kind for arg in node.args] != ["name"] or node.keywords:
+                raise InputError(f"In '{node.text}', name one column, as in cluster(centre).")
         if () not in self._parsed.terms:
             raise InputError(
                 "A hazard's intercept is part of its baseline: remove the '0' or '- 1'."
@@ -240,7 +244,7 @@ class Event:
 
     @property
     def clusters(self) -> list[str]:
-        """R needs cluster(id) to know that rows share a subject. Here it changes nothing."""
+        """The columns in cluster(), which asks for the sandwich covariance of the whole model."""
         return [name for node in self._whole("cluster") for name in columns_in(node)]
 
     @property
@@ -278,7 +282,7 @@ class Event:
         for name in self.parameters:
             check_factors(self.predictors[name].factors, functions)
         for factor in (*self.predictors[MAIN].factors, *self.shared_terms):
-            if factor.calls(SMOOTH, "strata", "offset"):
+            if factor.calls(SMOOTH, "strata", "offset", "cluster"):
                 what = (
                     "An offset in a hazard"
                     if factor.calls("offset")

@@ -18,7 +18,7 @@ def subject_column(
 ) -> str:
     """A wrong choice cannot pass: the other group must then hold whole subjects in the data."""
     if not markers:
-        clusters = [name for event in events for name in event.clusters]
+        clusters = [name for e in events for name in e.clusters if _SUBJECT.fullmatch(name)]
         bars = [bar.group for e in events for bar in e.random if _SUBJECT.fullmatch(bar.group)]
         return next(filter(None, [named, *clusters, *bars]), "id")
     bars_of = [[bar.group for bar in marker.random] for marker in markers]

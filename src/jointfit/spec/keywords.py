@@ -20,8 +20,10 @@ def checked_keywords(cls: type[T]) -> type[T]:
     @functools.wraps(plain_init)
     def init(self: T, /, *args: Any, **keywords: Any) -> None:
         what = "model" if "markers" in names else cls.__name__.lower()
-        if "weights" in map(str.casefold, keywords):
-            raise InputError("Case weights are not supported. Remove 'weights'.")
+        if "weights" in map(str.casefold, keywords) and "weights" not in names:
+            raise InputError(
+                "'weights' is a setting of the model, as in JointModel(..., weights=\"w\")."
+            )
         given = {chosen(f"key of the {what}", key, names): v for key, v in keywords.items()}
         if len(given) < len(keywords):
             raise InputError(f"The {what} has one key twice, among {listing(keywords, 20)}.")

@@ -63,6 +63,7 @@ class ModelSpec:
     origin: float | None = None
     subject_id: str | None = None
     initial_state: str | None = None
+    weights: str | None = None
     long: tuple[str, str] | None = None
     late_visits: str = "error"
     incomplete: str = "error"
@@ -95,6 +96,8 @@ class ModelSpec:
         choose(self, "incomplete", ("error", "drop"))
         if not isinstance(self.time, str) or not isinstance(self.subject_id, str | None):
             raise InputError("'time' and 'subject_id' are column names, in quotes.")
+        if self.weights is not None and not (isinstance(self.weights, str) and self.weights):
+            raise InputError("'weights' is the name of a column, in quotes.")
         if self.initial_state is not None:
             object.__setattr__(self, "initial_state", label(self.initial_state).strip())
         if not isinstance(self.correlated, bool):
@@ -119,7 +122,7 @@ class ModelSpec:
         columns = list(dict.fromkeys([self.time, *read]))
         object.__setattr__(self, "dates", checked_dates(self.dates, columns))
         check_wide(self.wide, columns)
-        columns += [self.centre] if self.centre else []
+        columns += [name for name in (self.centre, self.cluster, self.weights) if name]
         columns += columns_in(self.initial_column) if self.initial_column else []
         columns += [*(self.long or ()), *([self.dates["origin"]] if self.dated else [])]
         object.__setattr__(self, "missing", checked_missing(self.missing, columns))
@@ -162,6 +165,21 @@ class ModelSpec:
     def centre(self) -> str | None:
         """The column of the group that holds whole subjects."""
         return centre_column(self.submodels.values(), (self.id, self.roster_id))
+
+    @cached_property
+    def cluster(self) -> str | None:
+        """The column that cluster() names, unless that is the subject's id."""
+        ids = (self.id.casefold(), self.roster_id.casefold())
+        columns = (column for event in self.events.values() for column in event.clusters)
+        return next((column for column in columns if column.casefold() not in ids), None)
+
+    @property
+    def sandwich_option(self) -> str | None:
+        """What asks for the sandwich covariance, as a message names it. None if nothing does."""
+        if self.weights:
+            return "'weights'"
+        columns = [column for event in self.events.values() for column in event.clusters]
+        return f"cluster({self.cluster or columns[0]})" if columns else None
 
     def of_centres(self, group: str) -> bool:
         return group.casefold() == (self.centre or "").casefold()
@@ -234,6 +252,12 @@ class ModelSpec:
     def require(self, part: str, purpose: str) -> None:
         if not getattr(self, part):
             raise InputError(f"{purpose} is not supported for a model with no {part}.")
+
+    def refuse_sandwich(self, purpose: str, reason: str) -> None:
+        if self.sandwich_option:
+            raise InputError(
+                f"{purpose} is not supported together with {self.sandwich_option}. {reason}"
+            )
 
     @property
     def expressions(self) -> list[Node]:

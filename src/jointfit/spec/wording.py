@@ -26,21 +26,6 @@ def require_clear_formulas(spec: ModelSpec) -> None:
     for node in spec.expressions:
         require_plain_comparisons(node)
     require_no_outcome_on_the_right(spec)
-    _require_no_robust_errors(spec)
-
-
-def _require_no_robust_errors(spec: ModelSpec) -> None:
-    """In R, cluster(id) widens the intervals for a subject's repeated events. Here it would not."""
-    for k, (name, event) in enumerate(spec.events.items()):
-        if event.clusters and spec.states.can_repeat(k) and name not in spec.frail:
-            column = event.clusters[0]
-            raise InputError(
-                f"In '{name}', cluster({column}) asks for robust standard errors, which are not "
-                "supported. A subject's events would count as independent, and the intervals "
-                f"would be too narrow. Write (1 | {column}) in its place, for a frailty"
-                + f', and set subject_id = "{column}" in the model' * (column != "id")
-                + "."
-            )
 
 
 def _require_clear_terms(node: Node, in_product: bool = False) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jointfit.catalog.splines import rounded
+from jointfit.data.design import median, representative
 from jointfit.errors import InputError, listing
 from jointfit.posterior.posterior import Posterior
 from jointfit.predict.held import marker_columns
@@ -54,6 +55,8 @@ def _levels(posterior: Posterior, column: str, values: np.ndarray) -> dict[str, 
         arms = {label(value): value for value in levels if label(value) in named}
         return arms | rest if len(arms) == 1 and label(levels[0]) in arms else rest | arms
     if not (is_text(values) or is_factor or len(levels) <= _MOST_NUMBERED_ARMS):
+        if (weights := posterior.study.weights) is not None:
+            values = values[representative(weights, len(values))]
         levels = sorted(set(rounded(np.quantile(values, [0.25, 0.75]), 10 * np.ptp(values))))
     return {label(value): value for value in levels}
 
@@ -74,8 +77,8 @@ def total_effects(posterior: Posterior, effect: Callable[..., pd.DataFrame]) -> 
     frozen, totals = posterior.frozen, Totals([], {})
     if not frozen.events:
         return totals
-    median = np.median(posterior.study.records.upper)
-    horizon = min(rounded(median, 10 * (frozen.end - frozen.origin)), frozen.end)
+    follow_up = median(posterior.study.records.upper, posterior.study.weights)
+    horizon = min(rounded(follow_up, 10 * (frozen.end - frozen.origin)), frozen.end)
     columns = {}
     for column, values in moving_columns(posterior):
         if values is None:

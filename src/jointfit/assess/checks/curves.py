@@ -11,7 +11,7 @@ import numpy as np
 
 from jointfit.assess.checks.verdicts import Check, finding
 from jointfit.data.episodes import observed_episodes, on_own_clock
-from jointfit.data.nonparametric import kaplan_meier, nelson_aalen
+from jointfit.data.nonparametric import nelson_aalen, survival_at
 from jointfit.data.study import Study
 from jointfit.data.turnbull import turnbull
 from jointfit.errors import InputError
@@ -66,20 +66,21 @@ def _curves(
 ) -> tuple[str, np.ndarray, np.ndarray]:
     """The estimator's name, the times, and the curves [study, time]. The data come first."""
     spec = posterior.frozen.spec
+    weights = posterior.study.weights
     spells = []
     for study in studies:
         episodes, has_event = observed_episodes(spec, study, name)
-        _, start, stop = on_own_clock(spec, study, name, episodes, posterior.frozen.origin)
-        spells.append((start, stop, has_event))
+        subject, start, stop = on_own_clock(spec, study, name, episodes, posterior.frozen.origin)
+        spells.append((start, stop, has_event, posterior.study.weights_of(subject)))
     # The grid comes from all the studies alike, so that it favours none of them.
-    event_times = np.concatenate([stop[has_event] for _, stop, has_event in spells])
+    event_times = np.concatenate([stop[has_event] for _, stop, has_event, _ in spells])
     grid = np.quantile(event_times, _EVENT_QUANTILES)
     data = posterior.study.records
     if (data.upper > data.exit).any():
         imputed = studies[0].records
         seen = [data, *(as_inspected(study.records, data, imputed, rng) for study in studies[1:])]
-        curves = [turnbull(r.entry, r.exit, r.upper, r.cause == 0, grid) for r in seen]
+        curves = [turnbull(r.entry, r.exit, r.upper, r.cause == 0, grid, weights) for r in seen]
         return "Turnbull", grid, np.array(curves)
-    if spec.has_history:
-        return "Nelson-Aalen", grid, np.array([nelson_aalen(*spell, grid) for spell in spells])
-    return "Kaplan-Meier", grid, np.array([kaplan_meier(*spell, grid)[0] for spell in spells])
+    estimator = nelson_aalen if spec.has_history else survival_at
+    curves = [estimator(start, stop, has_event, grid, w) for start, stop, has_event, w in spells]
+    return "Nelson-Aalen" if spec.has_history else "Kaplan-Meier", grid, np.array(curves)

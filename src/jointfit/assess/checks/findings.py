@@ -115,8 +115,10 @@ def _information(posterior: Posterior, k: int, position: int) -> np.ndarray:
         cumulative.append(batch.over(at_risk)[:, k])
     low, here, high = cumulative
     # Scaling H by exp(-mean f * step) is what centres the term.
-    centring = np.sqrt(low.sum(1, keepdims=True) / high.sum(1, keepdims=True))
-    return np.bincount(subject, (low / centring - 2 * here + high * centring).mean(0))
+    weights = posterior.study.weights_of(subject)
+    weights = np.ones(len(subject)) if weights is None else weights
+    centring = np.sqrt((low @ weights) / (high @ weights))[:, None]
+    return np.bincount(subject, weights * (low / centring - 2 * here + high * centring).mean(0))
 
 
 def _supported_ranges(posterior: Posterior, k: int) -> Iterator[Check]:

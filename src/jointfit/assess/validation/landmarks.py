@@ -1,12 +1,13 @@
 """The subjects at risk at a landmark, and the simpler models that predict for them."""
 
-import warnings
 from typing import NamedTuple
 
 import numpy as np
 
 from jointfit.arrays.features import Features
+from jointfit.assess.validation.cox import Cox
 from jointfit.data.history import known_at
+from jointfit.data.nonparametric import risk_table, survival_at
 from jointfit.data.paths import gaps_of, state_after
 from jointfit.data.study import NO_EVENT, Records, Study
 from jointfit.errors import InputError, listing, require_choice
@@ -25,6 +26,7 @@ class Landmark(NamedTuple):
     covariates: np.ndarray
     causes: int = 1
     chosen: int = 1  # the cause that is being scored
+    weights: np.ndarray | None = None  # sampling weights
 
     def last_values(self, training: "Landmark") -> np.ndarray:
         """One who has none gets the training subjects' mean, and an indicator."""
@@ -135,59 +137,28 @@ def at_landmark(
         np.array(list(covariates.values())).T,
         causes,
         chosen,
+        study.weights_of(members),
     )
-
-
-class Cox(NamedTuple):
-    """A fitted Cox model with Breslow's baseline."""
-
-    centre: np.ndarray
-    coefficients: np.ndarray
-    times: np.ndarray
-    jumps: np.ndarray
-
-    @classmethod
-    def fit(cls, time: np.ndarray, has_event: np.ndarray, x: np.ndarray) -> "Cox":
-        from statsmodels.duration.hazard_regression import PHReg
-
-        # Principal components drop constant and repeated columns, and make the search easy.
-        centre, scale = x.mean(0), np.where(x.std(0) > 1e-12 * np.abs(x).max(0), x.std(0), np.inf)
-        _, size, axes = np.linalg.svd((x - centre) / scale / np.sqrt(len(x)), full_matrices=False)
-        basis = (axes[size > 1e-6] / size[size > 1e-6, None] / scale).T
-        coefficients = np.zeros(x.shape[1])
-        if basis.size and has_event.any():
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # separation is no harm to a prediction
-                model = PHReg(
-                    time, (x - centre) @ basis, status=has_event.astype(int), ties="efron"
-                )
-                coefficients = basis @ model.fit(method="bfgs", maxiter=200).params
-        fitted = cls(centre, coefficients, *np.unique(time[has_event], return_counts=True))
-        order = np.argsort(time)
-        at_risk = np.cumsum(fitted.relative(x)[order][::-1])[::-1][
-            np.searchsorted(time[order], fitted.times)
-        ]
-        return fitted._replace(jumps=fitted.jumps / at_risk)
-
-    def relative(self, x: np.ndarray) -> np.ndarray:
-        return np.asarray(np.exp(np.clip((x - self.centre) @ self.coefficients, -50, 50)))
 
 
 def marginal_risks(training: Landmark, causes: int) -> np.ndarray:
     """Aalen-Johansen, which for one cause is 1 minus Kaplan-Meier. Returns [cause]."""
-    from statsmodels.duration.survfunc import CumIncidenceRight
-
-    if not training.cause.any():
-        return np.zeros(causes)
-    with np.errstate(all="ignore"):  # its standard errors are not used
-        curves = CumIncidenceRight(training.time, training.cause).cinc
-    return np.array([curves[k][-1] if k < len(curves) else 0.0 for k in range(causes)])
+    time, cause, weights = training.time, training.cause, training.weights
+    start = np.full(len(time), -np.inf)
+    risks = []
+    for k in range(causes):
+        times, events, at_risk = risk_table(start, time, cause == k + 1, weights)
+        alive = survival_at(start, time, cause > 0, np.nextafter(times, -np.inf), weights)
+        risks.append(alive @ (events / at_risk))
+    return np.array(risks)
 
 
 def cox_risks(training: Landmark, x: np.ndarray, causes: int) -> np.ndarray:
     """Cause-specific Cox models, combined into cumulative incidences. Returns [cause, subject]."""
     models = [
-        Cox.fit(training.time, training.cause == k + 1, training.predictors(training))
+        Cox.fit(
+            training.time, training.cause == k + 1, training.predictors(training), training.weights
+        )
         for k in range(causes)
     ]
     relative, times = (

@@ -18,8 +18,9 @@ from jointfit.assess.validation.landmarks import (
 from jointfit.assess.validation.scores import censoring_weights, curves, scores
 from jointfit.data.assemble import categorical_columns
 from jointfit.data.audit import Audit
+from jointfit.data.design import FEWEST_CLUSTERS, cluster_numbers, effective_size
 from jointfit.data.profile import observed_levels
-from jointfit.data.study import Study
+from jointfit.data.study import NO_EVENT, Study
 from jointfit.errors import ConvergenceWarning, InputError, listing
 from jointfit.latent.draws import Draws
 from jointfit.learning.learn import learn
@@ -95,6 +96,26 @@ def run_fold(fold: Fold) -> tuple[list[np.ndarray], list[str]]:
     ), refit.problems
 
 
+def folds_of(study: Study, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Each subject's fold. A cluster stays together, and the events are shared out evenly."""
+    clusters = cluster_numbers(study)
+    outcomes = np.bincount(clusters, study.records.cause - NO_EVENT)
+    if count > len(outcomes):
+        raise InputError(f"A fold holds whole clusters, so there can be {len(outcomes)} at most.")
+    folds = np.empty(len(outcomes), int)
+    folds[np.lexsort((rng.permutation(len(folds)), outcomes))] = np.arange(len(folds)) % count
+    return np.asarray(folds[clusters])
+
+
+def _resampled_clusters(study: Study, members: np.ndarray) -> np.ndarray | None:
+    """With only a few, as in one new hospital, the scores are of those very clusters. Then it is
+    their subjects who are resampled."""
+    if study.clusters is None:
+        return None
+    clusters = pd.factorize(study.clusters[members])[0]
+    return clusters if clusters.max() + 1 >= FEWEST_CLUSTERS else None
+
+
 @silenced()  # It has a bar of its own.
 def cross_validated(
     posterior: Posterior,
@@ -113,10 +134,7 @@ def cross_validated(
             "Cross-validation needs from 2 folds to one for each subject, and two events of each "
             "kind."
         )
-    fold_of = np.empty(len(study), int)
-    fold_of[np.lexsort((rng.permutation(len(study)), study.records.cause))] = (
-        np.arange(len(study)) % count
-    )
+    fold_of = folds_of(study, count, rng)
     for column in categorical_columns(posterior.frozen.spec, study):
         for k in range(count):
             if rare := observed_levels(study, column) - observed_levels(
@@ -235,6 +253,7 @@ def validate(
             at = at_landmark(frozen, study, landmark, horizon, hazards)
             weights = censoring_weights(at, horizon, by_marker)
             joint, *rivals = risks[:, k, at.members]
+            clusters = _resampled_clusters(study, at.members)
             found = scores(
                 joint,
                 dict(zip(names, rivals, strict=True)),
@@ -243,6 +262,8 @@ def validate(
                 thresholds,
                 level,
                 rng,
+                at.weights,
+                clusters,
             )
             case, lost = at.cause == at.chosen, weights == 0
             counts: dict[str, Any] = {
@@ -253,6 +274,11 @@ def validate(
             counts |= (
                 {"competing events": (at.cause > 0).sum() - case.sum()} if at.causes > 1 else {}
             )
+            if at.weights is not None:
+                counts["effective number at risk"] = effective_size(at.weights)
+                weights = weights * at.weights
+            if clusters is not None:
+                counts["clusters resampled"] = clusters.max() + 1
             found += [(metric, count, count, count) for metric, count in counts.items()]
             models = {"joint model": joint, names[1]: rivals[1], "treat all": 1 + 0 * joint}
             window = {"event": name, "landmark": landmark, "horizon": horizon}

@@ -1,4 +1,4 @@
-"""AUC, Brier score and calibration, weighted for censoring."""
+"""AUC, Brier score and calibration, weighted for censoring and by any sampling weights."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,8 +7,10 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit, logit
 
-from jointfit.assess.validation.landmarks import Cox, Landmark
-from jointfit.data.nonparametric import kaplan_meier
+from jointfit.assess.validation.cox import Cox
+from jointfit.assess.validation.landmarks import Landmark
+from jointfit.data.design import representative
+from jointfit.data.nonparametric import survival_at
 
 GROUPS = 5
 _RESAMPLES = 500
@@ -17,23 +19,27 @@ _RESAMPLES = 500
 def censoring_weights(at: Landmark, horizon: float, by_marker: bool) -> np.ndarray:
     """1 over the chance of staying uncensored until one's outcome is known, and 0 if it is not.
 
-    A subject censored exactly at the horizon is known to have survived it.
+    A subject censored exactly at the horizon is known to have survived it. Sampling weights enter
+    the estimate of that chance, and are not multiplied in.
     """
     lost = (at.cause == 0) & (at.time < horizon)
     # At a tie the event came first, so its subject was no longer at risk of being censored.
     until = np.where(lost, at.time, np.nextafter(at.time, -np.inf))
     if by_marker and lost.sum() >= 10 * at.last.shape[1] > 0:
-        model = Cox.fit(until, lost, at.last_values(at))
+        model = Cox.fit(until, lost, at.last_values(at), at.weights)
         relative, jumps = model.relative(at.last_values(at)), model.jumps
         # Kalbfleisch and Prentice's baseline. Breslow's is too low where many leave on one day.
         tie, own = np.searchsorted(model.times, until[lost]), relative[lost]
-        at_risk = np.bincount(tie) / jumps
+        sampling = np.ones(len(tie)) if at.weights is None else at.weights[lost]
+        at_risk = np.bincount(tie, sampling) / jumps
         for _ in range(50):
-            jumps = jumps * np.bincount(tie, own / -np.expm1(-jumps[tie] * own)) / at_risk
+            jumps = (
+                jumps * np.bincount(tie, sampling * own / -np.expm1(-jumps[tie] * own)) / at_risk
+            )
         passed = np.append(0, np.cumsum(jumps))[np.searchsorted(model.times, until, side="right")]
         staying = np.exp(-passed * relative)
     else:
-        staying = kaplan_meier(np.full(len(until), -np.inf), until, lost, until)[0]
+        staying = survival_at(np.full(len(until), -np.inf), until, lost, until, at.weights)
     return np.asarray(np.where(lost, 0.0, 1 / np.maximum(staying, 1e-12)))
 
 
@@ -105,14 +111,18 @@ def scores(
     thresholds: np.ndarray,
     level: float,
     rng: np.random.Generator,
+    sampling: np.ndarray | None = None,
+    clusters: np.ndarray | None = None,
 ) -> list[tuple[str, float, float, float]]:
-    """Each metric with its percentile interval, over resamples of the subjects.
+    """Each metric with its percentile interval, over resamples of the subjects or their `clusters`,
+    which are numbered with no gaps. The `weights` are for censoring, and `sampling` has the others.
 
     The first rival is one risk for everyone. Its AUC is one half, whatever the folds make of it.
     """
     models = {"": risk, **rivals}
     aucs = {name: _auc(r if k != 1 else 0 * r, case) for k, (name, r) in enumerate(models.items())}
-    group = np.searchsorted(np.quantile(risk, np.arange(1, GROUPS) / GROUPS), risk)
+    in_population = risk if sampling is None else risk[representative(sampling, len(risk))]
+    group = np.searchsorted(np.quantile(in_population, np.arange(1, GROUPS) / GROUPS), risk)
     rates = classified(risk, case, thresholds)
 
     def metrics(counts: np.ndarray) -> dict[str, float]:
@@ -136,12 +146,18 @@ def scores(
             found |= {f"{metric} at {t:g}": v for t, v in zip(thresholds, values, strict=True)}
         return found
 
-    n = len(risk)
+    sampling = np.ones(len(risk)) if sampling is None else sampling
+    clusters = np.arange(len(risk)) if clusters is None else clusters
+    n = clusters.max() + 1
     with np.errstate(all="ignore"):  # a resample may hold no case
-        estimates = metrics(np.ones(n))
+        estimates = metrics(sampling)
         resampled = np.array(
             [
-                list(metrics(np.bincount(rng.integers(n, size=n), minlength=n)).values())
+                list(
+                    metrics(
+                        sampling * np.bincount(rng.integers(n, size=n), minlength=n)[clusters]
+                    ).values()
+                )
                 for _ in range(_RESAMPLES)
             ]
         )

@@ -10,6 +10,7 @@ from scipy.optimize import nnls
 from jointfit.assess.validation.landmarks import at_landmark, outcomes_of
 from jointfit.assess.validation.run import cross_validated, require_scorable
 from jointfit.assess.validation.scores import censoring_weights
+from jointfit.data.design import cluster_numbers
 from jointfit.errors import InputError
 from jointfit.posterior.posterior import Posterior
 from jointfit.simulate.results import stream
@@ -45,6 +46,9 @@ def stacking_table(
             raise InputError(
                 f"'{name}' has other subjects, events or follow-up than the first fit."
             )
+        designs = ((study.weights, cluster_numbers(study)) for study in (own.study, first.study))
+        if not all(map(np.array_equal, *designs)):
+            raise InputError(f"'{name}' has other weights or clusters than the first fit.")
         require_scorable(own.frozen, own.study, windows, None)
     predictions = [
         cross_validated(own, windows, None, folds, executor, stream(seed), shown)
@@ -54,7 +58,9 @@ def stacking_table(
     for j, (landmark, horizon) in enumerate(windows):
         for k, hazards in enumerate(outcomes_of(first.frozen, None).values()):
             at = at_landmark(first.frozen, first.study, landmark, horizon, hazards)
-            weights = censoring_weights(at, horizon, True)
+            weights = censoring_weights(at, horizon, True) * (
+                1 if at.weights is None else at.weights
+            )
             risks = np.array([own[j][0, k, at.members] for own in predictions])
             parts.append((risks - (at.cause == at.chosen)) * np.sqrt(weights / weights.sum()))
     errors = np.hstack(parts) / np.sqrt(len(parts))
