@@ -59,7 +59,7 @@ def survival(
     axes: Axes, labels: Labels, study: Study, groups: Groups, curves: Mapping[str, pd.DataFrame]
 ) -> None:
     """Kaplan-Meier or Turnbull, over any fitted `curves`. Beneath are the numbers who are known to
-    be at risk. Sampling weights act on the curves, and the numbers count the subjects themselves."""
+    be at risk. Sampling weights act on the curves, and not on those numbers."""
     (entry, last_free, end, has_event), what = _free_of_events(labels.spec, study)
     has_intervals = (end > last_free).any()
     axes.set(xlim=(entry.min(), end.max()), ylim=(0, 1.02))
