@@ -17,9 +17,9 @@ from jointfit.likelihood.population import Population, constrain, population, un
 from jointfit.structure.model import FrozenModel
 
 FEW = 16  # the draws through which a plane is first fitted, beyond one for each of its terms
-_MORE = (
-    5  # times as many, for the second fit. Its error is then about that of leaving the scatter out.
-)
+# The second fit has this many times as many. Its error is then about that of leaving out the
+# scatter around the surface, so more would gain little.
+_MORE = 5
 _MOST_SHARE = 0.5  # of the draws. A regression that needs more saves too little.
 _TAIL = 0.01  # A mode that holds over 2.5% can move an interval, so the design must reach it.
 _DRAWS_FOR_A_COVARIANCE = 3  # for each parameter. Fewer would be moved too far to match it.
@@ -27,6 +27,7 @@ _JITTER = 1e-14  # lets a parameter that does not vary through a Cholesky factor
 
 
 def evenly(count: int, of: int) -> np.ndarray:
+    """Up to `count` evenly spaced positions, among so many."""
     return np.linspace(0, of - 1, min(count, of)).astype(int)
 
 
@@ -59,8 +60,8 @@ class Draws:
             return [(self, np.arange(len(study)))]
         is_new = centre_numbers(self.frozen.spec, study, self.frozen.constants.centres) < 0
         return [
-            (self.for_new_centre if kind else self, np.flatnonzero(is_new == kind))
-            for kind in np.unique(is_new)
+            (self.for_new_centre if are_new else self, np.flatnonzero(is_new == are_new))
+            for are_new in np.unique(is_new)
         ]
 
     def given(self, positions: np.ndarray | int) -> Population:
@@ -86,9 +87,10 @@ class Draws:
         """
         theta = self._standardised
         ranks = (np.array([_TAIL, 1 - _TAIL]) * (len(self) - 1)).round().astype(int)
-        low, high = ends = np.argsort(theta, 0, kind="stable")[ranks]
+        ends = np.argsort(theta, 0, kind="stable")[ranks]  # [lower or upper, parameter]
         below, above = abs(np.take_along_axis(theta, ends, 0))
-        extremes = np.where(below > above, low, high)[np.argsort(-np.maximum(below, above))]
+        in_longer_tail = np.where(below > above, ends[0], ends[1])
+        extremes = in_longer_tail[np.argsort(-np.maximum(below, above))]  # the farthest first
         scattered = np.random.default_rng(0).permutation(len(self))
         first = np.column_stack([extremes, np.resize(scattered, len(extremes))]).ravel()
         return np.asarray(pd.unique(np.append(first, scattered)))
@@ -105,12 +107,15 @@ class Draws:
         # The last term is the mean curvature, which is all that is left of a sum of subjects'
         # log-likelihoods when their slopes have cancelled.
         plane = np.column_stack([np.ones(len(x)), x, (x**2).sum(1) - size])
+        # With each basis goes the number of its draws beyond one for each term.
         bases = [(plane, self.few), (plane, _MORE * self.few)]
         i, j = np.triu_indices(size)
         if 2 * len(i) < most:
             quadratic = np.column_stack([np.ones(len(x)), x, x[:, i] * x[:, j]])
             bases.append((quadratic, max(_MORE * self.few, len(i))))
-        regressions = (Regression(self.design[: b.shape[1] + spare], b) for b, spare in bases)
+        regressions = (
+            Regression(self.design[: basis.shape[1] + extra], basis) for basis, extra in bases
+        )
         return [regression for regression in regressions if len(regression.draws) <= most]
 
     def matched(self, count: int) -> "Draws":
@@ -118,7 +123,8 @@ class Draws:
         if count >= len(self):
             return self
         if count not in self._matched:
-            form, coordinates = self.frozen.form, self.frozen.coordinates
+            form = self.frozen.form
+            coordinates = self.frozen.coordinates
             theta = unconstrain(form, coordinates, self.values)
             chosen = theta[evenly(count, len(theta))]
             chosen = chosen - chosen.mean(0)

@@ -1,6 +1,7 @@
 """Share the subjects of a large job among threads, in groups whose arrays fit in memory."""
 
 from collections.abc import Callable, Iterator
+from math import ceil
 from typing import TypeVar
 
 import numpy as np
@@ -14,7 +15,9 @@ T = TypeVar("T")
 _NUMBERS_IN_A_GROUP = 20_000_000  # if every subject turns out to need every draw
 # A group is a multiple of these, so that its tiles are full. Building its arrays has a fixed cost,
 # which this many multiples make small.
-_UNIT, _UNIT_IN_A_COHORT, _MOST_UNITS = 32, 256, 8
+_UNIT = 32
+_UNIT_IN_A_COHORT = 256
+_MOST_UNITS = 8
 
 
 def in_groups(
@@ -26,7 +29,7 @@ def in_groups(
     for marker in study.markers.values():
         visits += np.bincount(marker.visits.subject, minlength=count)
     unit = _UNIT if count < COHORT else _UNIT_IN_A_COHORT
-    for_each_thread = -(-count // (unit * available_threads()))
+    for_each_thread = ceil(count / (unit * available_threads()))
     units = min(_NUMBERS_IN_A_GROUP // (numbers * unit), for_each_thread, _MOST_UNITS)
     size = unit * max(units, 1)
     # Subjects with similar numbers of visits need little padding.

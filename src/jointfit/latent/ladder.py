@@ -6,17 +6,24 @@ stops on each as soon as their own measured error is small enough.
 
 1. The value at the mean of θ. Rules get finer until it stops changing.
 2. The *reference* rule, for how the value changes with θ. A rule's error changes slowly, so a
-   small one may do: it is the first whose changes agree with the next one's, at a few draws. They
-   are then stretched to match that next one's.
+   small one may do: it is the first whose changes agree with the next one's, at a few draws. It is
+   then calibrated, where the stretch is the slope of the next rule's changes on this one's:
+
+       f(θ) ≈ fine(mean of θ) + stretch × (reference(θ) − reference(mean of θ)).
+
 3. The draws. The reference rule is taken at some of them, and a response surface (`surfaces`) gives
    the rest. The surfaces are tried in the order of their cost, from a plane through a few draws to
    a quadratic with a smaller rule as its guide. Last is the reference rule at every draw.
+
+A *member* is one of the subjects in hand, known by their position among them. Values are compared
+and fitted on the scale of a link, such as the log odds, and errors are judged on the natural scale.
 
 This is two-phase sampling with a regression estimator (Cochran 1977, chapter 12).
 `studies/brute_force.py` holds the result against a dense grid at every draw.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -29,30 +36,36 @@ from jointfit.quadrature.refine import refine
 Integrate: TypeAlias = Callable[[int, np.ndarray, np.ndarray], np.ndarray]
 """From a rule's number, positions of draws and some members, to [draw, quantity, member]."""
 
-_END = 2.0  # the SDs from the mean to the end of a 95% interval
-_DENSITY_AT_END = 0.058  # of a standard normal, there
-_TAIL_SWAPS = 0.8  # the mean size of a standard normal
+_END = 2.0  # the SDs from the mean to the end of a 95% interval, rounded
+
+# The error of a surface.
+_DENSITY_AT_END = 0.058  # of a standard normal, at 1.96
+_MEAN_SIZE = 0.8  # E|Z|, for a standard normal Z
 # A quadratic's standard error at that end, over that of its mean: √(1 + 2² + (2² − 1)² / 2).
 _END_OVER_MEAN = 3.1
 # A surface's standard error must fit this many times into the allowance, which has to hold for the
 # worst of thousands of intervals, whose residuals have heavy tails, and leave room for the rule.
 _STANDARD_ERRORS = 5.0
-_CHECKS = 7  # draws at which two rules are compared
+
+# The error of a reference rule.
+_CHECKS = 7  # draws at which two rules are compared. Each costs a use of the larger rule.
 # Their gap moves an end by twice its root mean square if it lies along the quantity, and by more if
-# it is curved. Stretching takes out only the first part.
+# it is curved. Stretching takes out only the first part, so this many times the gap must fit.
 _END_OVER_GAP = 4.0
 # A rule's error swings between its signs as the quantity moves past its points. With this posterior
 # SD, on the scale of the link, it can reach the opposite sign within an interval.
 _FULL_SWING = 0.2
-_MOST_REACH = 10.0  # by which their changes are scaled up. More would mean that nothing varies.
+# If the quantity varies less at the checking draws than at others, its changes there are scaled up,
+# by at most this. A larger ratio would mean that nothing varies.
+_MOST_SCALING = 10.0
 
 
 class Ladder(NamedTuple):
     """Rules are known by their numbers."""
 
     fine: Sequence[int]  # for the value at the mean of θ
-    references: Sequence[int]
-    guides: Sequence[int]
+    references: Sequence[int]  # for its changes. The last of several only checks the one before.
+    guides: Sequence[int]  # which a surface may take at every draw, as a covariate
     points: Sequence[int]  # of each rule
     budget: int  # the most points, over all the draws, that one member may cost
     slack: float = 1.0  # by which the reference rule may exceed the allowance
@@ -77,9 +90,12 @@ def summarised(
         error = _change(scale, at_the_mean.coarse, at_the_mean.fine)
         finest = scale.link(at_the_mean.fine)
         if len(draws) == 1:
-            return Summary([AtEveryDraw(np.arange(count), finest[None])], scale, error, 0 * error)
+            only_part = AtEveryDraw(np.arange(count), finest[None])
+            return Summary([only_part], scale, error, roughness=np.zeros_like(error))
         climber = _Climber(draws, linked, ladder, scale, finest)
-        parts = [part for start in climber.references() for part in climber.climb(*start)]
+        parts: list[OnSurface | AtEveryDraw] = []
+        for reference, members, at_design in climber.references():
+            parts += climber.climb(reference, members, at_design)
     return Summary(parts, scale, error + climber.error, climber.roughness)
 
 
@@ -88,6 +104,7 @@ def _root_mean_square(values: np.ndarray) -> np.ndarray:
 
 
 def _change(scale: Scale, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """Between two values on the natural scale."""
     return np.asarray((after - before) / (np.maximum(abs(after), 1) if scale.is_relative else 1))
 
 
@@ -110,23 +127,26 @@ class _Ends(NamedTuple):
         return np.asarray(np.maximum(*moves) / 2)
 
     def allowed(self) -> np.ndarray:
+        """A share of the posterior SD on the natural scale, or an error that is negligible."""
         inverse = self.scale.inverse
         sd = _change(self.scale, inverse(self.middle - self.sd), inverse(self.middle + self.sd)) / 2
         return np.asarray(np.maximum(self.scale.in_sds * sd, self.scale.negligible))
 
     def are_close(self) -> np.ndarray:
-        """For each member."""
+        """For each member, whether all their quantities are within the allowance."""
         return np.asarray((self.error() < self.allowed()).all(0))
 
     def excess(self, margin: float) -> np.ndarray:
-        """The likely error beyond what is allowed, where `off_by` has this margin of safety."""
+        """The error beyond what is allowed, once `off_by` is rid of its factor for safety."""
         return np.asarray(np.maximum(self.error() / margin - self.allowed(), 0))
 
 
 class _Rung(NamedTuple):
+    """A surface to try."""
+
     cost: int  # in points
     regression: Regression
-    guide: int | None
+    guide: int | None  # a rule's number
 
 
 class _Climber:
@@ -141,25 +161,31 @@ class _Climber:
         self.ladder = ladder
         self.scale = scale
         self.finest = finest
-        # These two take a member's reference rule to the fine one.
+        # A member's calibrated value is shift + stretch × their reference rule's.
         self.shift = np.zeros(finest.shape)
         self.stretch = np.ones(finest.shape)
+        # These two are as in a `Summary`.
         self.error = np.zeros(finest.shape)
         self.roughness = np.zeros(finest.shape)
 
     def references(self) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """Each reference rule, its members, and its values at the first draws of the design."""
-        rules, design = self.ladder.references, self.draws.design
+        rules = self.ladder.references
         members = np.arange(self.finest.shape[-1])
-        first = len(self.draws.regressions[0].draws) if self.draws.regressions else _CHECKS
-        coarse = self.linked(rules[0], np.append(Draws.MEAN, design[:first]), members)
-        # By chance, the few draws that check may all be near the middle. More of them show that.
+        # The first rule is taken at all the draws that the first surface will need. In `coarse` and
+        # `fine`, row 0 is the mean of θ, and the draws of the design follow.
+        count = len(self.draws.regressions[0].draws) if self.draws.regressions else _CHECKS
+        coarse = self.linked(rules[0], np.append(Draws.MEAN, self.draws.design[:count]), members)
+        # By chance, the few draws that check may all be near the middle. The others show that.
         changes = coarse[1:] - coarse[0]
-        reach = np.fmax(1, _root_mean_square(changes) / _root_mean_square(changes[:_CHECKS]))
-        reach = np.minimum(reach, _MOST_REACH)
-        for rule, larger in zip(rules, rules[1:] or rules, strict=False):
-            fine = self.linked(larger, np.append(Draws.MEAN, design[:_CHECKS]), members)
-            stretch, ends = self._compared(coarse[: len(fine)], fine, members, reach[:, members])
+        scaling = _root_mean_square(changes) / _root_mean_square(changes[:_CHECKS])
+        scaling = np.minimum(np.fmax(1, scaling), _MOST_SCALING)
+
+        checks = np.append(Draws.MEAN, self.draws.design[:_CHECKS])
+        pairs = list(pairwise(rules)) or [(rules[0], rules[0])]  # A lone rule has no other check.
+        for rule, larger in pairs:
+            fine = self.linked(larger, checks, members)
+            stretch, ends = self._compared(coarse[: len(fine)], fine, members, scaling[:, members])
             is_done = ends.are_close()
             if larger == rules[-1]:
                 self.roughness[:, members] = ends.excess(_END_OVER_GAP)
@@ -168,92 +194,113 @@ class _Climber:
             self.shift[:, members] = self.finest[:, members] - stretch * coarse[0]
             if is_done.any():
                 yield rule, members[is_done], coarse[1:, :, is_done]
-            members, coarse = members[~is_done], fine[..., ~is_done]
+            members = members[~is_done]
+            coarse = fine[..., ~is_done]
             if not len(members):
                 return
 
     def _compared(
-        self, coarse: np.ndarray, fine: np.ndarray, members: np.ndarray, reach: np.ndarray
+        self, coarse: np.ndarray, fine: np.ndarray, members: np.ndarray, scaling: np.ndarray
     ) -> tuple[np.ndarray, _Ends]:
         """The stretch from one rule's changes to the next one's, and the error of the first.
 
-        Two rules can agree and both be wrong, so its known error at the mean counts too.
+        Two rules can agree and both be wrong, so its known error e at the mean of θ counts too. If
+        that swings all the way to −e, a shift that has taken out e leaves 2e.
         """
-        small, large = reach * (coarse[1:] - coarse[0]), reach * (fine[1:] - fine[0])
+        coarse_changes = scaling * (coarse[1:] - coarse[0])
+        fine_changes = scaling * (fine[1:] - fine[0])
+        gaps = fine_changes - coarse_changes
         finest = self.finest[:, members]
-        sd = _root_mean_square(large)
+        sd = _root_mean_square(fine_changes)
         swing = 2 * (finest - coarse[0]) * np.minimum(sd / _FULL_SWING, 1)
-        off_by = np.hypot(_END_OVER_GAP * _root_mean_square(large - small), swing)
-        ends = _Ends(self.scale, finest, sd, off_by / self.ladder.slack)
-        return 1 + slope(small, large - small), ends
+        off_by = np.hypot(_END_OVER_GAP * _root_mean_square(gaps), swing)
+        stretch = 1 + slope(coarse_changes, gaps)  # Written so, it is 1 where nothing changes.
+        return stretch, _Ends(self.scale, finest, sd, off_by / self.ladder.slack)
 
-    def _rungs(self, reference: int) -> tuple[list[_Rung], bool]:
-        """The surfaces that cost less than the reference rule at every draw, and whether that can
-        be afforded. A cheap guide is not worth trying beside the smallest plane."""
-        points, count = self.ladder.points, len(self.draws)
+    def _rungs(self, reference: int) -> list[_Rung]:
+        """The surfaces that cost less than both the budget and the reference rule at every draw,
+        cheapest first. If none does, the cheapest is still tried."""
+        points = self.ladder.points
+        count = len(self.draws)
         rungs = []
         for number, regression in enumerate(self.draws.regressions):
             cost = len(regression.draws) * points[reference]
             rungs.append(_Rung(cost, regression, None))
-            for guide in self.ladder.guides if number else ():
-                rungs.append(_Rung(cost + count * points[guide], regression, guide))
+            if number > 0:  # A guide at every draw is not worth it beside the smallest plane.
+                for guide in self.ladder.guides:
+                    rungs.append(_Rung(cost + count * points[guide], regression, guide))
         rungs.sort(key=lambda rung: rung.cost)
         limit = min(count * points[reference], self.ladder.budget)
-        cheaper = [rung for rung in rungs if rung.cost < limit] or rungs[:1]
-        return cheaper, not rungs or count * points[reference] <= self.ladder.budget
+        return [rung for rung in rungs if rung.cost < limit] or rungs[:1]
 
     def climb(
-        self, reference: int, members: np.ndarray, known: np.ndarray
+        self, reference: int, members: np.ndarray, at_design: np.ndarray
     ) -> Iterator[OnSurface | AtEveryDraw]:
-        """`known` holds the reference rule's values at the first draws of the design."""
-        rungs, can_take_all = self._rungs(reference)
+        """`at_design` holds the reference rule's values at the first draws of the design."""
+        rungs = self._rungs(reference)
+        can_take_all = len(self.draws) * self.ladder.points[reference] <= self.ladder.budget
         for rung in rungs:
-            _, regression, guide = rung
-            known = self._extended(known, reference, members, len(regression.draws))
-            values = self._corrected(known[: len(regression.draws)], members)
-            guided = None if guide is None else self.linked(guide, regression.draws, members)
-            surface, residuals = fitted_surface(regression, values, guided)
-            ends = self._ends(regression, values, residuals)
+            fitted_draws = rung.regression.draws
+            at_design = self._extended(at_design, reference, members, len(fitted_draws))
+            values = self._calibrated(at_design[: len(fitted_draws)], members)
+            guide = None if rung.guide is None else self.linked(rung.guide, fitted_draws, members)
+            surface, residuals = fitted_surface(rung.regression, values, guide)
+            ends = self._ends_of_surface(rung.regression, values, residuals)
             is_done = ends.are_close()
             if rung is rungs[-1] and not can_take_all:
                 self.roughness[:, members] += ends.excess(_STANDARD_ERRORS)
                 is_done[:] = True
             if is_done.any():
-                yield self._finished(
+                yield self._accepted(
                     rung, members[is_done], surface.of(is_done), residuals[..., is_done]
                 )
-            members, known = members[~is_done], known[..., ~is_done]
+            members = members[~is_done]
+            at_design = at_design[..., ~is_done]
             if not len(members):
                 return
-        known = self._extended(known, reference, members, len(self.draws))
-        yield AtEveryDraw(members, self._corrected(known[np.argsort(self.draws.design)], members))
+        at_design = self._extended(at_design, reference, members, len(self.draws))
+        in_order_of_draws = at_design[np.argsort(self.draws.design)]
+        yield AtEveryDraw(members, self._calibrated(in_order_of_draws, members))
 
-    def _finished(
+    def _accepted(
         self, rung: _Rung, members: np.ndarray, surface: Surface, residuals: np.ndarray
     ) -> OnSurface | AtEveryDraw:
+        """These members' part of the summary. Their error is recorded."""
         self.error[:, members] = self._error_of_mean(rung.regression, surface.level, residuals)
         if rung.guide is None:
             return OnSurface(members, surface, rung.regression.basis)
         guide = self.linked(rung.guide, np.arange(len(self.draws)), members)
         return AtEveryDraw(members, surface.at(surface.index_at(rung.regression.basis, guide)))
 
-    def _corrected(self, values: np.ndarray, members: np.ndarray) -> np.ndarray:
+    def _calibrated(self, values: np.ndarray, members: np.ndarray) -> np.ndarray:
         return np.asarray(self.shift[:, members] + self.stretch[:, members] * values)
 
     def _extended(
-        self, known: np.ndarray, rule: int, members: np.ndarray, count: int
+        self, at_design: np.ndarray, rule: int, members: np.ndarray, count: int
     ) -> np.ndarray:
-        wanted = self.draws.design[len(known) : count]
-        return np.concatenate([known, self.linked(rule, wanted, members)]) if len(wanted) else known
+        """With the rule's values at no fewer than the first `count` draws of the design."""
+        lacking = self.draws.design[len(at_design) : count]
+        if not len(lacking):
+            return at_design
+        return np.concatenate([at_design, self.linked(rule, lacking, members)])
 
-    def _ends(self, regression: Regression, values: np.ndarray, residuals: np.ndarray) -> _Ends:
-        """An end errs because the surface is estimated, and because the scatter about it swaps
-        some draws across that end."""
+    def _ends_of_surface(
+        self, regression: Regression, values: np.ndarray, residuals: np.ndarray
+    ) -> _Ends:
+        """An end has two errors, whose variances add. Let s be the SD of the scatter about the
+        surface, and let there be N draws, whose density at the end is f = φ(1.96) / sd.
+
+        The surface is estimated, which gives a variance of about s² / n from n fitted draws in the
+        middle, and more at the end. And the scatter that it leaves out swaps about N f E|scatter|
+        draws across the end. Their net number has that variance, and each moves the end by
+        1 / (N f), which gives E|scatter| / (N f). If few are swapped, the end is just one draw,
+        whose variance is s².
+        """
         sd = values.std(0)
         scatter = np.sqrt((residuals**2).sum(0) / regression.spare)
         estimating = _END_OVER_MEAN**2 * scatter**2 / regression.spare
-        scatter *= np.sqrt(1 + regression.leverage)  # as it is at the other draws
-        swapping = _TAIL_SWAPS * scatter * sd / (_DENSITY_AT_END * len(self.draws))
+        scatter *= np.sqrt(1 + regression.leverage)  # as it is at the draws that were not fitted
+        swapping = _MEAN_SIZE * scatter * sd / (_DENSITY_AT_END * len(self.draws))
         standard_error = np.sqrt(estimating + np.minimum(swapping, scatter**2))
         return _Ends(self.scale, values.mean(0), sd, _STANDARD_ERRORS * standard_error)
 
@@ -262,8 +309,9 @@ class _Climber:
     ) -> np.ndarray:
         """One replicate of the wild bootstrap (Wu 1986). All subjects are fitted at the same draws,
         so their errors may add up, and with the same signs these replicates do too."""
+        # The surface's mean over all the draws is a sum of the fitted values with these weights.
         weights = regression.basis.mean(0) @ regression.least_squares
         signs = np.random.default_rng(0).choice([-1, 1], len(weights))
-        inflation = np.sqrt(len(weights) / regression.spare)
+        inflation = np.sqrt(len(weights) / regression.spare)  # Residuals are smaller than errors.
         move = np.tensordot(inflation * signs * weights, residuals, 1)
         return _change(self.scale, self.scale.inverse(level), self.scale.inverse(level + move))

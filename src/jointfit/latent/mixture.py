@@ -138,7 +138,8 @@ class Mixture(NamedTuple):
         masses = shares.sum(-1)
 
         # Maximisation: each component takes the mean and covariance of its share.
-        means, factors = [], []
+        means = []
+        factors = []
         for k, share in enumerate(shares):
             old_mean = self.means[k].T[..., None]
             old_factor = _subject_first(self.factors[k])

@@ -35,8 +35,14 @@ _MOST_CURVATURE = 1e6  # beyond which rounding would lose the other directions
 _DEEPEST_FALL = 40.0  # in the log density. A point that is lower holds no mass.
 _LARGEST_GRADIENT = 1e100  # whose square is still a float
 # The pace is the share of a step that is taken.
-_SLOWER_AT_A_WALL, _FASTER = 3.0, 1.2
+_SLOWER_AT_A_WALL = 3.0  # More than the halving for an oscillation, since the step was wasted.
+_FASTER = 1.2  # in each other step. It is gentle, so that an oscillation dies before it is undone.
 _LEAST_CURVATURE = 0.7  # where 1 is usual, so that a flat direction is not followed far
+_NOT_ZERO = 1e-300  # It keeps 0 / 0 from a matrix whose eigenvalues are equal.
+_ENDLESS_FALL = 1e300  # stands for the fall to a point where the density is undefined
+# Gauss-Hermite points along each axis of the stencil, by its dimension. Three give degree 5, and
+# one effect can have nine, since they take no more room in a tile.
+_STENCIL_ORDERS = {0: 1, 1: 9, 2: 3}
 
 
 def times(matrix: np.ndarray, other: np.ndarray) -> np.ndarray:
@@ -54,13 +60,16 @@ def sandwich(outer: np.ndarray, inner: np.ndarray) -> np.ndarray:
 
 def positive_part(matrix: np.ndarray) -> np.ndarray:
     """With its negative eigenvalues set to 0."""
-    if len(matrix) <= 2:  # LAPACK takes a microsecond for each subject
+    # LAPACK takes a microsecond for each subject. Here the eigenvalues are just middle ± half.
+    if len(matrix) <= 2:
         identity = np.eye(len(matrix))[..., None]
         middle = np.trace(matrix) / max(len(matrix), 1)
         rest = matrix - middle * identity
         half = np.sqrt((rest**2).sum((0, 1)) / 2)
-        high, low = np.maximum(middle + half, 0), np.maximum(middle - half, 0)
-        return np.asarray((high + low) / 2 * identity + (high - low) / (2 * half + 1e-300) * rest)
+        high = np.maximum(middle + half, 0)
+        low = np.maximum(middle - half, 0)
+        shrinking = (high - low) / (2 * half + _NOT_ZERO)
+        return np.asarray((high + low) / 2 * identity + shrinking * rest)
     values, vectors = np.linalg.eigh(matrix.T)
     return np.asarray((vectors * np.maximum(values, 0)[:, None] @ vectors.swapaxes(1, 2)).T)
 
@@ -94,10 +103,12 @@ Expansion: TypeAlias = tuple[np.ndarray, np.ndarray]
 @cache
 def stencil(dimension: int) -> Points:
     """A rule of degree 5. Its weights can be negative, so they are not logarithms."""
-    if dimension <= 2:
-        points, log_weights = gauss_hermite(dimension, (1, 9, 3)[dimension])
+    if dimension in _STENCIL_ORDERS:
+        points, log_weights = gauss_hermite(dimension, _STENCIL_ORDERS[dimension])
         return Points(points, np.exp(log_weights))
-    axes, q = 3**0.5 * np.eye(dimension), dimension
+    # The fully symmetric rule: the centre, ±√3 on each axis, and ±√3 on each pair of axes.
+    q = dimension
+    axes = 3**0.5 * np.eye(q)
     pairs = [s * a + t * b for a, b in combinations(axes, 2) for s, t in product((1, -1), repeat=2)]
     weights = [1 + (q**2 - 7 * q) / 18] + [(4 - q) / 18] * 2 * q + [1 / 36] * len(pairs)
     return Points(np.vstack([np.zeros(q), axes, -axes, pairs]), np.array(weights))
@@ -109,7 +120,8 @@ def from_values(values: np.ndarray, dimension: int) -> Expansion:
     z, weights = stencil(dimension)
     with np.errstate(invalid="ignore"):
         # Where a hazard explodes, only the direction away from it is worth knowing.
-        fall = np.nan_to_num(np.nanmax(np.nan_to_num(values, nan=-np.inf), 0) - values, nan=1e300)
+        highest = np.nanmax(np.nan_to_num(values, nan=-np.inf), 0)
+        fall = np.nan_to_num(highest - values, nan=_ENDLESS_FALL)
         beyond = np.log(np.maximum(fall, _DEEPEST_FALL) / _DEEPEST_FALL)
         fall = np.where(fall > _DEEPEST_FALL, _DEEPEST_FALL + _DEEPEST_FALL / 2 * beyond, fall)
     second = weights[:, None, None] * (z[:, :, None] * z[:, None] - np.eye(dimension))
@@ -119,25 +131,28 @@ def from_values(values: np.ndarray, dimension: int) -> Expansion:
 def from_gradients(gradients: np.ndarray, z: np.ndarray) -> Expansion:
     """From the gradients [point, effect, subject] at equally weighted points."""
     with np.errstate(all="ignore"):
-        slope, curvature = gradients.mean(0), -np.tensordot(z, gradients, (0, 0)) / len(z)
-        sound = np.abs(gradients).max((0, 1)) < _LARGEST_GRADIENT
+        slope = gradients.mean(0)
+        curvature = -np.tensordot(z, gradients, (0, 0)) / len(z)
+        is_sound = np.abs(gradients).max((0, 1)) < _LARGEST_GRADIENT
+    # Where a gradient has overflowed, the approximation only narrows, as fast as it may.
     narrower = (1 + _MOST_NARROWING) * np.eye(len(slope))[..., None]
-    return np.where(sound, slope, 0), np.where(
-        sound, (curvature + transposed(curvature)) / 2, narrower
-    )
+    symmetric = (curvature + transposed(curvature)) / 2
+    return np.where(is_sound, slope, 0), np.where(is_sound, symmetric, narrower)
 
 
 def site_from(exact: Normal, site: Normal, expansion: Expansion) -> Normal:
     """The site that an expansion of the whole density implies. It never lowers a precision, so
     the sum is positive definite at any parameters."""
     total = exact.plus(site)
-    (mean, factor), (slope, curvature) = total.moments(), expansion
+    mean, factor = total.moments()
+    slope, curvature = expansion
     # Against a wall, one direction's curvature would round the others' away.
     excess = np.maximum(1, np.abs(curvature).max((0, 1), initial=0) / _MOST_CURVATURE)
-    slope, curvature, cholesky = slope / excess, curvature / excess, times(total.precision, factor)
-    precision = sandwich(
-        cholesky, positive_part(curvature - sandwich(transposed(factor), exact.precision))
-    )
+    slope = slope / excess
+    curvature = curvature / excess
+    cholesky = times(total.precision, factor)  # of the precision. It takes a slope from z to b.
+    beyond_exact = curvature - sandwich(transposed(factor), exact.precision)
+    precision = sandwich(cholesky, positive_part(beyond_exact))
     return Normal(
         precision, times(cholesky, slope) + times(exact.precision + precision, mean) - exact.linear
     )
@@ -152,7 +167,8 @@ def towards(
 ) -> tuple[Normal, np.ndarray, np.ndarray]:
     """A limited step from one site to another; the whole move in z; and the change of precision."""
     total = exact.plus(site)
-    (mean, factor), gap = total.moments(), aim.precision - site.precision
+    mean, factor = total.moments()
+    gap = aim.precision - site.precision
     change = np.abs(sandwich(transposed(factor), gap)).max((0, 1), initial=0)
     shift = exact.plus(aim).moments()[0] - mean
     move = times(transposed(factor), times(total.precision, shift))
@@ -185,20 +201,23 @@ def approximate(
     """The site at which each subject's expansion agrees with their approximation: the nearest
     variational optimum. `expand` is of the whole log density, in the z of the site that it gets."""
     n = site.linear.shape[-1]
-    pace, reach = np.ones(n), np.full(n, _LONGEST_MOVE)
+    pace = np.ones(n)
+    reach = np.full(n, _LONGEST_MOVE)
     is_moving = np.ones(n, bool)
-    is_at_wall, has_met_wall = np.zeros(n, bool), np.zeros(n, bool)
-    safe, expansion = site, (0 * site.linear, 0 * site.precision)  # the last site off any wall
-    last_move = 0 * site.linear
+    is_at_wall = np.zeros(n, bool)
+    has_met_wall = np.zeros(n, bool)
+    safe = site  # the last site off any wall
+    expansion = np.zeros_like(site.linear), np.zeros_like(site.precision)  # at that site
+    last_move = np.zeros_like(site.linear)
     for step in range(steps if len(site.linear) else 0):
-        found = expand(site)
+        latest = expand(site)
 
         # A step into a wall is taken back, since walking out of an exponential takes dozens.
         if step:
-            is_at_wall = is_moving & _hit_a_wall(exact, safe, expansion[0], site, found[0])
+            is_at_wall = is_moving & _hit_a_wall(exact, safe, expansion[0], site, latest[0])
         has_met_wall |= is_at_wall
         safe = Normal(*_where(is_at_wall, safe, site))
-        slope, curvature = _where(is_at_wall, expansion, found)
+        slope, curvature = _where(is_at_wall, expansion, latest)
         expansion = slope, curvature
         pace = np.where(is_at_wall, pace / _SLOWER_AT_A_WALL, pace)
         reach = np.where(is_at_wall, _LONGEST_MOVE, reach)
@@ -207,7 +226,8 @@ def approximate(
         site = Normal(*_where(is_moving, new, safe))
 
         # Slow down if this move undoes half of the last, and reach further if it carries on.
-        length, along_last = np.linalg.norm(move, axis=0), (move * last_move).sum(0)
+        length = np.linalg.norm(move, axis=0)
+        along_last = (move * last_move).sum(0)
         oscillates = along_last < -0.5 * (last_move**2).sum(0)
         carries_on = (along_last > 0) & (length > reach) & ~is_at_wall
         pace = np.where(oscillates, pace / 2, np.minimum(_FASTER * pace, 1))

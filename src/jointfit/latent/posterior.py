@@ -40,7 +40,8 @@ BUDGET = 2_500_000  # points for one subject over all the draws, which take abou
 _COSTLY = 20  # A costly quantity counts as this many points.
 # Under a nonlinear trajectory or a step, two small rules can agree and both miss a thin tail. So
 # the value starts from this many points, where a change is about thrice the larger rule's error.
-_POINTS_THAT_FIND_TAILS, _CHANGE_OVER_ERROR = 2048, 3
+_POINTS_THAT_FIND_TAILS = 2048
+_CHANGE_OVER_ERROR = 3
 _POINTS_AT_EACH_DRAW = 18  # in a sample of θ and the effects together, which is two slots of a tile
 _WIDER = 1.25  # than a normal posterior, so that more of a sample lies near its interval's ends
 
@@ -83,6 +84,7 @@ class SubjectPosteriors:
     # The normal approximation.
 
     def _standing_still(self, site: Normal) -> Site:
+        """The site as one that does not move with θ."""
         anchor = self.draws.typical[: self.form.scalars]
         cross = np.zeros((len(anchor), *site.linear.shape))
         return Site(site.precision, site.linear, cross, anchor, np.arange(len(anchor)))
@@ -105,6 +107,7 @@ class SubjectPosteriors:
         copies = sites.linear.shape[-1] // count
         mean, factor = self.exact.tiled(copies).plus(sites).moments()
         b = mean + np.einsum("ijn,pj->pin", factor, stencil(q).points)
+        # The copies differ in their z, so the points of them all are given as effects.
         points = b.reshape(-1, q, copies, count).swapaxes(1, 2).reshape(1, -1, q, count)
         given = self.draws.given(_AT_THE_MEAN)
         points = points + fixed_parts(self.form, given.values[0], self.block.features, count)
@@ -121,6 +124,7 @@ class SubjectPosteriors:
         scalars = self.form.scalars
         z, log_weights = sigma_points(self.form.effects)
         steps = _NUDGE * np.array([p.scale for p in self.frozen.parameters[:scalars]])
+        # The mean of θ comes first, and then the mean with each parameter nudged in turn.
         given = self.draws.given(_AT_THE_MEAN.repeat(scalars + 1))
         given.values[1:, :scalars] += np.diag(steps)
         values = self.tiles.at(given, z[None, ..., None], self.everyone, still).log_density
@@ -129,7 +133,7 @@ class SubjectPosteriors:
             heights = values[0] + 0.5 * (z**2).sum(1)[:, None]
             is_clear = (heights > heights.max(0) - _OUT_OF_REACH).all(0)
             changes = np.where(is_clear, values - values[0], 0)
-        slopes = np.exp(log_weights) * z.T @ changes
+        slopes = (np.exp(log_weights) * z.T) @ changes  # E[∇ℓ] = E[z ℓ], by Stein's identity
         return still._replace(cross=cross_terms(self.exact.plus(self.approximation), slopes, steps))
 
     # The points.
@@ -173,7 +177,7 @@ class SubjectPosteriors:
         points = [rule if isinstance(rule, int) else len(rule.points) for rule in self.rules]
         budget = BUDGET // _COSTLY if self.tiles.is_costly else BUDGET
         if not self.form.effects:
-            return Ladder([0], [0], [], points, budget)
+            return Ladder(fine=[0], references=[0], guides=[], points=points, budget=budget)
         # The first rule is the centre alone, which fills a slot only if the quantity is costly. The
         # second is too small to vouch for a value.
         numbers = range(len(points))
@@ -220,11 +224,14 @@ class SubjectPosteriors:
         """
         draws = self.draws
         if not self.form.effects:
-            z, log_weights = np.zeros((len(draws), 0, 1)), np.zeros((len(draws), 1))
+            z = np.zeros((len(draws), 0, 1))
+            log_weights = np.zeros((len(draws), 1))
         else:
             draws = draws.matched(count // _POINTS_AT_EACH_DRAW)
             if self.frozen.suits_a_product_rule and self._modes is None:
                 z, log_weights = _for_everyone(sobol(self.form.effects, count))
+                # The weights are divided by the density of the points as drawn. The Jacobian is the
+                # same for all, and is lost when they are normalised.
                 z = _WIDER * z
             else:
                 z, log_weights = self._points(count, self.everyone)
@@ -232,7 +239,10 @@ class SubjectPosteriors:
         each = len(z) // len(draws)
         order = np.random.default_rng(0).permutation(len(z))[: each * len(draws)].reshape(-1, each)
         positions = np.arange(len(draws))
-        values = self.tiles.at(draws.given(positions), z[order], self.everyone, self.site, True)
+        values = self.tiles.at(
+            draws.given(positions), z[order], self.everyone, self.site, with_quantity=True
+        )
+        # The likelihood only evens out the draws' weights, so a small rule is enough.
         rule = self.rules[min(len(self.rules) - 1, 1 if self.frozen.is_log_concave else 2)]
         log_likelihood = self._integral(rule, draws, positions, self.everyone).log_value
         log_terms = values.log_density + log_weights[order] - log_likelihood[:, None]

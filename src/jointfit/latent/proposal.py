@@ -2,16 +2,18 @@
 
 The method is adaptive importance sampling, in the form of mixture population Monte Carlo (Cappé,
 Douc, Guillin, Marin and Robert 2008). Fitting and prediction both use it. Everything is in z, where
-a subject's normal approximation is the standard normal.
+a subject's normal approximation is the standard normal. As in `normal`, that approximation is the
+`exact` part of their density, which is normal already, times a `site` that stands in for the rest.
 
 1. Start with a normal at each mode, which for most subjects is just their approximation.
 2. Take N points from q, and weigh them by w = p / q. The proposal's error is measured by the
    effective share of the points, (Σ w)² / (N Σ w²), which is 1 if q = p.
 3. A subject whose share is good is done. The others get more components, which are fitted to the
-   weighted points by EM, and go back to step 2.
+   weighted points by EM, and go back to step 2. What counts as good is lowered in each round.
 
-The last components are wide and are never fitted, so that no weight can be very large. This is
-Hesterberg's (1995) defensive mixture. Each subject's result depends on their data alone.
+The last components are wide and are never fitted, so a weight is at most p over their part of q.
+This is Hesterberg's (1995) defensive mixture. `unfitted_mixture` is such a mixture with none of
+these steps. Each subject's result depends on their data alone.
 """
 
 from collections.abc import Callable
@@ -32,11 +34,15 @@ UNFITTED_COMPONENTS = 2  # the approximation and one wide one
 # One wide component is for long tails, and the other reaches wherever a mode could be.
 _SITE_LEFT_IN_TAILS = 0.15  # of its precision, which makes no SD more than 2.6 times as large
 _HEAVIER_TAILS = 1.3  # times those SDs, where the posterior may not be log-concave
+# Each pair is the weights of those two, in that order.
 _WIDE_WEIGHTS_AT_FIRST = (3 / 16, 1 / 16)  # The first points must find what the normals miss.
 _WIDE_WEIGHTS_FITTED = (1 / 16, 1 / 16)  # Once it is found, they are mostly wasted.
 # With no fitting, there is only one of the two, and it must do more.
-_WIDE_WEIGHTS_UNFITTED = (1 / 8, 1 / 4)  # A second mode needs more points than a tail does.
-_REACH_STRETCH = 2.0  # of a variance, since a late event favours the markers' tails
+_UNFITTED_TAIL_WEIGHT = 1 / 8
+_UNFITTED_REACH_WEIGHT = 1 / 4  # A second mode needs more points than a tail does.
+# Of the far-reaching component's variance. An event can favour effects that are far out under the
+# markers alone, so the exact part itself would be too narrow.
+_REACH_STRETCH = 2.0
 
 # The rounds.
 _LEAST_SHARE = 0.15  # No aim is lowered below it, for such points cannot show what they miss.
@@ -47,7 +53,7 @@ _SUBJECTS_AT_ONCE = 64  # so that a thread's points stay in the processor's cach
 _FEWEST_TO_FIT = 20  # effective points. With fewer, the weights are flattened,
 _FLATTENING_POWERS = 0.4 ** np.arange(1, 16)  # by the first of these powers that gives enough.
 _IDLE_WEIGHT = 0.01  # A lighter component gets too few points to be fitted, so it starts again,
-_FRESH_WEIGHT = 0.05  # with enough weight to win some.
+_FRESH_WEIGHT = 0.05  # and each begins EM with at least this weight, so that it can win some.
 # A proposal that is too narrow, or too light somewhere, costs far more than the opposite.
 _WIDENING = 1.1  # of the fitted SDs
 _EVENING_POWER = 0.8  # of the components' weights
@@ -82,12 +88,16 @@ def unfitted_mixture(exact: Normal, site: Normal, is_log_concave: bool) -> Mixtu
 
     A log-concave posterior has one mode and light tails, so this is all that it needs.
     """
-    tail_weight, reach_weight = _WIDE_WEIGHTS_UNFITTED
-    weight = tail_weight if is_log_concave else reach_weight
-    mean, factor = (_long_tailed if is_log_concave else _far_reaching)(exact, site)
+    if is_log_concave:
+        weight = _UNFITTED_TAIL_WEIGHT
+        mean, factor = _long_tailed(exact, site)
+    else:
+        weight = _UNFITTED_REACH_WEIGHT
+        mean, factor = _far_reaching(exact, site)
     weights = np.outer([1 - weight, weight], np.ones(mean.shape[-1]))
     means = np.stack([np.zeros_like(mean), mean])
-    return Mixture.of(weights, means, np.stack([site_axes(exact, site)[0], factor]))
+    axes, _ = site_axes(exact, site)  # Any orthonormal factor gives the standard normal.
+    return Mixture.of(weights, means, np.stack([axes, factor]))
 
 
 def fit_proposal(
@@ -104,8 +114,9 @@ def adapted(start: Mixture, log_density: LogDensity, aim: Aim) -> Proposal:
     proposal = Proposal(
         mixture,
         effective_share=np.empty(subjects),
-        z=np.empty((subjects, effects, aim.points)).T,
-        weights=np.empty((subjects, aim.points)).T,
+        # In this order, each subject's points are together in memory.
+        z=np.empty((aim.points, effects, subjects), order="F"),
+        weights=np.empty((aim.points, subjects), order="F"),
     )
     members = np.arange(subjects)
     for attempt in range(_MOST_ROUNDS):
@@ -159,16 +170,17 @@ def _at_modes(
     exact: Normal, site: Normal, log_density: LogDensity, expand: ExpandSeveral
 ) -> Mixture:
     """A normal at each of the heaviest modes, weighed by Laplace's approximation of its mass."""
-    with_ground_between = modes(exact, site, expand)
-    peaks = with_ground_between.components(slice(-1))
+    # The last of these components is the exact part alone, and the others are the modes.
+    searched = modes(exact, site, expand)
+    peaks = searched.components(slice(-1))
     peaks.factors[0] = site_axes(exact, site)[0]  # It is the same normal, with better axes.
     log_masses = log_density(peaks.means, np.arange(site.linear.shape[-1])) + peaks.log_volumes
     masses = normalised(np.where(peaks.weights > 0, log_masses, -np.inf))
     heaviest = np.argsort(-masses, axis=0, kind="stable")[:FREE_COMPONENTS]
     free = peaks._replace(weights=masses).components(heaviest)
     tail_mean, tail_factor = _long_tailed(exact, site)
-    wide_means = [tail_mean, with_ground_between.means[-1]]
-    wide_factors = [_HEAVIER_TAILS * tail_factor, with_ground_between.factors[-1]]
+    wide_means = [tail_mean, searched.means[-1]]
+    wide_factors = [_HEAVIER_TAILS * tail_factor, searched.factors[-1]]
     return Mixture.of(
         _with_wide_weights(free.weights, _WIDE_WEIGHTS_AT_FIRST),
         np.concatenate([free.means, wide_means]),
@@ -232,7 +244,8 @@ def _flattened(log_weights: np.ndarray) -> np.ndarray:
 
 
 def _all_in_use(free: Mixture, z: np.ndarray, weights: np.ndarray) -> Mixture:
-    """Each idle component starts again at a point that is drawn by weight, shaped as the first."""
+    """Each idle component starts again with the shape of the first, at a point that is chosen by
+    systematic resampling: where the running sum of the weights passes its quantile."""
     quantiles = (np.arange(FREE_COMPONENTS) + 0.5) / FREE_COMPONENTS
     chosen = (weights.cumsum(0) < quantiles[:, None, None]).sum(1)
     drawn = np.take_along_axis(z, chosen[:, None], 0)

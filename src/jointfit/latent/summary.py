@@ -2,6 +2,9 @@
 
 A cohort's risks at every draw would be hundreds of millions of numbers. So most subjects are held
 as the coefficients of a response surface, and are described a few at a time.
+
+The estimate is the mean over the draws, and the interval is their quantiles. The mean's Monte Carlo
+error is by the method of batch means: the SD of the batches' means, over the root of their number.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,15 +16,23 @@ import numpy as np
 from jointfit.latent.surfaces import Surface
 
 _NUMBERS_AT_ONCE = 200_000  # of a surface's values, so that they are sorted within the cache
-_BINS = 50  # of equal probability, over which a surface's mean is taken
-BATCHES = 40  # of consecutive draws, whose means give a Monte Carlo error
+# A surface's mean is taken over this many bins of equal probability, so that the inverse link is
+# not needed at every draw. Only its curvature within a bin is lost.
+_BINS = 50
+# Of consecutive draws. More would steady the Monte Carlo error, but each must outlast the chain's
+# autocorrelation.
+BATCHES = 40
+
+
+def _identity(values: np.ndarray) -> np.ndarray:
+    return np.copy(values)
 
 
 class Scale(NamedTuple):
     """On which a quantity has no bounds, and how closely the ends of its interval are wanted."""
 
-    link: Callable[[np.ndarray], np.ndarray] = np.positive
-    inverse: Callable[[np.ndarray], np.ndarray] = np.positive
+    link: Callable[[np.ndarray], np.ndarray] = _identity
+    inverse: Callable[[np.ndarray], np.ndarray] = _identity
     negligible: float = 1e-9  # An error this small is allowed, however small the posterior SD.
     is_relative: bool = False  # whether the error of a value above 1 is taken as a share of it
     # The error that is allowed, in posterior SDs. By default it is about the Monte Carlo error of
@@ -51,23 +62,37 @@ class OnSurface(NamedTuple):
 
     def described(self, scale: Scale, shares: np.ndarray) -> np.ndarray:
         """The quantity rises with the index. So only that is sorted, and few values are linked."""
+        index_at_ends, index_in_bins, bin_shares = self._distribution_of_index(shares)
+        lower, upper = scale.inverse(self.surface.at(index_at_ends))
+        in_bins = scale.inverse(self.surface.at(index_in_bins))
+        mean = np.tensordot(bin_shares, in_bins, 1)
+
+        # The index is linear in the basis, so its batch means follow from the basis's. The delta
+        # method takes their error to the natural scale.
+        basis_in_batches, _ = _means_of_runs(self.basis.T, BATCHES)
+        index_mcse = _mcse(self.surface.index_at(basis_in_batches.T))
+        with np.errstate(all="ignore"):
+            slope = np.nan_to_num(in_bins.std(0) / index_in_bins.std(0))
+        return np.array([mean, lower, upper, slope * index_mcse])
+
+    def _distribution_of_index(
+        self, shares: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Its quantiles and its means in bins, as [..., quantity, member], and the bins' shares."""
         terms, *shape = self.surface.coefficients.shape
         rows = self.surface.coefficients.reshape(terms, -1).T
         at_once = max(1, _NUMBERS_AT_ONCE // len(self.basis))
-        ends, bins = [], []
+        quantiles = []
+        bin_means = []
         for some in np.split(rows, range(at_once, len(rows), at_once)):
             index = some @ self.basis.T
             index.sort()
-            ends.append(_quantiles(index, shares))
-            means, weights = _means_of_runs(index, _BINS)
-            bins.append(means)
-        at_ends, in_bins = (np.concatenate(x).T.reshape(-1, *shape) for x in (ends, bins))
-        values = scale.inverse(self.surface.at(in_bins))
-        with np.errstate(all="ignore"):
-            stretch = np.nan_to_num(values.std(0) / in_bins.std(0))
-        batches = self.surface.index_at(_means_of_runs(self.basis.T, BATCHES)[0].T)
-        lower, upper = scale.inverse(self.surface.at(at_ends))
-        return np.array([np.tensordot(weights, values, 1), lower, upper, stretch * _mcse(batches)])
+            quantiles.append(_quantiles(index, shares))
+            means, bin_shares = _means_of_runs(index, _BINS)
+            bin_means.append(means)
+        at_ends = np.concatenate(quantiles).T.reshape(-1, *shape)
+        in_bins = np.concatenate(bin_means).T.reshape(-1, *shape)
+        return at_ends, in_bins, bin_shares
 
 
 class AtEveryDraw(NamedTuple):
@@ -82,7 +107,8 @@ class AtEveryDraw(NamedTuple):
 
     def described(self, scale: Scale, shares: np.ndarray) -> np.ndarray:
         values = np.array(np.moveaxis(scale.inverse(self.values), 0, -1), order="C")
-        mcse = _mcse(np.moveaxis(_means_of_runs(values, BATCHES)[0], -1, 0))
+        batch_means, _ = _means_of_runs(values, BATCHES)
+        mcse = _mcse(np.moveaxis(batch_means, -1, 0))
         values.sort()
         lower, upper = np.moveaxis(_quantiles(values, shares), -1, 0)
         return np.array([values.mean(-1), lower, upper, mcse])
@@ -140,4 +166,6 @@ def _means_of_runs(values: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarra
 
 
 def _mcse(batches: np.ndarray) -> np.ndarray:
-    return np.asarray(batches.std(0, ddof=int(len(batches) > 1)) / np.sqrt(len(batches)))
+    """From batch means along the first axis. A single draw is given an error of 0."""
+    ddof = 1 if len(batches) > 1 else 0
+    return np.asarray(batches.std(0, ddof=ddof) / np.sqrt(len(batches)))

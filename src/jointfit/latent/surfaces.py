@@ -34,9 +34,12 @@ class Regression:
 
     @cached_property
     def leverage(self) -> float:
-        """The variance of a fitted value over that of a residual, on average over all the draws."""
+        """The variance of a fitted value over that of a residual, on average over all the draws.
+
+        That is tr(M (X′X)⁻¹), where X is the basis at the fitted draws and M its moments at all.
+        """
         moments = self.basis.T @ self.basis / len(self.basis)
-        return float((moments @ self.least_squares * self.least_squares).sum())
+        return float(((moments @ self.least_squares) * self.least_squares).sum())
 
     @property
     def spare(self) -> int:
@@ -67,7 +70,7 @@ class Surface(NamedTuple):
         return index if guide is None else np.asarray(index + self.guide_weight * guide)
 
     def at(self, index: np.ndarray) -> np.ndarray:
-        """f. It goes on level past the parabola's vertex, so that it keeps the index's order."""
+        """f. It is flat past the vertex, u = −1 / (2 bend), so that it keeps the index's order."""
         if (is_past := self.bend * index < -0.5).any():
             with np.errstate(divide="ignore"):
                 index = np.where(is_past, -0.5 / self.bend, index)
@@ -84,8 +87,11 @@ def fitted_surface(
 ) -> tuple[Surface, np.ndarray]:
     """The surface through the values at the regression's draws, and its residuals there.
 
+    The bend is the coefficient of the square of a first index, which is fitted without it. That is
+    Tukey's (1949) one degree of freedom for non-additivity. The residuals are from the final f.
+
     The guide and the square differ between members. So each one's coefficient is the slope on
-    its own residuals from the shared basis, by the Frisch-Waugh-Lovell theorem.
+    its residuals from the shared basis, by the Frisch-Waugh-Lovell theorem.
     """
     beyond_basis = None if guide is None else regression.residuals(guide)
 
@@ -100,6 +106,7 @@ def fitted_surface(
     level = values.mean(0)
     deviations = values - level
     square = linear_fit(deviations).index_at(basis, guide) ** 2
-    bend = slope(square - linear_fit(square).index_at(basis, guide), deviations)
+    square_beyond_fit = square - linear_fit(square).index_at(basis, guide)
+    bend = slope(square_beyond_fit, deviations)
     surface = linear_fit(deviations - bend * square)._replace(level=level, bend=bend)
     return surface, values - surface.at(surface.index_at(basis, guide))

@@ -34,12 +34,15 @@ from jointfit.likelihood.trajectory import subjects_given
 
 IMPOSSIBLE = 5.0  # SDs, which chance gives in under one visit in a million
 _WORTH_A_REFIT = 3.0  # SDs. Below it, the linear approximation to the test is enough.
-_MOST_SLIPS = 3  # that are sought among one subject's visits of one marker
+_MOST_SLIPS = 3  # that are sought among one subject's visits of one marker. Each takes a refit.
 _NUDGE = 1e-6  # of u, for derivatives by differences
 _FAR = 30.0  # SDs or logits, where a count of 0 or a value at a detection limit is certain
 _HOPELESS = 1e12  # stands for the deviance of a curve that has overflowed
 _SETTLED = 1e-2  # a fall in Q that is too small to pursue
-_MOST_STEPS = 50
+_MOST_STEPS = 50  # It only bounds the time, since each subject stops when they have settled.
+_ETA_NUDGE = 1e-3  # of the response's scale. A second difference needs a longer step than a first.
+_RIDGE = 1e-12  # of its trace, which keeps a huge information positive definite despite rounding
+_MOST_LEVERAGE = 1 - 1e-6  # so that a visit that is fitted exactly is not divided by 0
 _DAMPING = 4.0  # by which a step that failed is shortened, and the next after a success lengthened
 
 
@@ -64,10 +67,14 @@ class _Courses:
     """One marker's likelihood, for some subjects. Arrays have the subject axis last."""
 
     def __init__(self, draws: Draws, name: str, study: Study) -> None:
-        frozen, population = draws.frozen, draws.given(-1)
-        self.form, self.marker, self.values = frozen.form, frozen.marker(name), population.values
+        frozen = draws.frozen
+        population = draws.given(Draws.MEAN)
         rows = study.markers[name].visits
-        self.subject, self.count = rows.subject, len(study)
+        self.form = frozen.form
+        self.marker = frozen.marker(name)
+        self.values = population.values
+        self.subject = rows.subject  # of each visit
+        self.count = len(study)
         self.visits = one_by_one(self.marker, rows, study.ids)
         self.features = Features(frozen, study).of(np.arange(len(study)))
         predictors = (self.form.predictor(*p.key) for p in self.marker.predictors.values())
@@ -85,18 +92,15 @@ class _Courses:
 
     def at(self, u: np.ndarray, left_out: np.ndarray) -> _Evaluated:
         """A visit that is `left_out` has a mean of its own."""
-        subjects, family = (
-            subjects_given(self.form, self.values, self.loadings @ u, self.features),
-            self.marker.family,
-        )
+        family = self.marker.family
+        subjects = subjects_given(self.form, self.values, self.loadings @ u, self.features)
         eta, extras = at_visits(
             self.form, self.form.marker(self.marker.name), subjects, self.visits
         )
         eta = np.broadcast_to(eta, self.rough.shape)
-        log_density, saturated = (
-            self._log_density(eta, extras),
-            self._log_density(self.rough, extras),
-        )
+        log_density = self._log_density(eta, extras)
+        # The saturated model puts eta at the value itself, or far to one side if that is likelier.
+        saturated = self._log_density(self.rough, extras)
         if family.discrete or self.visits.observed.known:
             far = _FAR if family.link.name else _FAR * self.marker.constants.response[1]
             for edge in (self.rough - far, self.rough + far):
@@ -118,7 +122,7 @@ class _Courses:
         design = np.reshape([there.eta - here.eta for there in nudged], shape) / _NUDGE
         score = np.reshape([here.part - there.part for there in nudged], shape) / (2 * _NUDGE)
 
-        step = 1e-3 * self.marker.constants.response[1]
+        step = _ETA_NUDGE * self.marker.constants.response[1]
         below, middle, above = (
             self._log_density(here.eta + k * step, here.extras) for k in (-1, 0, 1)
         )
@@ -134,14 +138,15 @@ class _Courses:
             information[k, k] = np.bincount(self.subject, score[k] ** 2, self.count)
         ones = np.ones((1, len(self.subject)))
         gradient = by_subject(score, ones, self.subject, self.count)[:, 0] - u
-        # The second term keeps a huge information positive definite, in spite of rounding.
-        identity = np.eye(len(u))[..., None] * (1 + 1e-12 * np.trace(information))
+        identity = np.eye(len(u))[..., None] * (1 + _RIDGE * np.trace(information))
         return Normal(information + identity, gradient), rows
 
     def least(self, u: np.ndarray, left_out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The u with the least Q near this one, and that Q, by damped Gauss-Newton steps."""
-        here, length = self.at(u, left_out), np.ones(self.count)
-        q, moving = self._q(u, here), np.ones(self.count, bool)
+        here = self.at(u, left_out)
+        q = self._q(u, here)
+        length = np.ones(self.count)
+        moving = np.ones(self.count, bool)
         for _ in range(_MOST_STEPS if len(u) else 0):
             model = self._linearised(u, here, left_out)[0]
             step = model.moments()[0] * length
@@ -150,7 +155,8 @@ class _Courses:
                 break
             tried = self._q(u + step, self.at(u + step, left_out))
             better = moving & (tried < q)
-            u, q = np.where(better, u + step, u), np.where(better, tried, q)
+            u = np.where(better, u + step, u)
+            q = np.where(better, tried, q)
             length = np.where(better, np.minimum(length * _DAMPING, 1), length / _DAMPING)
             here = self.at(u, left_out)
         return u, q
@@ -168,7 +174,7 @@ class _Courses:
         here = self.at(u, left_out)
         model, rows = self._linearised(u, here, left_out)
         factor = model.moments()[1][..., self.subject]
-        leverage = np.minimum((times(transposed(factor), rows) ** 2).sum(0), 1 - 1e-6)
+        leverage = np.minimum((times(transposed(factor), rows) ** 2).sum(0), _MOST_LEVERAGE)
         return np.asarray(np.sign(self.rough - here.eta) * np.sqrt(here.deviance / (1 - leverage)))
 
     def means(self, u: np.ndarray) -> np.ndarray:
@@ -204,9 +210,11 @@ def _judged(
     suspects, first = np.unique(subject[high], return_index=True)
     if not len(suspects):
         return surprise
-    worst, theirs = high[first], np.isin(subject, suspects)
+    worst = high[first]
+    theirs = np.isin(subject, suspects)  # all the suspects' visits
     is_worst = np.isin(np.arange(len(subject)), worst)
-    refit, without = _Courses(draws, name, study.of(suspects)), (left_out | is_worst)[theirs]
+    refit = _Courses(draws, name, study.of(suspects))
+    without = (left_out | is_worst)[theirs]
     u_without, q_without = refit.least_of([refit.average, u[:, suspects]], without)
     q_with = np.minimum(q[suspects], refit.least(u_without, left_out[theirs])[1])
     sds = np.sqrt(np.maximum(q_with - q_without, 0))
@@ -220,7 +228,8 @@ def _judged(
     # A slip makes its neighbours, and the course, look wrong. They are judged again without it.
     slipped = sds > np.maximum(IMPOSSIBLE, surprise.of_courses[suspects])
     if slips > 1 and slipped.any():
-        members, rows = suspects[slipped], np.isin(subject, suspects[slipped])
+        members = suspects[slipped]
+        rows = np.isin(subject, members)
         out = (left_out | is_worst)[rows]
         again = _judged(draws, name, study.of(members), out, u_without[:, slipped], slips - 1)
         rest = np.flatnonzero(rows)[~out]
@@ -232,7 +241,8 @@ def _judged(
 
 def surprises(draws: Draws, study: Study) -> dict[str, Surprise]:
     """Of each marker that has been measured. Any category is possible, so those are not judged."""
-    study, by_marker = replace(study, outcomes={}), {}
+    study = replace(study, outcomes={})
+    by_marker = {}
     for marker in draws.frozen.markers:
         subject = study.markers[marker.name].visits.subject
         if not len(subject) or marker.family.ordered or marker.spec.family == "bernoulli":
@@ -243,6 +253,8 @@ def surprises(draws: Draws, study: Study) -> dict[str, Surprise]:
             with np.errstate(all="ignore"):
                 none = np.zeros(rows.sum(), bool)
                 part = _judged(suited, marker.name, study.of(members), none, None, _MOST_SLIPS)
-            whole.of_visits[rows], whole.expected[rows], whole.of_courses[members] = part
+            whole.of_visits[rows] = part.of_visits
+            whole.expected[rows] = part.expected
+            whole.of_courses[members] = part.of_courses
         by_marker[marker.name] = whole
     return by_marker

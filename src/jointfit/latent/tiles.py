@@ -6,6 +6,7 @@ points at one draw of θ, and a long rule takes several slots.
 """
 
 from collections.abc import Callable, Iterator
+from math import ceil
 from typing import Any, NamedTuple
 
 import jax
@@ -21,8 +22,10 @@ from jointfit.quadrature.integral import NOTHING, Integral, integral
 from jointfit.structure.form import Form
 
 # The subjects in a tile. A wide one is quicker for each, but is mostly padding when they are few.
-_ONE, _SEVERAL, _MANY = 1, 16, 256
-_MOST_SUBJECTS_ONE_BY_ONE = 8
+_ONE = 1
+_SEVERAL = 16
+_MANY = 256
+_MOST_SUBJECTS_ONE_BY_ONE = 8  # More would fill over half of the next tile.
 COHORT = 2000  # A job with this many subjects takes the widest tile.
 # When only a few of them are left, this many slots of work repay compiling a narrower one.
 _WORK_THAT_REPAYS = {_SEVERAL: 32, _ONE: 3000}
@@ -31,7 +34,9 @@ _POINTS_IN_A_SLOT = 9  # the smallest rule for two effects
 _RUNS_IN_A_STEP = 256
 _MOST_SLOTS_IN_A_STEP = 64  # More would be mostly padding for one patient at one draw.
 _STEPS_IN_A_TILE = 16  # at most. They share the cost of a call.
-_VALUES, _INTEGRALS = 0, 1  # the positions of a tile's two results
+# The positions of a tile's two results.
+_VALUES = 0
+_INTEGRALS = 1
 
 
 class Quantity(NamedTuple):
@@ -161,33 +166,35 @@ class Tiles:
         result: int,
     ) -> Iterator[list[np.ndarray]]:
         """For each tile's worth of members, that `result` of `_tile`, as [draw, run, ...]."""
+        # The points are cut into runs of one slot each, and the last is padded with no weight.
         width = max(_POINTS_IN_A_SLOT, 2 * self.form.effects)
         if not self.form.effects or (quantity and quantity.is_costly):
             width = 1
         draws = len(populations.values)
-        runs = -(-points.shape[1] // width)
+        runs = ceil(points.shape[1] / width)
         padding = [(0, runs * width - points.shape[1]), (0, 0)]
         points = np.pad(points, [(0, 0), *padding, (0, 0)], "edge")
         points = points.reshape(len(points), runs, width, *points.shape[2:])
         log_weights = np.pad(log_weights, padding, constant_values=NOTHING).reshape(runs, width, -1)
 
+        # Each pair of a draw and a run is a slot. They are dealt out as [tile, step, slot].
         size = self.subjects_at_once
         for narrower, work in _WORK_THAT_REPAYS.items():
             if len(members) < size / 2 and draws * runs > work:
                 size = min(size, narrower)
         in_a_step = min(_RUNS_IN_A_STEP // size, _MOST_SLOTS_IN_A_STEP)
-        steps = -(-draws * runs // in_a_step)
+        steps = ceil(draws * runs / in_a_step)
         # The last tile is filled up with the first slots again.
-        shape = (-(-steps // _STEPS_IN_A_TILE), _STEPS_IN_A_TILE, in_a_step)
+        shape = (ceil(steps / _STEPS_IN_A_TILE), _STEPS_IN_A_TILE, in_a_step)
         draw, run = np.divmod(np.resize(np.arange(draws * runs), shape), runs)
         wanted = (_VALUES, _INTEGRALS) if self._shares_a_program else (result,)
-        static = self.form, quantity and quantity.function, wanted
+        static = self.form, quantity.function if quantity else None, wanted
 
         for first in range(0, len(members), size):
             count = min(size, len(members) - first)
-            lanes = first + np.minimum(np.arange(size), count - 1)
+            lanes = first + np.minimum(np.arange(size), count - 1)  # The last member pads the tile.
             block, arrays = self._arrays_of(members[lanes], quantity)
-            their_site = site and site.of(members[lanes])
+            their_site = None if site is None else site.of(members[lanes])
             their_points = self._of_lanes(points, lanes)
             their_weights = self._of_lanes(log_weights, lanes)
             parts = []
@@ -215,7 +222,7 @@ class Tiles:
         count = len(self.block.real)
         block, arrays = jax.tree.map(
             lambda x: x.take(members, -1) if x.shape[-1] == count else x,
-            (self.block, quantity and quantity.arrays),
+            (self.block, quantity.arrays if quantity else None),
         )
         block = block._replace(  # These have no subject axis, whatever their length.
             features=block.features._replace(smooths=self.block.features.smooths),

@@ -27,6 +27,10 @@ from jointfit.likelihood.trajectory import Subjects, fixed_parts, subjects_given
 from jointfit.likelihood.triangles import inverse_cholesky, times, transposed_times
 from jointfit.structure.form import Form
 
+# With up to this many effects, a product of matrices is written out as a sum, which the compiler
+# can fuse with the work around it.
+_MOST_WRITTEN_OUT = 3
+
 
 class Site(NamedTuple):
     """A quadratic in b that stands in for the part of a subject's likelihood that is not one."""
@@ -54,9 +58,10 @@ class Density(NamedTuple):
 
 def transported(form: Form, population: Population, block: Block, site: Site, z: Array) -> Density:
     precision, linear, constant = normal_part(form, population, block)
-    b, own = z, -population.log_determinant
+    b = z
+    log_density = -population.log_determinant
     if form.effects:
-        # By a mask, since JAX cannot index a shared array with a shard's own.
+        # By a mask, since JAX cannot index a shared array with one that is sharded.
         followed = site.position[:, None] == np.arange(form.scalars)
         change = (followed * population.values[: form.scalars]).sum(1) - site.anchor
         moved = site.linear + weighted_rows(change, site.cross)
@@ -64,9 +69,11 @@ def transported(form: Form, population: Population, block: Block, site: Site, z:
             u = centres.of_subjects(form, population.values, block.features)
             moved += total(site.by_centre * u[:, None])
         b, log_integral = transport(precision + site.precision, linear + moved, z)
-        own += log_integral - total(0.5 * z * z + b * moved) + _half_square(site.precision, b)
+        log_density += (
+            log_integral - total(0.5 * z * z + b * moved) + _half_square(site.precision, b)
+        )
     subjects = subjects_given(form, population.values, b, block.features)
-    return Density(own + other_part(form, subjects, block), constant, subjects)
+    return Density(log_density + other_part(form, subjects, block), constant, subjects)
 
 
 def centred(form: Form, population: Population, block: Block, sums: Array) -> Density:
@@ -74,13 +81,14 @@ def centred(form: Form, population: Population, block: Block, sums: Array) -> De
     these sums hardly depends on the parameters."""
     precision, linear, constant = normal_part(form, population, block)
     b = sums - fixed_parts(form, population.values, block.features, sums.shape[-1])
-    own = total(b * linear) - _half_square(precision, b) - population.log_determinant
+    log_density = total(b * linear) - _half_square(precision, b) - population.log_determinant
     subjects = subjects_given(form, population.values, b, block.features)
-    return Density(own + other_part(form, subjects, block), constant, subjects)
+    return Density(log_density + other_part(form, subjects, block), constant, subjects)
 
 
 @jax.custom_vjp
 def _half_square(matrix: Array, b: Array) -> Array:
+    """b′ matrix b / 2, for a symmetric matrix. Its gradient is given in b alone."""
     return 0.5 * total(b * times(matrix, b))
 
 
@@ -114,11 +122,15 @@ def _backward(
 ) -> tuple[Array, Array, Array]:
     """Uses dL = L Phi(L^-1 dP L^-T), where Phi keeps the lower triangle and halves the diagonal.
     The precision is symmetric, so only the symmetric part of its gradient has to be right."""
-    (inverse, u, z), (grad_b, grad_log), q = saved, cotangents, len(saved[2])
+    inverse, u, z = saved
+    grad_b, grad_log = cotangents
+    q = len(z)
     grad_z = times(inverse, stored(grad_b))
-    mean, moved = transposed_times(inverse, u), transposed_times(inverse, grad_z)
-    phi, scaled = (np.tri(q) - np.eye(q) / 2).astype(z.dtype), inverse * grad_z[:, None]
-    if q > 3:
+    mean = transposed_times(inverse, u)
+    moved = transposed_times(inverse, grad_z)
+    phi = (np.tri(q) - np.eye(q) / 2).astype(z.dtype)
+    scaled = inverse * grad_z[:, None]
+    if q > _MOST_WRITTEN_OUT:
         running = (phi @ stored(scaled).reshape(q, -1)).reshape(inverse.shape)
     else:
         running = total(phi[:, j, None, None] * scaled[j] for j in range(q))

@@ -5,10 +5,10 @@ likelihood is divided by
 
     P(entry) = ∫ exp(−H(origin, entry | b)) p(b) db,
 
-where H sums the hazards that end follow-up. P depends on the parameters alone, and is needed in
-every gradient. `stand_ins` reduces the entry times to a few, and `directions` reduces the dimension
-of b. The integral is then a weighted sum over fixed standard normal points, whose error
-`sampling.accuracy` measures at posterior draws.
+where H sums the hazards that end follow-up. P does not depend on the subject's sampled effects, but
+it changes with the parameters, so it is needed in every gradient. `stand_ins` reduces the entry
+times to a few, and `directions` reduces the dimension of b. The integral is then a weighted sum
+over fixed standard normal points, whose error `sampling.accuracy` measures at posterior draws.
 """
 
 from dataclasses import replace
@@ -46,12 +46,13 @@ from jointfit.structure.form import Form
 
 # The values of a hazard in one block, over all the points. They should fit in a CPU's cache.
 _BLOCK_NUMBERS = 400_000
-_LANES = 8  # A block's size is a multiple of this, which vector instructions take at once.
-# The first rule over the effects is the finest that needs at most this many values of a hazard,
-# up to this level. That costs about as much as the rest of a small study's gradient. It spares
-# a second compilation, and keeps warm-up from straying to where a coarse rule flatters the fit.
-_FIRST_NUMBERS = 40_000
-_FINEST_FIRST = 2
+_LANES = 8  # Without chains, a block's size is a multiple of this, for vector instructions.
+# A run starts with the finest rule over the effects that is cheap. That spares a second
+# compilation, and keeps warm-up from straying to where a coarse rule flatters the fit.
+_CHEAP_NUMBERS = (
+    40_000  # values of a hazard: about the cost of the rest of a small study's gradient
+)
+_FINEST_STARTING_LEVEL = 2  # A finer rule is used only once the measured error asks for it.
 # A grid in this many dimensions is small enough as it is, so no active subspace is sought.
 _FEW_DIMENSIONS = 2
 _CERTAIN_EVENT = 1e30  # A cumulative hazard that nobody survives, yet that single precision holds.
@@ -93,9 +94,10 @@ def _active_dimension(layout: Layout, chains: StandIns) -> int:
     form = layout.frozen.form
     if form.effects <= _FEW_DIMENSIONS or not has_fixed_slopes(layout.frozen):
         return form.effects
-    # Every process must find the same dimension, so each looks at all the blocks.
+    # A fit on several machines must have one dimension, so each looks at all the blocks.
     unshared = replace(layout, blocks=Blocks(len(layout.study)))
-    entry = _in_blocks(unshared, chains, entry_rule(0, 0))
+    no_points = entry_rule(0, 0)  # Only the hazards' nodes are needed here.
+    entry = _in_blocks(unshared, chains, no_points)
     if not entry.spans:  # Nobody was at risk before they entered.
         return form.effects
     dimension = max(1, rank(np.hstack(list(_generic_slopes(form, entry)))))
@@ -117,9 +119,11 @@ def _rule_over_effects(layout: Layout, rule: Rule, dimension: int) -> Points:
     """The rule's `entry_level` counts from the finest level that costs little."""
     # The cost is that of a single panel, so that refining over time leaves the points as they are.
     coarsest = stand_ins(layout, replace(rule.own_nodes(), panels=1))
-    most_points = _FIRST_NUMBERS / coarsest.nodes(layout.features.breaks.shared)
+    most_points = _CHEAP_NUMBERS / coarsest.nodes(layout.features.breaks.shared)
     level = 0
-    while level < _FINEST_FIRST and len(entry_rule(dimension, level + 1).points) <= most_points:
+    while level < _FINEST_STARTING_LEVEL:
+        if len(entry_rule(dimension, level + 1).points) > most_points:
+            break
         level += 1
     return entry_rule(dimension, level + rule.entry_level)
 
@@ -141,6 +145,7 @@ def _in_blocks(layout: Layout, chains: StandIns, points: Points) -> Entry:
         features=layout.subjects,
         spans=tuple(spans),
         weight=blocks.pack(chains.weight.ravel()),
+        # Every block gets the same triangle and the same points.
         accumulate=blocks.stack(lambda _: np.tri(links).T),
         subspace=None,
         points=blocks.stack(lambda _: points.points),
@@ -165,9 +170,10 @@ def log_entry_probability(form: Form, population: Population, entry: Entry) -> A
         normal_points = entry.subspace.embedded(normal_points, slopes, distribution.cholesky)
 
     def over_links(effects: Array) -> Array:
+        """The cumulative hazard over each stand-in's link, if all had these effects."""
         b = jnp.broadcast_to(effects[:, None], (form.effects, count))
         subjects = subjects_given(form, population.values, b, entry.features)
-        by_span = (cumulative_hazards(form, subjects, links) for links in entry.spans)
+        by_span = (cumulative_hazards(form, subjects, at_risk) for at_risk in entry.spans)
         by_hazard = (total for hazards in by_span for total in hazards.values())
         return sum(by_hazard, jnp.zeros_like(entry.weight))
 
