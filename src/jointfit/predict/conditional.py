@@ -4,8 +4,9 @@ A prediction is a ratio of two integrals over the random effects b, at each draw
 
     E[g | history] = ∫ g(b) p(history | b) p(b) db / ∫ p(history | b) p(b) db.
 
-Both g and the history hold integrals over time too. This module chooses each subject's rule over
-time, hands them to `latent`, and looks at every error that comes back.
+This is dynamic prediction (Rizopoulos 2011). Both g and the history hold integrals over time too.
+This module chooses each subject's rule over time, hands them to `latent`, and looks at every error
+that comes back.
 """
 
 import warnings
@@ -22,6 +23,7 @@ from jointfit.data.study import Study
 from jointfit.errors import ConvergenceWarning, InputError, listing
 from jointfit.latent.draws import Draws
 from jointfit.latent.groups import in_groups
+from jointfit.latent.mixture import effective_points
 from jointfit.latent.posterior import SubjectPosteriors, first_block
 from jointfit.latent.summary import Summary
 from jointfit.latent.tiles import Quantity
@@ -38,10 +40,17 @@ T = TypeVar("T")
 TOLERANCE = 2.5e-4
 ROUGH = 0.005  # an error that shows in a risk's second digit, and so is worth a warning
 _ERRORS_SUMMED = 3  # of the rule over time, that over the effects, and the surface
-_SPREAD = np.array([0, 1.5, -1.5])  # where rules over time are compared, in posterior SDs
-# Points for an interval that includes the random effects. The parameters' own uncertainty needs
-# more of them, and a study with this many events has little.
-_POINTS, _FEWER_POINTS, _MANY_EVENTS = 4096, 512, 2000
+# Rules over time are compared at these multiples of a posterior SD, along the diagonal of z. They
+# span most of the posterior, and leave out the far tails, which weigh little.
+_SPREAD = np.array([0, 1.5, -1.5])
+# An error δ(b) in the history's log density moves the mean of g by Cov(g, δ), which is at most
+# SD(g) SD(δ). A risk's SD is at most 1/2, and half of that is taken as usual.
+_USUAL_SD = 0.25
+# Points for an interval that includes the random effects. The parameters' uncertainty needs more
+# of them, and a study with many events has little.
+_POINTS = 4096
+_FEWER_POINTS = 512
+_MANY_EVENTS = 2000
 _FEWEST_EFFECTIVE = 50  # of those points. With fewer, a 95% interval's end rests on one.
 
 MakeQuantity = Callable[[Layout, np.ndarray, Rule], Quantity]
@@ -62,7 +71,7 @@ def spread_of(posteriors: SubjectPosteriors, level: float) -> dict[str, np.ndarr
     """The quantity's median and interval, over the parameters and the random effects alike."""
     events = sum(sum(hazard.constants.events) for hazard in posteriors.draws.frozen.hazards)
     weights, values = posteriors.sample(_FEWER_POINTS if events > _MANY_EVENTS else _POINTS)
-    effective = 1 / (weights**2).sum(0)
+    effective = effective_points(weights)
     if (effective < min(_FEWEST_EFFECTIVE, len(weights) / 2)).any():
         _warn(f"An interval rests on only {effective.min():.0f} effective points.")
     return weighted_interval(weights, values, level)
@@ -103,49 +112,75 @@ def _of_group(
     among: np.ndarray,
     group: np.ndarray,
 ) -> list[tuple[np.ndarray, np.ndarray, T]]:
-    """Those of a group who need the same rule over time, their errors and their result."""
+    """Those of a group who need the same rule over time, their errors and their result.
+
+    The `group` holds positions in `among`, which holds positions in the study.
+    """
     subjects = among[group]
-    frozen, form, rules = draws.frozen, draws.frozen.form, time_rules(draws.frozen)
+    rules = time_rules(draws.frozen)
 
-    def layout_of(subjects: np.ndarray) -> Layout:
-        return Layout.of(frozen, study.of(subjects), len(subjects), dense=True)
+    def posteriors_of(some: np.ndarray, rule: Rule) -> SubjectPosteriors:
+        layout = _layout_of(draws, study, some)
+        return SubjectPosteriors(draws, layout, rule, quantity(layout, some, rule), len(study))
 
-    def posteriors(subjects: np.ndarray, rule: Rule) -> SubjectPosteriors:
-        layout = layout_of(subjects)
-        return SubjectPosteriors(draws, layout, rule, quantity(layout, subjects, rule), len(study))
-
-    first = posteriors(subjects, rules[0])
-    mean, factor = first.exact.plus(first.approximation).moments()
-    b = mean[:, None] + factor.sum(1)[:, None] * _SPREAD[:, None] / max(form.effects, 1) ** 0.5
+    under_first_rule = posteriors_of(subjects, rules[0])
+    effects = _trial_effects(under_first_rule)
 
     def under(rule: Rule, members: np.ndarray) -> np.ndarray:
-        repeated = np.tile(subjects[members], len(_SPREAD))
-        layout, values = layout_of(repeated), draws.given(-1).values
-        given = subjects_given(
-            form,
-            values,
-            b[..., members].reshape(len(b), len(repeated)),
-            first_block(layout.subjects),
+        return _given_effects(
+            draws, study, quantity, subjects[members], effects[..., members], rule
         )
-        function, arrays, _ = quantity(layout, repeated, rule)
-        with np.errstate(all="ignore"), float64():
-            past = event_log_likelihood(form, given, first_block(at_risk(layout, rule)))
-            return np.vstack([past, function(form, given, arrays)]).reshape(
-                -1, len(_SPREAD), len(members)
-            )
 
-    def error(coarse: np.ndarray, fine: np.ndarray) -> np.ndarray:
-        """The quantity's own change, and how much that of the history's density tilts it."""
-        agree = (fine == coarse) | (np.isnan(fine) & np.isnan(coarse))
-        change = np.where(agree, 0, (fine - coarse) / np.maximum(abs(fine), 1))
-        return np.asarray(abs(change[1:]).mean(1).max(0) + change[0].std(0) / 4)
-
-    in_time = refine(under, rules, error, tolerance, len(subjects))
+    in_time = refine(under, rules, _error_in_time, tolerance, len(subjects))
     parts = []
     for position in np.unique(in_time.position):
-        theirs = in_time.position == position
-        is_first = theirs.all() and not position
-        chosen = first if is_first else posteriors(subjects[theirs], rules[position])
-        errors, result = finish(subjects[theirs], chosen)
-        parts.append((subjects[theirs], in_time.error[theirs] + errors, result))
+        has_rule = in_time.position == position
+        if position == 0 and has_rule.all():
+            posteriors = under_first_rule
+        else:
+            posteriors = posteriors_of(subjects[has_rule], rules[position])
+        errors, result = finish(subjects[has_rule], posteriors)
+        parts.append((subjects[has_rule], in_time.error[has_rule] + errors, result))
     return parts
+
+
+def _layout_of(draws: Draws, study: Study, subjects: np.ndarray) -> Layout:
+    return Layout.of(draws.frozen, study.of(subjects), len(subjects), dense=True)
+
+
+def _trial_effects(posteriors: SubjectPosteriors) -> np.ndarray:
+    """[effect, trial, subject]: the random effects at which rules over time are compared."""
+    mean, factor = posteriors.exact.plus(posteriors.approximation).moments()
+    diagonal_length = max(len(mean), 1) ** 0.5
+    return np.asarray(mean[:, None] + factor.sum(1)[:, None] * _SPREAD[:, None] / diagonal_length)
+
+
+def _given_effects(
+    draws: Draws,
+    study: Study,
+    quantity: MakeQuantity,
+    subjects: np.ndarray,
+    effects: np.ndarray,
+    rule: Rule,
+) -> np.ndarray:
+    """[row, trial, subject], at the mean of θ. Row 0 is the log-likelihood of the events in the
+    history, and the quantities follow."""
+    form = draws.frozen.form
+    repeated = np.tile(subjects, len(_SPREAD))
+    layout = _layout_of(draws, study, repeated)
+    b = effects.reshape(len(effects), len(repeated))
+    given = subjects_given(form, draws.given(Draws.MEAN).values, b, first_block(layout.subjects))
+    wanted = quantity(layout, repeated, rule)
+    with np.errstate(all="ignore"), float64():
+        past = event_log_likelihood(form, given, first_block(at_risk(layout, rule)))
+        rows = np.vstack([past, wanted.function(form, given, wanted.arrays)])
+    return rows.reshape(-1, len(_SPREAD), len(subjects))
+
+
+def _error_in_time(coarse: np.ndarray, fine: np.ndarray) -> np.ndarray:
+    """The worst quantity's change, and how much that of the history's density tilts its mean."""
+    agree = (fine == coarse) | (np.isnan(fine) & np.isnan(coarse))
+    change = np.where(agree, 0, (fine - coarse) / np.maximum(abs(fine), 1))
+    of_quantity = abs(change[1:]).mean(1).max(0)
+    tilt = _USUAL_SD * change[0].std(0)
+    return np.asarray(of_quantity + tilt)

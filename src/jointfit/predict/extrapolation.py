@@ -26,7 +26,8 @@ from jointfit.spec.states import ANY
 _STRETCHES_SEEN = 8  # of equal length
 _STRETCHES_AHEAD = 24  # each longer than the last
 # The guard heeds one survivor in 200, so a population needs some thousands of lives.
-_DRAWS, _PEOPLE = 64, 64
+_DRAWS = 64
+_PEOPLE = 64
 _FUTURES = 256  # of each patient
 _PATIENTS_AT_ONCE = 256  # which bounds the memory
 _LARGEST_LOG_HAZARD = 200.0  # sums of such hazards are still finite
@@ -48,7 +49,7 @@ def check_population(
             normals = _normals(frozen.form.effects, _DRAWS * _PEOPLE)
             effects = given.cholesky @ np.stack(np.split(normals, _DRAWS, axis=1))
             people = people.at_entry(np.full(_PEOPLE, frozen.origin))
-            courses += _courses(Batch(frozen, people, given.values, effects), until, True)
+            courses += _courses(Batch(frozen, people, given.values, effects), until, pooled=True)
     guard_extrapolation(draws.frozen.spec, courses, confirmed)
 
 
@@ -61,8 +62,11 @@ def check_patients(
 ) -> None:
     """The same for each patient, up to their own horizon, given their history."""
     extrapolated = np.flatnonzero(until > draws.frozen.end)
-    study, until = study.of(extrapolated), until[extrapolated]
-    for kind, members in draws.by_centre(study) if len(study) else ():
+    if not len(extrapolated):
+        return
+    study = study.of(extrapolated)
+    until = until[extrapolated]
+    for kind, members in draws.by_centre(study):
         frozen = kind.frozen
         values = kind.values[np.resize(evenly(_FUTURES, len(kind)), _FUTURES)]
         for first in range(0, len(members), _PATIENTS_AT_ONCE):
@@ -71,7 +75,8 @@ def check_patients(
             effects = _patients_effects(kind, patients)
             for settings in scenarios.values():
                 batch = Batch(frozen, with_values(frozen, patients, settings), values, effects)
-                guard_extrapolation(frozen.spec, [*_courses(batch, until[some], False)], confirmed)
+                courses = list(_courses(batch, until[some], pooled=False))
+                guard_extrapolation(frozen.spec, courses, confirmed)
 
 
 def check_followed(
@@ -82,7 +87,7 @@ def check_followed(
         return
     some = posterior.of(followed[evenly(_PEOPLE, len(followed))])
     batch = Batch(some.frozen, some.study, *some.paired(_DRAWS))
-    guard_extrapolation(some.frozen.spec, [*_courses(batch, until, True)], confirmed)
+    guard_extrapolation(some.frozen.spec, list(_courses(batch, until, pooled=True)), confirmed)
 
 
 def _normals(effects: int, count: int) -> np.ndarray:
@@ -116,8 +121,11 @@ def _ending_the_risk(spec: ModelSpec, hazard: int) -> list[int]:
 
 def _courses(batch: Batch, until: np.ndarray | float, pooled: bool) -> Iterator[HazardCourse]:
     """Of each event, for a batch's subjects under all its draws: `pooled`, or one by one."""
-    frozen, study, spec = batch.frozen, batch.study, batch.frozen.spec
-    length, count = frozen.end - frozen.origin, len(study)
+    frozen = batch.frozen
+    spec = frozen.spec
+    study = batch.study
+    count = len(study)
+    length = frozen.end - frozen.origin
     last = np.broadcast_to(until, count) - frozen.origin
     edges = frozen.origin + np.vstack(
         [

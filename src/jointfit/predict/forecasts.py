@@ -1,4 +1,13 @@
-"""A table of the markers' forecasts, for subjects with a history."""
+"""A table of the markers' forecasts, for subjects with a history: dynamic prediction of a marker.
+
+With μ(t | b, θ) the marker's mean on its response's scale, the forecast at one draw of θ is
+
+    ∫ μ(t | b, θ) p(b | their data up to the landmark, θ) db        (Rizopoulos 2012, chapter 7),
+
+and the estimate is its mean over the draws. The median and the interval are those of μ itself, over
+θ and b together. They leave out the error of measurement. Quantiles survive a monotone
+transformation, so those are also given in the units that were measured.
+"""
 
 import numpy as np
 import pandas as pd
@@ -26,16 +35,23 @@ from jointfit.structure.form import Form
 from jointfit.structure.model import FrozenModel
 from jointfit.structure.predictors import FrozenMarker
 
-# Forecasts are integrated in SDs of the marker, where they may be rougher than a risk.
+# Forecasts are integrated in SDs of the marker, where they may be rougher than a risk. An error of
+# one such SD counts as this much of a risk.
 _OF_A_RISK = 0.25
 _TOLERANCE = TOLERANCE / _OF_A_RISK
-_IN_SDS = Scale(negligible=4 * _TOLERANCE, is_relative=True)
+_IN_SDS = Scale(negligible=4 * _TOLERANCE, is_relative=True)  # `TOLERANCE` is a quarter of all.
 
 
 def _means(form: Form, subjects: Subjects, arrays: tuple[TimeFeatures, Array]) -> Array:
-    xp, (at, sizes) = namespace(subjects.values), arrays
-    readings = (Association("expected", marker.name) for marker in form.markers)
-    means = [trajectory(form, subjects, a, at.readings[a]) + 0 * at.leaves[0] for a in readings]
+    """[marker and time, subject], in the markers' SDs."""
+    xp = namespace(subjects.values)
+    at, sizes = arrays
+    (times,) = at.leaves
+    means = []
+    for marker in form.markers:
+        reading = Association("expected", marker.name)
+        mean = trajectory(form, subjects, reading, at.readings[reading])
+        means.append(xp.broadcast_to(mean, times.shape))
     return xp.concatenate(means) / sizes[..., 0]
 
 
@@ -44,7 +60,8 @@ def _detection_limits(
 ) -> list[np.ndarray]:
     """The lower and the upper, as [time, subject], or NaN where there is none. One that is a column
     is carried forward. Like the trajectory, they leave out the offset."""
-    covariates, subject = study.markers[marker.name].covariates, np.arange(len(study))[None]
+    covariates = study.markers[marker.name].covariates
+    subject = np.arange(len(study))[None]
 
     def evaluated(node: Node) -> np.ndarray:
         def column(name: str) -> np.ndarray:
@@ -68,7 +85,8 @@ def forecast_table(
     draws: Draws, history: History, times: np.ndarray, level: float | None
 ) -> pd.DataFrame:
     """Each marker's mean on the response scale. `times` is [time, subject]."""
-    frozen, alive = draws.frozen, np.flatnonzero(~history.ended)
+    frozen = draws.frozen
+    alive = np.flatnonzero(~history.ended)
     readings = [Association("expected", name) for name in frozen.spec.markers]
     study = history.study.of(alive)
     if level is not None:
@@ -78,9 +96,10 @@ def forecast_table(
     has_mean = np.repeat([name not in heavy for name in frozen.spec.markers], len(times))[:, None]
 
     def quantity(layout: Layout, subjects: np.ndarray, rule: Rule) -> Quantity:
-        own = times[:, alive[subjects]]
-        at = first_block(layout.at(just_after(own), (), readings))._replace(leaves=(own,))
-        return Quantity(_means, (at, sizes[:, :, None]))
+        their_times = times[:, alive[subjects]]
+        at = first_block(layout.at(just_after(their_times), (), readings))
+        # The last axis of every array is taken to be the subject's, so `sizes` gets a spare one.
+        return Quantity(_means, (at._replace(leaves=(their_times,)), sizes[:, :, None]))
 
     def finish(
         subjects: np.ndarray, posteriors: SubjectPosteriors
@@ -103,31 +122,49 @@ def forecast_table(
     if level is None:
         require_room(len(draws) * shape[0] * shape[1])
         kept = np.full((len(draws), *shape), np.nan)
-        for subjects, own in groups:
-            kept[..., alive[subjects]] = np.where(has_mean, own["mean"], np.nan)
+        for subjects, numbers in groups:
+            kept[..., alive[subjects]] = np.where(has_mean, numbers["mean"], np.nan)
         flat = kept.swapaxes(1, 2).reshape(len(kept), -1)
         return each_draw(head_of(history, names, {"time": times}), flat, "mean")
-    found = {name: np.full(shape, np.nan) for name in ("mean", "lower", "upper", "median", "mcse")}
-    for subjects, own in groups:
-        for name in found:
-            found[name][:, alive[subjects]] = own[name]
-    found |= {name: np.where(has_mean, found[name], np.nan) for name in ("mean", "mcse")}
-    columns = {name: found[name] for name in ("mean", "lower", "upper", "mcse")}
-    columns |= {name: np.empty(shape, object) for name in ("scale", "column")}
+
+    columns = {
+        name: np.full(shape, np.nan) for name in ("mean", "lower", "upper", "mcse", "median")
+    }
+    for subjects, numbers in groups:
+        for name, column in columns.items():
+            column[:, alive[subjects]] = numbers[name]
+    for name in ("mean", "mcse"):
+        columns[name] = np.where(has_mean, columns[name], np.nan)
+    quantiles = np.stack([columns.pop("median"), columns["lower"], columns["upper"]])
+    as_measured, is_held = _as_measured(frozen, history.study, times, quantiles)
+    table = by_subject(history, names, {"time": times}, columns | as_measured)
+    noted = (table["note"] + "; measured values stop at the detection limit").str.removeprefix("; ")
+    return table.assign(note=table["note"].mask(is_held.T.ravel(), noted))
+
+
+def _as_measured(
+    frozen: FrozenModel, study: Study, times: np.ndarray, quantiles: np.ndarray
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """The columns in measured units, and whether a detection limit has held any of their values.
+
+    `quantiles` holds the median and the interval's two ends, each as [marker and time, subject].
+    """
+    shape = quantiles.shape[1:]
+    columns = {name: np.empty(shape, object) for name in ("scale", "column")}
     columns |= {name: np.empty(shape) for name in ("measured", "measured_lower", "measured_upper")}
     is_held = np.zeros(shape, bool)
     for k, marker in enumerate(frozen.markers):
-        rows, response = slice(k * len(times), (k + 1) * len(times)), marker.spec.response
-        quantiles = np.stack([found[name][rows] for name in ("median", "lower", "upper")])
-        lowest, highest = _detection_limits(frozen, marker, history.study, times)
-        is_low, is_high = quantiles < lowest, quantiles > highest
+        rows = slice(k * len(times), (k + 1) * len(times))
+        lowest, highest = _detection_limits(frozen, marker, study, times)
+        is_low = quantiles[:, rows] < lowest
+        is_high = quantiles[:, rows] > highest
         is_held[rows] = (is_low | is_high).any(0)
-        quantiles = np.select([is_low, is_high], [lowest, highest], quantiles)
-        column, (median, *ends) = measured(frozen.spec, response, quantiles)
-        columns["scale"][rows] = response.text
+        within_limits = np.select([is_low, is_high], [lowest, highest], quantiles[:, rows])
+        column, in_units = measured(frozen.spec, marker.spec.response, within_limits)
+        lower, upper = np.sort(in_units[1:], 0)  # A falling transformation swaps the ends.
+        columns["scale"][rows] = marker.spec.response.text
         columns["column"][rows] = column
-        columns["measured"][rows] = median
-        columns["measured_lower"][rows], columns["measured_upper"][rows] = np.sort(ends, 0)
-    table = by_subject(history, names, {"time": times}, columns)
-    noted = (table["note"] + "; measured values stop at the detection limit").str.removeprefix("; ")
-    return table.assign(note=table["note"].mask(is_held.T.ravel(), noted))
+        columns["measured"][rows] = in_units[0]
+        columns["measured_lower"][rows] = lower
+        columns["measured_upper"][rows] = upper
+    return columns, is_held

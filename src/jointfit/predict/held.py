@@ -13,7 +13,7 @@ from jointfit.spec.expression import columns_in
 from jointfit.spec.model import ModelSpec
 from jointfit.structure.model import FrozenModel
 
-_MOST_SUBJECTS = 0.5
+_MOST_SUBJECTS = 0.5  # A column that changes in more than this share may not be held.
 AT_ENTRY = "its value at entry"
 
 
@@ -46,7 +46,8 @@ def notes_on_held(
 
     The `remedy` says how the caller can set the column, whose name replaces COLUMN.
     """
-    spec, constants = frozen.spec, frozen.constants
+    spec = frozen.spec
+    constants = frozen.constants
     shares = constants.profile.get("changing_shares", {})
     changing = {column for names in constants.changing.values() for column in names}
     notes = []

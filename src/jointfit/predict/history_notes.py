@@ -22,9 +22,12 @@ def _tells_apart(frozen: FrozenModel, column: str, highest: int, count: float) -
 
 
 def _assumptions(frozen: FrozenModel, study: Study) -> Iterator[tuple[np.ndarray, str]]:
-    spec, everyone = frozen.spec, np.arange(len(study))
+    """Each assumption: for which subjects it is made, and its note."""
+    spec = frozen.spec
+    everyone = np.arange(len(study))
     for column, hazard in spec.counted.items():
-        highest, event = frozen.constants.highest_counts[column], list(spec.events)[hazard]
+        highest = frozen.constants.highest_counts[column]
+        event = list(spec.events)[hazard]
         counts = study.covariates.at(column, everyone, np.nextafter(study.records.exit, np.inf))
         for count in np.unique(counts[counts > highest]):
             if _tells_apart(frozen, column, highest, count):

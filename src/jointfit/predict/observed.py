@@ -12,19 +12,25 @@ from jointfit.spec.expression import Association
 from jointfit.spec.inverse import measured
 from jointfit.structure.model import FrozenModel
 
+# Where in a subject's follow-up their curve is drawn. It starts just after entry, since a term such
+# as log(t) has no value at 0.
+_SHARES_OF_FOLLOW_UP = np.linspace(0.005, 1, 40)
+_DRAWS = 400  # enough for a band in a picture: ten lie beyond each end of a 95% interval
+
 
 def measurements(frozen: FrozenModel, study: Study, as_measured: bool = True) -> pd.DataFrame:
     """On the scale of the trajectory's mean: per trial, and per unit of a count's exposure."""
-    tables = [pd.DataFrame(columns=["id", "marker", "time", "observed"])] * (not frozen.markers)
+    if not frozen.markers:
+        return pd.DataFrame(columns=["id", "marker", "time", "observed"])
+    tables = []
     for marker in frozen.markers:
         rows = study.markers[marker.name].visits
         y, offset, known = marker.observed(rows, study.ids)
         y = y / np.maximum(known.get("trials", 1), 1)
-        y = (
-            y * np.exp(-offset)
-            if marker.family.link is LOG
-            else y - offset * (not marker.family.link.name)
-        )
+        if marker.family.link is LOG:
+            y = y * np.exp(-offset)
+        elif not marker.family.link.name:  # the identity
+            y = y - offset
         if as_measured:
             y = measured(frozen.spec, marker.spec.response, y)[1]
         head = {"id": study.ids[rows.subject], "marker": marker.name, "time": rows.time}
@@ -33,15 +39,15 @@ def measurements(frozen: FrozenModel, study: Study, as_measured: bool = True) ->
 
 
 def fitted_trajectories(posterior: Posterior, level: float) -> pd.DataFrame:
-    frozen, study = posterior.frozen, posterior.study
-    entry, _, upper, cause = study.records
-    times = entry + np.linspace(0.005, 1, 40)[:, None] * (upper - entry)
-    outcome = [
-        "censored" * bool(frozen.hazards) if k == NO_EVENT else frozen.hazards[k].name
-        for k in cause
-    ]
+    """Each fitted subject's median curve and its interval, over their follow-up."""
+    frozen = posterior.frozen
+    study = posterior.study
+    records = study.records
+    times = records.entry + _SHARES_OF_FOLLOW_UP[:, None] * (records.upper - records.entry)
+    no_event = "censored" if frozen.hazards else ""
+    outcome = [no_event if k == NO_EVENT else frozen.hazards[k].name for k in records.cause]
     readings = [Association("expected", name) for name in frozen.spec.markers]
-    means = Batch(frozen, study, *posterior.paired(400)).read(readings, just_after(times))
+    means = Batch(frozen, study, *posterior.paired(_DRAWS)).read(readings, just_after(times))
     head = {
         "id": np.tile(study.ids, len(times)),
         "outcome": np.tile(outcome, len(times)),
@@ -50,6 +56,6 @@ def fitted_trajectories(posterior: Posterior, level: float) -> pd.DataFrame:
     tables = []
     for marker, mean in zip(frozen.markers, means.swapaxes(0, 1), strict=True):
         column, flat = measured(frozen.spec, marker.spec.response, mean.reshape(len(mean), -1))
-        own = {"marker": marker.name, "column": column, "median": np.median(flat, 0)}
-        tables.append(pd.DataFrame(head | own | interval(flat, level)))
+        curve = {"marker": marker.name, "column": column, "median": np.median(flat, 0)}
+        tables.append(pd.DataFrame(head | curve | interval(flat, level)))
     return pd.concat(tables, ignore_index=True)

@@ -42,6 +42,7 @@ T = TypeVar("T")
 _MANY = 8  # horizons, which cut the time into pieces short enough for half the nodes
 _TINY = 1e-7  # a risk below this is not worth telling from 0
 _ROUNDING = 1e-15  # what is left of a risk of 0, after the link and its inverse
+_LOWEST_LOG_ODDS = -50  # It is far below those of a risk of 0, and keeps exp from overflowing.
 
 
 def _log_odds(p: np.ndarray) -> np.ndarray:
@@ -50,7 +51,7 @@ def _log_odds(p: np.ndarray) -> np.ndarray:
 
 
 def _probability(log_odds: np.ndarray) -> np.ndarray:
-    p = (1 + 2 * _TINY) / (1 + np.exp(-np.maximum(log_odds, -50))) - _TINY
+    p = (1 + 2 * _TINY) / (1 + np.exp(-np.maximum(log_odds, _LOWEST_LOG_ODDS))) - _TINY
     return np.where(p < _ROUNDING, 0.0, np.minimum(p, 1))
 
 
@@ -65,6 +66,7 @@ def _count(log_count: np.ndarray) -> np.ndarray:
 
 # The end of a probability's interval may always be off by a fifth of a percentage point.
 _PROBABILITY = Scale(_log_odds, _probability, negligible=0.002)
+# That of a count may be off by a tenth as much, or by that share of a count above 1.
 _COUNT = Scale(_log_count, _count, negligible=2e-4, is_relative=True)
 
 
@@ -87,7 +89,7 @@ class _Otherwise:
 
 
 class Total(NamedTuple):
-    """The risk of any of several events that exclude each other. It comes after their own."""
+    """The risk of any of several events that exclude each other. It follows their single risks."""
 
     name: str
     events: list[int]  # their positions
@@ -144,11 +146,13 @@ def futures(
             layout = replace(layout, study=with_values(frozen, layout.study, settings))
         if not forward and len(horizons) >= _MANY:
             rule = replace(rule, order=rule.order // 2)
-        ahead = layout, layout.study.records.exit, horizons[:, subjects], rule
+        landmarks = layout.study.records.exit
         if forward:
-            as_they_are = Quantity(forward, grids.grids_of(*ahead), is_costly=True)
+            on_grids = grids.grids_of(layout, landmarks, horizons[:, subjects], rule)
+            as_they_are = Quantity(forward, on_grids, is_costly=True)
         else:
-            as_they_are = Quantity(_risks, first_block(future_of(*ahead)))
+            future = future_of(layout, landmarks, horizons[:, subjects], rule)
+            as_they_are = Quantity(_risks, first_block(future))
         if not settings:
             return as_they_are
         features = first_block(layout.subjects)
@@ -156,6 +160,7 @@ def futures(
         return as_they_are._replace(function=_Otherwise(as_they_are.function), arrays=arrays)
 
     def adjusted(values: np.ndarray) -> np.ndarray:
+        """With the total added, or else with the states' probabilities made to sum to 1."""
         by_name = values.reshape(len(values), -1, len(horizons), values.shape[-1])
         if total:
             return np.hstack([values, np.minimum(by_name[:, total.events].sum(1), 1)])
@@ -178,11 +183,13 @@ def head_of(
     history: History, names: dict[str, list[str]], times: dict[str, np.ndarray]
 ) -> dict[str, np.ndarray]:
     """The first columns. `names` and `times` each have one entry, the latter [time, subject]."""
-    ((what, labels),), ((when, grid),), study = names.items(), times.items(), history.study
-    subject, own, time = np.indices((len(study), len(labels), len(grid))).reshape(3, -1)
+    [(what, labels)] = names.items()
+    [(when, grid)] = times.items()
+    study = history.study
+    subject, label, time = np.indices((len(study), len(labels), len(grid))).reshape(3, -1)
     return {
         "id": study.ids[subject],
-        what: np.array(labels, object)[own],
+        what: np.array(labels, object)[label],
         "landmark": study.records.exit[subject],
         when: grid[time, subject],
     }
@@ -195,9 +202,8 @@ def by_subject(
     columns: dict[str, np.ndarray],
 ) -> pd.DataFrame:
     """`columns` are [name and time, subject]."""
-    table = pd.DataFrame(
-        head_of(history, names, times) | {name: own.T.ravel() for name, own in columns.items()}
-    )
+    flat = {name: column.T.ravel() for name, column in columns.items()}
+    table = pd.DataFrame(head_of(history, names, times) | flat)
     return table.assign(note=history.notes.repeat(len(table) // len(history.notes)))
 
 
@@ -213,25 +219,29 @@ def risk_table(
 ) -> pd.DataFrame:
     """`horizons` is [horizon, subject]."""
     history = with_history_notes(draws.frozen, history)
-    study, labels = history.study, _labels(draws.frozen, wanted, total)
+    study = history.study
+    labels = _labels(draws.frozen, wanted, total)
     if (early := (horizons < study.records.exit).any(0) & ~history.ended).any():
         raise InputError(
             f"A horizon is before the landmark, for subjects {listing(study.ids[early])}. A "
             "horizon is a time on the study's clock; for a distance from the landmark, use "
             "'ahead'."
         )
-    (names,), value = labels.values(), "risk" if wanted == RISKS else "estimate"
+    (names,) = labels.values()
+    value = "risk" if wanted == RISKS else "estimate"
+    # Every column starts as this, which is what remains for a subject whose follow-up has ended.
     known = np.full((len(names) * len(horizons), len(study)), np.nan)
     if wanted == STATES:  # an absorbing state is certain
         final = np.array(draws.frozen.spec.states.targets)[history.cause]
-        known = (np.arange(len(names)).repeat(len(horizons))[:, None] == final) * 1.0
+        known = (np.arange(len(names)).repeat(len(horizons))[:, None] == final).astype(float)
     alive = np.flatnonzero(~history.ended)
     groups = partial(
         futures, draws, study.of(alive), horizons[:, alive], wanted=wanted, total=total
     )
     if level is not None and not scenarios:
         tails(level)
-        columns = {name: known.copy() for name in (value, "lower", "upper")} | {"mcse": 0 * known}
+        columns = {name: known.copy() for name in (value, "lower", "upper")}
+        columns["mcse"] = np.where(np.isnan(known), np.nan, 0.0)
         with_spread = level if with_effects else None
         for subjects, numbers in groups(lambda group: group.described(level), with_spread):
             for name, column in columns.items():
@@ -240,17 +250,20 @@ def risk_table(
 
     if with_effects:
         raise InputError("'with_effects' is not supported together with scenarios or kept draws.")
-    require_room(len(draws) * known.size * (2 * len(scenarios or [0]) - 1))
-    head, kept = head_of(history, labels, {"horizon": horizons}), {}
-    for name, settings in (scenarios or {"": {}}).items():
+    settings_by_name = scenarios or {"": {}}
+    differences = len(settings_by_name) - 1
+    require_room(len(draws) * known.size * (len(settings_by_name) + differences))
+    head = head_of(history, labels, {"horizon": horizons})
+    kept = {}
+    for name, settings in settings_by_name.items():
         whole = np.tile(known, (len(draws), 1, 1))
         for subjects, risk in groups(Futures.draws, settings=settings):
             whole[..., alive[subjects]] = risk
         kept[name] = whole.swapaxes(1, 2).reshape(len(whole), -1)
     tables = [
-        tabulated(({"scenario": name} if scenarios else {}) | head, own, level, value)
-        for name, own in with_differences(kept).items()
+        tabulated(({"scenario": name} if scenarios else {}) | head, by_draw, level, value)
+        for name, by_draw in with_differences(kept).items()
     ]
     if level is not None:
-        tables = [own.assign(note=history.notes.repeat(len(known))) for own in tables]
+        tables = [table.assign(note=history.notes.repeat(len(known))) for table in tables]
     return pd.concat(tables, ignore_index=True)

@@ -1,4 +1,6 @@
-"""Averages over a population with set covariates, and their contrasts: the g-formula.
+"""Averages over a population with set covariates, and their contrasts.
+
+The method is standardisation, or the g-formula (Robins 1986):
 
     mean(θ) = (1 / n) Σᵢ ∫ g(xᵢ, b, θ) p(b | θ) db.
 
@@ -43,16 +45,21 @@ from jointfit.quadrature.time import Rule
 from jointfit.structure.form import Form
 
 _AVERAGING = "Averaging over the population"
-_PEOPLE = 256  # in a block
+# Compiled code has one shape, so the work is cut into blocks of people and runs of draws.
+_PEOPLE = 256
 _DRAWS_AT_ONCE = 128
-_TOLERANCE = 3e-4  # of a probability, or of a quantity over its unit
+# Of a probability, or of a quantity over its unit. Three such errors stay within 0.001.
+_TOLERANCE = 3e-4
 _IN_UNITS = Scale(negligible=_TOLERANCE)
 # The people for the value at the mean of θ start from half of this, or of the table's size.
-_FINE_PEOPLE, _MOST_PEOPLE = 8192, 2**16
+_FINE_PEOPLE = 8192
+_MOST_PEOPLE = 2**16  # It bounds the time. An error that is still too large is warned of.
 # Those for its changes with θ. A costly quantity starts lower.
-_FOR_CHANGES, _FOR_COSTLY_CHANGES = (256, 1024, 4096, 16384), (16, 64, 256, 1024, 4096)
+_FOR_CHANGES = (256, 1024, 4096, 16384)
+_FOR_COSTLY_CHANGES = (16, 64, 256, 1024, 4096)
 # More quantities than this mean many times, which cut the panels short enough for fewer nodes.
-_MANY_QUANTITIES, _FEWER_NODES = 12, 5
+_MANY_QUANTITIES = 12
+_FEWER_NODES = 5
 
 
 class Average(NamedTuple):
@@ -61,7 +68,7 @@ class Average(NamedTuple):
     function: Callable[..., Array]
     arrays: Callable[[Layout, Rule], Any]
     units: np.ndarray  # [quantity]: what its tolerance is a share of
-    in_time: float = _TOLERANCE
+    in_time: float = _TOLERANCE  # the tolerance of the rule over time
     is_costly: bool = False
 
 
@@ -96,15 +103,15 @@ def _at_draws(
 
     first = jnp.zeros_like(count)
     empty = jnp.zeros((len(groups.values), *jax.eval_shape(of_group, first).shape))
-    means = jax.lax.fori_loop(
-        first, -(-count // together), lambda k, whole: whole.at[k].set(of_group(k)), empty
-    )
+    needed = (count + together - 1) // together
+    means = jax.lax.fori_loop(first, needed, lambda k, whole: whole.at[k].set(of_group(k)), empty)
     return means.reshape(len(given.values), -1)
 
 
 def people(order: np.ndarray, effects: int, count: int) -> Iterator[_People]:
     """In blocks. They are spread evenly over the subjects in that `order`, and if there are enough
     of them, each subject weighs the same."""
+    # Person k is the subject at the share (k + 1/2) / count of the order: a systematic sample.
     rank = (2 * np.arange(count) + 1) * len(order) // (2 * count)
     weights = 1 / np.bincount(rank)[rank]
     normals = sobol(effects, count).points if effects else np.zeros((count, 0))
@@ -115,7 +122,7 @@ def people(order: np.ndarray, effects: int, count: int) -> Iterator[_People]:
 def averages(draws: Draws, studies: Sequence[Study], average: Average) -> np.ndarray:
     """[draw, study, quantity]. The studies hold the same subjects, under different scenarios."""
     splits = [draws.by_centre(study) for study in studies]
-    suited = splits[0][0][0]
+    suited, _ = splits[0][0]
     if all(len(kinds) == 1 and kinds[0][0] is suited for kinds in splits):
         return _Population(suited, studies, average).means()
     # Known and new centres have draws of their own, so they are averaged apart.
@@ -148,7 +155,8 @@ class _Population:
 
     def _rule_over_time(self, rules: Sequence[Rule]) -> tuple[Rule, float]:
         """The first that the next confirms, on one block at the mean of θ, and its error."""
-        block, given = next(people(self.order, self.effects, _PEOPLE)), self.draws.given(Draws.MEAN)
+        block = next(people(self.order, self.effects, _PEOPLE))
+        given = self.draws.given(Draws.MEAN)
 
         def under(rule: Rule, _: np.ndarray) -> np.ndarray:
             with np.errstate(all="ignore"), float64():
@@ -198,7 +206,8 @@ class _Population:
 
     def means(self) -> np.ndarray:
         """[draw, scenario, quantity]."""
-        average, draws = self.average, self.draws
+        average = self.average
+        draws = self.draws
         is_cut_short = len(average.units) > _MANY_QUANTITIES
         rules = time_rules(draws.frozen, _FEWER_NODES) if is_cut_short else time_rules(draws.frozen)
         rule, error_in_time = self._rule_over_time(rules)
@@ -217,6 +226,7 @@ class _Population:
             references=range(len(rough)),
             guides=range(len(rough)),
             points=sizes,
+            # The largest reference rule, which is the last but one, can be taken at every draw.
             budget=sizes[len(rough) - 2] * len(draws),
         )
 

@@ -1,4 +1,8 @@
-"""Covariates set to chosen values, in every formula."""
+"""Scenarios: covariates set to chosen values, in every formula and at all times.
+
+A scenario is a static intervention, such as {"treated": 1}. It is applied by making a copy of the
+study with those columns replaced, so a treatment acts through the markers as well as on the hazard.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,6 +17,7 @@ from jointfit.data.study import Covariates, Past, Study
 from jointfit.errors import InputError, require_choice, unknown
 from jointfit.spec.expression import columns_in, labels, on_columns
 from jointfit.spec.keywords import is_number
+from jointfit.spec.syntax import Node
 from jointfit.structure.model import FrozenModel
 
 Scenarios: TypeAlias = Mapping[str, Mapping[str, Any]]
@@ -38,53 +43,65 @@ def checked_scenario(scenario: Mapping[str, Any] | None) -> Mapping[str, Any]:
     return scenario
 
 
+def _dtype(value: Any) -> type:
+    return object if isinstance(value, str) else float
+
+
+def _starting_in(frozen: FrozenModel, study: Study, initial: Node, value: Any) -> Study:
+    """With everyone in the state that the expression `initial` gives for its column's `value`."""
+    states = frozen.spec.states
+    (column,) = columns_in(initial)
+    cells: np.ndarray = np.array([value], _dtype(value))
+    (state,) = labels(on_columns(initial, {column: cells}.__getitem__, {}))
+    require_choice("initial state", state, states.names[: len(states.transient)])
+    return replace(study, past=Past.uneventful(np.full(len(study), states.names.index(state))))
+
+
 def with_values(frozen: FrozenModel, study: Study, settings: Mapping[str, Any]) -> Study:
+    """The subjects under one scenario, without their visits or outcomes."""
     known = dict.fromkeys(name for scope in study.scopes for name in (*scope.fixed, *scope.paths))
     chosen: dict[str, Any] = {}
-    initial, states = frozen.spec.initial_column, frozen.spec.states
+    initial = frozen.spec.initial_column
     for name, value in settings.items():
         if initial and [c.casefold() for c in columns_in(initial)] == [name.casefold()]:
-            cells = np.array([value], object if isinstance(value, str) else float)
-            (state,) = labels(on_columns(initial, {columns_in(initial)[0]: cells}.__getitem__, {}))
-            require_choice("initial state", state, states.names[: len(states.transient)])
-            study = replace(
-                study, past=Past.uneventful(np.full(len(study), states.names.index(state)))
-            )
+            study = _starting_in(frozen, study, initial, value)
             if not spellings(name, known):
                 continue
         if not (names := spellings(name, known, frozen.constants.profile["distinct"])):
             raise unknown("covariate", name, known)
         if not isinstance(value, str | bool) and not is_number(value):
             raise InputError(f"'{name}' must be set to one number or level.")
-        if any(chosen.setdefault(own, value) != value for own in names):
+        if any(column in chosen and chosen[column] != value for column in names):
             raise InputError(f"'{name}' is set twice, in different letter cases. Keep one.")
-
-    def filled(names: Any, count: int) -> dict[str, np.ndarray]:
-        return {
-            name: np.full(count, value, object if isinstance(value, str) else float)
-            for name, value in chosen.items()
-            if name in names
-        }
+        chosen |= dict.fromkeys(names, value)
 
     def changed(scope: Covariates) -> Covariates:
-        own = filled({*scope.fixed, *scope.paths}, len(study))
-        return Covariates(
-            scope.fixed | own, {n: path for n, path in scope.paths.items() if n not in own}
-        )
+        constants: dict[str, np.ndarray] = {
+            name: np.full(len(study), value, _dtype(value))
+            for name, value in chosen.items()
+            if name in scope.fixed or name in scope.paths
+        }
+        paths = {name: path for name, path in scope.paths.items() if name not in constants}
+        return Covariates(scope.fixed | constants, paths)
 
     markers = {
-        name: m._replace(covariates=changed(m.covariates))
-        for name, m in study.without_visits().markers.items()
+        name: marker._replace(covariates=changed(marker.covariates))
+        for name, marker in study.without_visits().markers.items()
     }
     return replace(study, markers=markers, covariates=changed(study.covariates), outcomes={})
+
+
+def _names_set(scenarios: Scenarios) -> list[str]:
+    return [name for settings in scenarios.values() for name in settings]
 
 
 def require_what_ifs(
     frozen: FrozenModel, study: Study, scenarios: Scenarios, confirmed: Sequence[str]
 ) -> None:
+    """Refuse scenarios that make no sense for a patient with a history."""
     spec = frozen.spec
     past = [spec.centre or "", *(columns_in(spec.initial_column) if spec.initial_column else ())]
-    for name in (name for own in checked_scenarios(scenarios).values() for name in own):
+    for name in _names_set(checked_scenarios(scenarios)):
         if spellings(name, past):
             raise InputError(
                 f"A patient's scenario cannot set '{name}', which is part of their past."
@@ -95,11 +112,12 @@ def require_what_ifs(
 def scenario_studies(
     frozen: FrozenModel, study: Study, scenarios: Scenarios, confirmed: Sequence[str]
 ) -> dict[str, Study]:
-    for name in (
-        name for own in scenarios.values() for name in own if name in frozen.spec.from_history
-    ):
-        raise InputError(f"A scenario cannot set {name}, which follows from the events.")
-    studies = {name: with_values(frozen, study, own) for name, own in scenarios.items()}
-    for own in studies.values():
-        guard_study(Reading(frozen.spec, own.of(np.arange(1)), None, frozen.constants), confirmed)
+    """The subjects under each scenario, whose values must pass the guards."""
+    for name in _names_set(scenarios):
+        if name in frozen.spec.from_history:
+            raise InputError(f"A scenario cannot set {name}, which follows from the events.")
+    studies = {name: with_values(frozen, study, settings) for name, settings in scenarios.items()}
+    for changed in studies.values():
+        first_subject = changed.of(np.arange(1))  # All have the same settings.
+        guard_study(Reading(frozen.spec, first_subject, None, frozen.constants), confirmed)
     return studies

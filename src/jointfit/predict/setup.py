@@ -13,13 +13,16 @@ from jointfit.spec.expression import columns_in
 from jointfit.structure.model import FrozenModel
 from jointfit.terms.coding import argument
 
-_MOST_NODES = 100
+_ORDER = 8  # nodes in a panel, at first. Horizons cut the time into short pieces, which need few.
+_MOST_NODES = 100  # A rule with more is not refined again, and its error is reported.
+_MOST_TIMES = 1000  # in one call. It is ample for a curve, and bounds the memory.
 
 
 def frozen_for(frozen: FrozenModel, study: Study) -> FrozenModel:
     """The fitted model, unless a covariate that was fixed in training changes in these data."""
     require_fixed_strata(frozen.spec, study)
-    trained, now = frozen.constants.changing, changing_columns(frozen.spec, study)
+    trained = frozen.constants.changing
+    now = changing_columns(frozen.spec, study)
     changing = {name: sorted({*trained[name], *now[name]}) for name in now}
     return frozen if changing == trained else frozen.with_constants(changing=changing)
 
@@ -29,8 +32,8 @@ def as_times(given: float | Sequence[float] | None, what: str) -> np.ndarray:
         times = np.array(given, float, ndmin=1)
     except (TypeError, ValueError):
         times = np.array([np.nan])
-    if times.ndim != 1 or not 1 <= len(times) <= 1000 or not np.isfinite(times).all():
-        raise InputError(f"'{what}' must be a time, or a list of up to 1,000 times.")
+    if times.ndim != 1 or not 1 <= len(times) <= _MOST_TIMES or not np.isfinite(times).all():
+        raise InputError(f"'{what}' must be a time, or a list of up to {_MOST_TIMES:,} times.")
     return times
 
 
@@ -51,8 +54,9 @@ def as_windows(
     horizon: float | Sequence[float] | None,
 ) -> np.ndarray:
     """[window, (landmark, horizon)]."""
-    starts, ends = as_times(landmark, "landmark"), as_times(horizon, "horizon")
-    if len({len(starts), len(ends)} - {1}) > 1:
+    starts = as_times(landmark, "landmark")
+    ends = as_times(horizon, "horizon")
+    if len(starts) > 1 and len(ends) > 1 and len(starts) != len(ends):
         raise InputError("Give one horizon for each landmark.")
     require_followed(frozen, ends)
     return np.stack(np.broadcast_arrays(starts, ends), 1)
@@ -70,9 +74,11 @@ def has_value_at_the_origin(frozen: FrozenModel) -> bool:
     )
 
 
-def time_rules(frozen: FrozenModel, order: int = 8) -> list[Rule]:
-    """Short panels, since the horizons cut the time into pieces; and ever finer ones."""
+def time_rules(frozen: FrozenModel, order: int = _ORDER) -> list[Rule]:
+    """A Gauss-Legendre rule, and ever finer ones. They are graded where a hazard is a power of the
+    time since 0."""
     graded = any(
         h.baseline.power_law and (frozen.origin == 0 or h.spec.resets) for h in frozen.hazards
     )
-    return Rule("gauss", order, 2 if frozen.form.steps else 1, graded).ladder(_MOST_NODES)
+    panels = 2 if frozen.form.steps else 1
+    return Rule("gauss", order, panels, graded).ladder(_MOST_NODES)

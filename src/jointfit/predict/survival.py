@@ -1,4 +1,14 @@
-"""A population's survival, states and counts, from the origin."""
+"""A population's survival, states and counts, from the origin: standardised curves.
+
+Given the covariates x and the random effects b, event k's cumulative incidence and the restricted
+mean time alive are
+
+    Fₖ(t) = ∫₀ᵗ hₖ(u) S(u) du     and     ∫₀ᵗ S(u) du,     with S(t) = exp(−Σₖ Hₖ(t)).
+
+These come from `likelihood.incidence`. With states or recurrences, `likelihood.forward` gives them,
+and the chance of each state and the expected counts too. `populations` then averages over x and b,
+which is the g-formula (Robins 1986).
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,9 +34,15 @@ from jointfit.quadrature.time import Rule
 from jointfit.structure.form import Form
 from jointfit.structure.model import FrozenModel
 
+_SHORTEST = 1e-12  # A time since the origin is also a unit of error, so it must not be 0.
+# A count's unit of error is a generous guess at its size: this many for each mean time at risk.
+_EVENTS_IN_A_SPELL = 2
+
 
 @dataclass(frozen=True)
 class _OfPeople:
+    """A function of subjects, in the form that an `Average` takes."""
+
     function: Callable[[Form, Subjects, Any], Array]
 
     def __call__(
@@ -36,107 +52,109 @@ class _OfPeople:
 
 
 def _incidences(form: Form, subjects: Subjects, future: Future) -> Array:
-    found = incidences(form, subjects, future, True)
-    return found.reshape(-1, found.shape[-1])
+    by_cause = incidences(form, subjects, future, with_time_alive=True)
+    return by_cause.reshape(-1, by_cause.shape[-1])
 
 
-def _units(frozen: FrozenModel, kind: str, length: np.ndarray) -> np.ndarray:
+def _units(frozen: FrozenModel, kind: str, elapsed: np.ndarray) -> np.ndarray:
+    """[event or state, time]: the size of which each quantity's tolerance is a share."""
     if kind == COUNTS:
-        usual = [
-            h.constants.follow_up if h.spec.recurrent else np.inf
-            for h in frozen.hazards
-            if not h.censoring
+        usual_spells = [
+            hazard.constants.follow_up if hazard.spec.recurrent else np.inf
+            for hazard in frozen.hazards
+            if not hazard.censoring
         ]
-        return np.maximum(2 * length / np.array(usual)[:, None], 1)
+        return np.maximum(_EVENTS_IN_A_SPELL * elapsed / np.array(usual_spells)[:, None], 1)
+    if kind == TIME_IN_STATES:
+        return np.tile(elapsed, (frozen.spec.states.real, 1))
     count = len(frozen.events) if kind == RISKS else frozen.spec.states.real
-    return np.tile(length if kind == TIME_IN_STATES else 1 + 0 * length, (count, 1))
+    return np.ones((count, len(elapsed)))
 
 
 def _from_origin(
     draws: Draws, studies: dict[str, Study], times: np.ndarray, *wanted: str
 ) -> np.ndarray:
     """[draw, scenario, quantity, time]. With nothing `wanted`: competing risks, and time alive."""
-    frozen, length = draws.frozen, np.maximum(times - draws.frozen.origin, 1e-12)
+    frozen = draws.frozen
     if times.min() < frozen.origin:
         raise InputError(f"Survival starts at the origin, {frozen.origin:g}.")
+    elapsed = np.maximum(times - frozen.origin, _SHORTEST)
 
     def arrays(layout: Layout, rule: Rule) -> Any:
-        n = len(layout.study)
-        ahead = layout, np.full(n, frozen.origin), times[:, None].repeat(n, 1), rule
-        return (
-            jax.tree.map(lambda x: x[None], grids.grids_of(*ahead)) if wanted else future_of(*ahead)
-        )
+        count = len(layout.study)
+        starts = np.full(count, frozen.origin)
+        horizons = times[:, None].repeat(count, 1)
+        if not wanted:
+            return future_of(layout, starts, horizons, rule)
+        # An `Average` expects a first axis for the blocks.
+        return jax.tree.map(lambda x: x[None], grids.grids_of(layout, starts, horizons, rule))
 
-    chosen = list(studies.values())
+    populations = list(studies.values())
     if wanted:
-        units = np.concatenate([_units(frozen, kind, length) for kind in wanted]).ravel()
-        average = Average(
-            _OfPeople(Forward.of(frozen, *wanted)), arrays, units, grids.TOLERANCE, True
-        )
-        chosen = [study.at_entry(np.full(len(study), frozen.origin)) for study in chosen]
+        units = np.concatenate([_units(frozen, kind, elapsed) for kind in wanted]).ravel()
+        forward = _OfPeople(Forward.of(frozen, *wanted))
+        average = Average(forward, arrays, units, grids.TOLERANCE, is_costly=True)
+        populations = [study.at_entry(np.full(len(study), frozen.origin)) for study in populations]
     else:
-        average = Average(
-            _OfPeople(_incidences), arrays, np.append(_units(frozen, RISKS, length), length)
-        )
-    found = np.maximum(averages(draws, chosen, average), 0)
-    return np.asarray(found.reshape(*found.shape[:2], -1, len(times)))
+        units = np.append(_units(frozen, RISKS, elapsed), elapsed)
+        average = Average(_OfPeople(_incidences), arrays, units)
+    means = np.maximum(averages(draws, populations, average), 0)
+    return np.asarray(means.reshape(*means.shape[:2], -1, len(times)))
 
 
 def _table(
     studies: dict[str, Study],
-    found: np.ndarray,
+    means: np.ndarray,
     labels: dict[str, Sequence[str]],
     times: np.ndarray,
     level: float | None,
 ) -> pd.DataFrame:
-    columns = {name: np.repeat(own, len(times)) for name, own in labels.items()}
-    columns["time"] = np.tile(times, found.shape[2])
-    return by_scenario(list(studies), found.reshape(*found.shape[:2], -1), columns, level)
+    """`means` is [draw, scenario, quantity, time], and each of the `labels` is [quantity]."""
+    columns = {name: np.repeat(by_quantity, len(times)) for name, by_quantity in labels.items()}
+    columns["time"] = np.tile(times, means.shape[2])
+    return by_scenario(list(studies), means.reshape(*means.shape[:2], -1), columns, level)
 
 
 def survival_draws(draws: Draws, studies: dict[str, Study], times: np.ndarray) -> np.ndarray:
     """[draw, scenario, quantity, time]: each event's incidence, and then the restricted mean."""
-    spec, events = draws.frozen.spec, draws.frozen.events
-    if spec.has_history:
-        found = _from_origin(draws, studies, times, RISKS, TIME_IN_STATES)
-        alive = found[:, :, len(events) : len(events) + len(spec.states.transient)]
-        return np.append(found[:, :, : len(events)], alive.sum(2, keepdims=True), 2)
-    return _from_origin(draws, studies, times)
+    spec = draws.frozen.spec
+    if not spec.has_history:
+        return _from_origin(draws, studies, times)
+    means = _from_origin(draws, studies, times, RISKS, TIME_IN_STATES)
+    risks, time_in_states = np.split(means, [len(draws.frozen.events)], 2)
+    time_alive = time_in_states[:, :, : len(spec.states.transient)].sum(2, keepdims=True)
+    return np.append(risks, time_alive, 2)
 
 
 def survival_table(
     draws: Draws, studies: dict[str, Study], times: np.ndarray, level: float | None
 ) -> pd.DataFrame:
-    spec, events, found = (
-        draws.frozen.spec,
-        draws.frozen.events,
-        survival_draws(draws, studies, times),
-    )
-    ends = np.flatnonzero(spec.states.is_terminal[spec.states.is_real])
-    survival = np.maximum(1 - found[:, :, ends].sum(2, keepdims=True), 0)
+    states = draws.frozen.spec.states
+    events = draws.frozen.events
+    means = survival_draws(draws, studies, times)
+    terminal = np.flatnonzero(states.is_terminal[states.is_real])
+    survival = np.maximum(1 - means[:, :, terminal].sum(2, keepdims=True), 0)
     labels: dict[str, Sequence[str]] = {
         "quantity": ["survival", *["incidence"] * len(events), "restricted mean"],
         "event": ["any", *events, "any"],
     }
-    return _table(studies, np.append(survival, found, 2), labels, times, level)
+    return _table(studies, np.append(survival, means, 2), labels, times, level)
 
 
 def states_table(
     draws: Draws, studies: dict[str, Study], times: np.ndarray, level: float | None
 ) -> pd.DataFrame:
-    states, found = (
-        draws.frozen.spec.states,
-        _from_origin(draws, studies, times, STATES, TIME_IN_STATES),
-    )
+    states = draws.frozen.spec.states
+    means = _from_origin(draws, studies, times, STATES, TIME_IN_STATES)
     labels: dict[str, Sequence[str]] = {
         "quantity": ["probability"] * states.real + ["restricted mean"] * states.real,
         "state": states.names[: states.real] * 2,
     }
-    return _table(studies, found, labels, times, level)
+    return _table(studies, means, labels, times, level)
 
 
 def counts_table(
     draws: Draws, studies: dict[str, Study], times: np.ndarray, level: float | None
 ) -> pd.DataFrame:
-    found = _from_origin(draws, studies, times, COUNTS)
-    return _table(studies, found, {"event": draws.frozen.events}, times, level)
+    counts = _from_origin(draws, studies, times, COUNTS)
+    return _table(studies, counts, {"event": draws.frozen.events}, times, level)

@@ -1,11 +1,14 @@
 """A population's markers over time: the mean, or the median where there is no mean.
 
-The mean is ∫ E[y(t) | b] p(b) db, averaged over the covariates by `populations`. A nonlinear curve
+The marginal mean is ∫ E[y(t) | b] p(b) db, averaged over the covariates by `populations`. Under a
+link it is not the curve of a subject with b = 0 (Zeger, Liang and Albert 1988). A nonlinear curve
 such as exp(exp(g) t) can have an infinite mean, and then the median over people is given.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from math import ceil
 
 import numpy as np
 import pandas as pd
@@ -31,50 +34,73 @@ _GRID = np.linspace(-9, 9, 73)
 _FAR = np.arange(4, 7.1, 0.25)  # SDs of the random effects, at which a mean's tails are looked at
 _HEAVY = 0.1  # of the marker's size. A tail that adds this much to a mean is taken to be endless.
 # A median is not smooth in θ, so it is taken directly, at these many draws and people.
-_DRAWS, _PEOPLE = 500, 2048
-_DRAWS_AT_ONCE = 20
+_DRAWS = 500
+_PEOPLE = 2048
+_DRAWS_AT_ONCE = 20  # which bounds the memory
 
 
 def _is_plain(form: Form, marker: str) -> bool:
     """Whether its random effects all act through one linear predictor."""
-    return not any(p.key[0] == marker and p.key[1] and p.effects for p in form.predictors)
+    for predictor in form.predictors:
+        owner, parameter = predictor.key
+        if owner == marker and parameter and predictor.effects:
+            return False
+    return True
+
+
+def _readings(markers: Sequence[str]) -> list[Association]:
+    return [Association("expected", name) for name in markers]
 
 
 def without_a_mean(draws: Draws, study: Study, time: float) -> list[str]:
-    """The markers whose mean rests on the far tails. That of exp(exp(g) t) is infinite."""
-    if not (names := [m for m in study.markers if not _is_plain(draws.frozen.form, m)]):
+    """The markers whose mean rests on the far tails. That of exp(exp(g) t) is infinite.
+
+    One subject's curve is followed out along each axis of the random effects, both ways. Its gap
+    from the central curve, times the normal density there, is about what that tail adds.
+    """
+    names = [name for name in study.markers if not _is_plain(draws.frozen.form, name)]
+    if not names:
         return []
-    own, members = draws.by_centre(study)[0]
-    given, frozen = own.given(-1), frozen_for(own.frozen, study)
-    axes = np.hstack([given.cholesky, -given.cholesky])
-    b = (axes[..., None] * np.append(0, _FAR)).reshape(len(axes), -1)
+    suited, members = draws.by_centre(study)[0]
+    given = suited.given(Draws.MEAN)
+    frozen = frozen_for(suited.frozen, study)
+    directions = np.hstack([given.cholesky, -given.cholesky])
+    b = (directions[..., None] * np.append(0, _FAR)).reshape(len(directions), -1)
     batch = Batch(frozen, study.of(members[:1].repeat(b.shape[1])), given.values[None], b[None])
-    found = batch.read([Association("expected", name) for name in names], np.full((1, 1), time))
-    found = found.reshape(len(names), -1, len(_FAR) + 1)
+    curves = batch.read(_readings(names), np.full((1, 1), time))
+    curves = curves.reshape(len(names), -1, len(_FAR) + 1)  # [marker, direction, distance]
     with np.errstate(invalid="ignore"):
-        gaps = np.nan_to_num(abs(found[..., 1:] - found[..., :1]), posinf=0)
-    sizes = np.maximum([frozen.marker(name).response_size for name in names], abs(found[:, 0, 0]))
+        gaps = np.nan_to_num(abs(curves[..., 1:] - curves[..., :1]), posinf=0)
+    sizes = np.maximum([frozen.marker(name).response_size for name in names], abs(curves[:, 0, 0]))
     heavy = (gaps * np.exp(-(_FAR**2) / 2)).max((1, 2)) > _HEAVY * sizes
     return [name for name, is_heavy in zip(names, heavy, strict=True) if is_heavy]
 
 
 @dataclass(frozen=True)
 class _Means:
+    """The function of an `Average`, which gives [marker and time, person]."""
+
     markers: tuple[str, ...]
 
     def __call__(
         self, form: Form, given: Population, b: Array, features: SubjectFeatures, at: TimeFeatures
     ) -> Array:
-        found = [_mean(form, name, given, b, features, at) for name in self.markers]
-        return namespace(given.values).concatenate([m + 0 * at.leaves[0] + 0 * b[0] for m in found])
+        xp = namespace(given.values)
+        (times,) = at.leaves
+        shape = (len(times), b.shape[1])
+        means = [_mean(form, name, given, b, features, at) for name in self.markers]
+        return xp.concatenate([xp.broadcast_to(mean, shape) for mean in means])
 
 
 def _mean(
     form: Form, name: str, given: Population, b: Array, features: SubjectFeatures, at: TimeFeatures
 ) -> Array:
     """Given the covariates, a linear m(t) is one normal variable, and needs no Sobol points."""
-    xp, marker, reading = namespace(given.values), form.marker(name), Association("expected", name)
-    family, parts = FAMILIES[marker.family], at.readings[reading]
+    xp = namespace(given.values)
+    marker = form.marker(name)
+    family = FAMILIES[marker.family]
+    reading = Association("expected", name)
+    parts = at.readings[reading]
     if not _is_plain(form, name):
         return trajectory(form, subjects_given(form, given.values, b, features), reading, parts)
 
@@ -82,9 +108,10 @@ def _mean(
         subjects = subjects_given(form, given.values, effects, features)
         return family_parameters(form, marker, given.values, linear(subjects, name, parts))
 
-    m, extras = at_effects(0 * b[:, :1])
+    m, extras = at_effects(xp.zeros_like(b[:, :1]))
     if not (family.link.name or family.own_mean):
         return m
+    # Each column of the Cholesky factor adds an independent part to the variance of m(t).
     sd = xp.sqrt(sum((at_effects(axis[:, None])[0] - m) ** 2 for axis in given.cholesky.T))
     means = family.mean(m + sd * _GRID[:, None, None], extras)
     return integral(-(_GRID[:, None] ** 2) / 2, means).mean
@@ -92,54 +119,58 @@ def _mean(
 
 def _medians(draws: Draws, study: Study, names: list[str], times: np.ndarray) -> np.ndarray:
     """[draw, marker and time]."""
-    readings, t = [Association("expected", name) for name in names], just_after(times)[:, None]
-    order, kinds = np.argsort(study.patterns(), kind="stable"), []
-    for own, members in draws.by_centre(study):
-        blocks = zip(*people(order, own.frozen.form.effects, _PEOPLE), strict=True)
-        subjects, normals, _ = (np.concatenate(parts, -1) for parts in blocks)
-        among = np.isin(subjects, members)
-        kinds.append((own, study.of(subjects[among]), normals[:, among]))
-    found = []
-    for some in np.array_split(
-        chosen := evenly(_DRAWS, len(draws)), -(-len(chosen) // _DRAWS_AT_ONCE)
-    ):
-        values = [
-            Batch(
-                frozen_for(own.frozen, study),
-                who,
-                own.given(some).values,
-                own.given(some).cholesky @ normals,
-                calls=_DRAWS // _DRAWS_AT_ONCE,
-            ).read(readings, t)
-            for own, who, normals in kinds
-            if len(who)
-        ]
-        found.append(np.median(np.concatenate(values, -1), -1).reshape(len(some), -1))
-    return np.concatenate(found)
+    order = np.argsort(study.patterns(), kind="stable")
+    samples = []  # the people of known centres and those of new ones, each with their draws
+    for suited, members in draws.by_centre(study):
+        blocks = list(people(order, suited.frozen.form.effects, _PEOPLE))
+        subjects = np.concatenate([block.subjects for block in blocks])
+        normals = np.concatenate([block.normals for block in blocks], -1)
+        is_member = np.isin(subjects, members)
+        if is_member.any():
+            samples.append((suited, study.of(subjects[is_member]), normals[:, is_member]))
+
+    chosen = evenly(_DRAWS, len(draws))
+    medians = []
+    for some in np.array_split(chosen, ceil(len(chosen) / _DRAWS_AT_ONCE)):
+        curves = []
+        for suited, sample, normals in samples:
+            frozen = frozen_for(suited.frozen, study)
+            given = suited.given(some)
+            effects = given.cholesky @ normals
+            batch = Batch(frozen, sample, given.values, effects, calls=_DRAWS // _DRAWS_AT_ONCE)
+            curves.append(batch.read(_readings(names), just_after(times)[:, None]))
+        medians.append(np.median(np.concatenate(curves, -1), -1).reshape(len(some), -1))
+    return np.concatenate(medians)
+
+
+def _at_times(names: list[str], times: np.ndarray, layout: Layout, rule: Rule) -> TimeFeatures:
+    """The arrays of an `Average`. A trajectory is no integral over time, so it needs no rule."""
+    at = layout.at(just_after(times)[:, None], (), _readings(names))
+    return at._replace(leaves=(times[None, :, None],))
 
 
 def trajectory_table(
     draws: Draws, studies: dict[str, Study], times: np.ndarray, level: float | None
 ) -> pd.DataFrame:
-    frozen, tables = draws.frozen, []
-    heavy = {m for study in studies.values() for m in without_a_mean(draws, study, times.max())}
-    for statistic in ("mean", "median"):
-        names = [name for name in frozen.spec.markers if (name in heavy) == (statistic == "median")]
+    frozen = draws.frozen
+    populations = list(studies.values())
+    heavy = {name for study in populations for name in without_a_mean(draws, study, times.max())}
+    by_statistic = {
+        "mean": [name for name in frozen.spec.markers if name not in heavy],
+        "median": [name for name in frozen.spec.markers if name in heavy],
+    }
+    tables = []
+    for statistic, names in by_statistic.items():
         if not names:
             continue
-
-        def arrays(layout: Layout, rule: Rule, names: list[str] = names) -> TimeFeatures:
-            readings = [Association("expected", name) for name in names]
-            found = layout.at(just_after(times)[:, None], (), readings)
-            return found._replace(leaves=(times[None, :, None],))
-
         if statistic == "mean":
             sizes = np.repeat([frozen.marker(name).response_size for name in names], len(times))
-            found = averages(draws, [*studies.values()], Average(_Means((*names,)), arrays, sizes))
+            average = Average(_Means(tuple(names)), partial(_at_times, names, times), sizes)
+            values = averages(draws, populations, average)
         else:
-            found = np.stack([_medians(draws, own, names, times) for own in studies.values()], 1)
+            values = np.stack([_medians(draws, study, names, times) for study in populations], 1)
         labels = {"marker": np.repeat(names, len(times)), "time": np.tile(times, len(names))}
-        table = by_scenario(list(studies), found, labels, level)
+        table = by_scenario(list(studies), values, labels, level)
         scales = table["marker"].map({m.name: m.spec.response.text for m in frozen.markers})
         tables.append(table.assign(scale=scales, statistic=statistic))
     return pd.concat(tables, ignore_index=True)

@@ -1,4 +1,9 @@
-"""New subjects' measurements that the fitted model finds all but impossible."""
+"""New subjects' measurements that the fitted model finds all but impossible.
+
+`latent.surprise` gives each visit, and each subject's whole course, a distance in SDs. One that is
+beyond the limits that the study's data set is a *doubt*, and is refused unless it is confirmed. One
+that is very far but within those limits is only noted beside the prediction.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -19,7 +24,9 @@ from jointfit.predict.setup import frozen_for
 from jointfit.spec.expression import columns_in
 from jointfit.spec.inverse import measured
 
+# A message stays short. It describes so many subjects, and lists so many values of each.
 _MOST_DESCRIBED = 3
+_MOST_VALUES = 5
 _UNSEEN = 2.0  # the ratio by which a value is well beyond any in the study
 
 
@@ -54,15 +61,19 @@ def _is_unseen(estimates: Estimates, marker: str, visits: Rows) -> np.ndarray:
     seen = estimates.frozen.constants.profile.get("seen", {})
     if (bounds := seen.get(f"{column} of {marker}")) is None:
         return np.zeros(len(visits.time), bool)
-    values, (low, high) = visits.columns[column], bounds
+    values = visits.columns[column]
+    low, high = bounds
     return np.asarray((low >= 0) & ((values < low / _UNSEEN) | (values > high * _UNSEEN)))
 
 
 def unlikely_measurements(estimates: Estimates, study: Study) -> Iterator[Unlikely]:
-    spec, typical = estimates.frozen.spec, estimates.pooled.mean(0, keepdims=True)
+    spec = estimates.frozen.spec
+    typical = estimates.pooled.mean(0, keepdims=True)
     draws = Draws(frozen_for(estimates.frozen, study), typical)
     for name, surprise in surprises(draws, study).items():
-        visits, limits = study.markers[name].visits, limits_of(estimates, name)
+        visits = study.markers[name].visits
+        limits = limits_of(estimates, name)
+        # A visit is unlikely `alone`, given the subject's others, or as part of an unlikely course.
         alone = (surprise.of_visits < -limits.below) | (surprise.of_visits > limits.above)
         # The study's heavy tails excuse only values like those that it had.
         alone |= (abs(surprise.of_visits) > IMPOSSIBLE) & _is_unseen(estimates, name, visits)
@@ -78,7 +89,8 @@ def unlikely_measurements(estimates: Estimates, study: Study) -> Iterator[Unlike
         rows = np.flatnonzero(doubted | alone)
         if not len(rows):
             continue
-        subject, response = visits.subject[rows], spec.markers[name].response
+        subject = visits.subject[rows]
+        response = spec.markers[name].response
         values = measured(spec, response, visits.columns[RESPONSE][rows])[1]
         expected = np.where(
             alone[rows], measured(spec, response, surprise.expected[rows])[1], np.nan
@@ -92,7 +104,7 @@ def unlikely_measurements(estimates: Estimates, study: Study) -> Iterator[Unlike
 def _described(one: Unlikely, ids: np.ndarray, clock: str, same: Sequence[Unlikely]) -> str:
     """`same` holds the subject's other doubts of this marker."""
     if np.isnan(one.expected):
-        values = listing((f"{other.value:.4g}" for other in same), 5)
+        values = listing((f"{other.value:.4g}" for other in same), _MOST_VALUES)
         return (
             f"Subject {ids[one.subject]} has {values}, a course that is {one.sds:.0f} SDs from "
             "the study's."
@@ -103,10 +115,11 @@ def _described(one: Unlikely, ids: np.ndarray, clock: str, same: Sequence[Unlike
     )
 
 
-def with_surprises(estimates: Estimates, history: History, found: Sequence[Unlikely]) -> History:
+def with_surprises(estimates: Estimates, history: History, unlikely: Sequence[Unlikely]) -> History:
     """Notes each surprising value that passed without a doubt, since the answer leans on it."""
-    spec, notes = estimates.frozen.spec, history.notes.copy()
-    for one in found:
+    spec = estimates.frozen.spec
+    notes = history.notes.copy()
+    for one in unlikely:
         if not one.is_doubt:
             column = columns_in(spec.markers[one.marker].response)[0]
             note = f"'{column}' is {one.value:.4g} where about {one.expected:.3g} is expected"
@@ -116,10 +129,11 @@ def with_surprises(estimates: Estimates, history: History, found: Sequence[Unlik
 
 def require_likely(estimates: Estimates, study: Study, confirmed: Sequence[str]) -> list[Unlikely]:
     """Refuses a doubt that is not confirmed. It returns all that it found."""
-    spec, doubts = estimates.frozen.spec, []
-    found = list(unlikely_measurements(estimates, study))
+    spec = estimates.frozen.spec
+    doubts = []
+    unlikely = list(unlikely_measurements(estimates, study))
     by_marker: dict[str, dict[int, list[Unlikely]]] = {}
-    for one in found:
+    for one in unlikely:
         if one.is_doubt:
             by_marker.setdefault(one.marker, {}).setdefault(one.subject, []).append(one)
     for name, by_subject in by_marker.items():
@@ -134,4 +148,4 @@ def require_likely(estimates: Estimates, study: Study, confirmed: Sequence[str])
         )
         doubts.append(Doubt(column, evidence, "Check the values, their unit and their times."))
     require_confirmed(spec, "unlike_study", doubts, confirmed)
-    return found
+    return unlikely
