@@ -19,15 +19,21 @@ class Rows(NamedTuple):
     columns: dict[str, np.ndarray]
 
     def where(self, rows: np.ndarray) -> "Rows":
-        columns = {name: values[rows] for name, values in self.columns.items()}
-        return Rows(self.subject[rows], self.time[rows], columns)
+        """An array that has two names, as the time and a plain response do, is copied once."""
+        arrays = {id(values): values for values in (self.time, *self.columns.values())}
+        chosen = {key: values[rows] for key, values in arrays.items()}
+        columns = {name: chosen[id(values)] for name, values in self.columns.items()}
+        return Rows(self.subject[rows], chosen[id(self.time)], columns)
 
     def of(self, subjects: np.ndarray) -> "Rows":
         """The rows of these subjects, who are renumbered by their position in `subjects`."""
-        first = np.searchsorted(self.subject, subjects)
-        counts = np.searchsorted(self.subject, subjects, side="right") - first
-        owner, rank = unrolled(counts)
-        return self.where(first[owner] + rank)._replace(subject=owner)
+        # In a cohort, searching in order is many times quicker, since it stays within the cache.
+        distinct, position = np.unique(subjects, return_inverse=True)
+        first = np.searchsorted(self.subject, distinct)[position]
+        counts = np.searchsorted(self.subject, distinct, side="right")[position] - first
+        owner, rows = unrolled(counts)
+        rows += first[owner]
+        return self.where(rows)._replace(subject=owner)
 
     def plus(self, other: "Rows") -> "Rows":
         """Sorted, with these first at a tie."""

@@ -3,6 +3,7 @@
 import io
 import json
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -114,11 +115,12 @@ def _write(
     }
     content = io.BytesIO()  # HDF5 ends the whole process when one of its own writes fails
     tree.to_netcdf(content, engine="h5netcdf", encoding=_with_checksums(tree))
-    content.seek(0, io.SEEK_END)
-    content.write(seal.seal_for(content.getbuffer()))
     place = place_for(Path(path), kind, Standing.of(tree.attrs["problems"]))
-    with replacing(place, kind, private=kind == "fit") as partial:
+    with replacing(place, kind, private=kind == "fit") as partial, ThreadPoolExecutor(1) as pool:
+        sealing = pool.submit(seal.seal_for, content.getbuffer())
         partial.write_bytes(content.getbuffer())
+        with partial.open("ab") as file:
+            file.write(sealing.result())
     if place != Path(path):
         raise SavedBesideError(Path(path), place, kind)
 
@@ -237,7 +239,7 @@ def _with_subjects(estimates: Estimates, tree: Any) -> Posterior:
         study=study,
         audit=audit,
         stats={name: stat.values for name, stat in tree["sample_stats"].data_vars.items()},
-        effects=Effects(*(np.array(effects[name]) for name in ("mean", "sd", "draws", "sample"))),
+        effects=Effects(*(effects[name].values for name in ("mean", "sd", "draws", "sample"))),
     )
 
 
