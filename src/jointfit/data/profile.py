@@ -46,7 +46,8 @@ def held_columns(spec: ModelSpec, study: Study) -> list[Held]:
 
     def add(name: str, marker: str, subject: np.ndarray, values: np.ndarray) -> None:
         known = ~pd.isna(values)
-        column = Held(name, marker, subject[known], values[known])
+        rows = slice(None) if known.all() else known  # which spares a cohort two copies
+        column = Held(name, marker, subject[rows], values[rows])
         if column.key not in found or len(found[column.key].values) < known.sum():
             found[column.key] = column
 

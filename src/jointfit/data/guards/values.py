@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from math import ceil
 
 import numpy as np
 import pandas as pd
@@ -57,10 +58,14 @@ def _far_above(x: np.ndarray, is_code: np.ndarray, counts: np.ndarray, sign: int
 
     A skewed column has wide gaps in its upper tail, but not on the log scale too.
     """
-    below, gap, width = np.cumsum(counts)[:-1], np.diff(x), x[:-1] - x[0]
-    wide = (below >= max(10, (1 - _MOST_OUT) * counts.sum())) & (gap > width / 3) & (width > 0)
-    for k in np.flatnonzero(wide):
+    below = np.cumsum(counts)[:-1]
+    first = np.searchsorted(below, ceil(max(10, (1 - _MOST_OUT) * counts.sum())))
+    widths = x[first:-1] - x[0]
+    wide = (np.diff(x[first:]) > widths / 3) & (widths > 0)
+    for k in first + np.flatnonzero(wide):
         rest, weights = x[: k + 1], counts[: k + 1]
+        gap = x[k + 1] - x[k]
+        width = x[k] - x[0]
 
         def in_sds(values: np.ndarray, next_value: float, weights: np.ndarray = weights) -> float:
             return float((next_value - values[-1]) / np.sqrt(np.cov(values, fweights=weights)))
@@ -73,14 +78,9 @@ def _far_above(x: np.ndarray, is_code: np.ndarray, counts: np.ndarray, sign: int
         room = 1 + 30 / below[k]
         steps = k < 9 and (np.diff(rest) == 1).all() and weights[-1] >= max(5, 0.02 * below[k])
         if (
-            (k >= 9 and gap[k] > width[k] and raw > 10 * room and logged > 4 * room)
+            (k >= 9 and gap > width and raw > 10 * room and logged > 4 * room)
             or (is_code[k + 1] and raw > 3 and logged > 1.2)
-            or (
-                steps
-                and gap[k] >= 4
-                and gap[k] > width[k]
-                and (x[k + 1] == 9 or gap[k] > 10 * width[k])
-            )
+            or (steps and gap >= 4 and gap > width and (x[k + 1] == 9 or gap > 10 * width))
         ):
             return float(x[k + 1])
     return np.inf
@@ -90,7 +90,9 @@ def far_out(values: np.ndarray) -> np.ndarray:
     x, counts = np.unique(values[np.isfinite(values)], return_counts=True)
     if len(x) < 3:
         return np.zeros(len(values), bool)
-    is_code = pd.Index(x, copy=False).isin(_CODES)  # NumPy would sort a cohort's values again
+    nearest = np.searchsorted(x, _CODES).clip(max=len(x) - 1)
+    is_code = np.zeros(len(x), bool)
+    is_code[nearest[x[nearest] == _CODES]] = True
     high, low = (
         _far_above(x, is_code, counts, 1),
         -_far_above(-x[::-1], is_code[::-1], counts[::-1], -1),
