@@ -19,8 +19,8 @@ from jointfit.spec.expression import is_text
 from jointfit.spec.model import ModelSpec
 
 # A variance from C clusters has C − 1 degrees of freedom at best. With fewer clusters than this, a
-# 95% interval that takes it as known covers less than 93.5% of the time.
-FEWEST_CLUSTERS = 15
+# 95% interval that takes it as known covers less than about 93% of the time.
+FEWEST_CLUSTERS = 20
 
 
 def with_design_columns(wanted: Wanted) -> Wanted:

@@ -36,7 +36,7 @@ from jointfit.likelihood.directions import (
 from jointfit.likelihood.effects import EffectsDistribution
 from jointfit.likelihood.hazard import cumulative_hazards
 from jointfit.likelihood.population import Population
-from jointfit.likelihood.stand_ins import StandIns, stand_ins
+from jointfit.likelihood.stand_ins import StandIns, for_themselves, stand_ins
 from jointfit.likelihood.trajectory import subjects_given
 from jointfit.quadrature.effects import Points, entry_rule
 from jointfit.quadrature.integral import integral
@@ -70,11 +70,14 @@ class Entry(NamedTuple):
     log_weights: Array  # [point]
 
 
-def entry_arrays(layout: Layout, rule: Rule) -> Entry | None:
+def entry_arrays(layout: Layout, rule: Rule, subjects: np.ndarray | None = None) -> Entry | None:
+    """Of the study's stand-ins, or else of these `subjects` themselves, in their order."""
     if not layout.is_delayed:
         return None
     chains = stand_ins(layout, rule.own_nodes())
     dimension = _active_dimension(layout, chains)
+    if subjects is not None:
+        chains = for_themselves(layout, rule.own_nodes(), subjects)
     points = _rule_over_effects(layout, rule, dimension)
     entry = _in_blocks(layout, chains, points)
     if dimension == layout.frozen.form.effects:
@@ -162,6 +165,11 @@ def _block_size(subjects: int, links: int, numbers_each: int) -> int:
 
 def log_entry_probability(form: Form, population: Population, entry: Entry) -> Array:
     """The sum of log P(entry) over the subjects that one block stands for."""
+    return (entry.weight * log_entry_chances(form, population, entry)).sum()
+
+
+def log_entry_chances(form: Form, population: Population, entry: Entry) -> Array:
+    """The log P(entry) of each stand-in of one block."""
     count = len(entry.weight)
     distribution = EffectsDistribution.of(population)
     normal_points = entry.points.T
@@ -182,5 +190,4 @@ def log_entry_probability(form: Form, population: Population, entry: Entry) -> A
         # An infinite link would put NaN in the earlier ones, through the triangle's zeros.
         finite = jnp.minimum(cumulative, _CERTAIN_EVENT)
         cumulative = (finite.reshape(-1, links) @ entry.accumulate).reshape(cumulative.shape)
-    log_chances = integral(entry.log_weights[:, None] - cumulative).log_value
-    return (entry.weight * log_chances).sum()
+    return integral(entry.log_weights[:, None] - cumulative).log_value

@@ -69,19 +69,29 @@ def stand_ins(layout: Layout, rule: Rule) -> StandIns:
     breaks = layout.features.breaks.shared
     pattern = layout.study.patterns()
     entries = _weighted_entries(layout, pattern, rule.panels)
-    separate = StandIns(
-        subject=entries.subject[:, None],
-        start=np.full((len(entries.time), 1), origin),
-        time=entries.time[:, None],
-        weight=entries.weight[:, None],
-        rule=rule,
-    )
+    separate = _separate(entries, origin, rule)
     pattern_of_entry = pattern[entries.subject]
     # Where most patterns have one entry, as with a continuous covariate, there is little to share.
     if 2 * len(np.unique(pattern_of_entry)) > len(pattern_of_entry):
         return separate
     chained = _chained(entries, pattern_of_entry, origin, _link_edges(layout), rule)
     return chained if chained.nodes(breaks) < separate.nodes(breaks) else separate
+
+
+def for_themselves(layout: Layout, rule: Rule, subjects: np.ndarray) -> StandIns:
+    """Each of these subjects stands for nobody else."""
+    entries = _Weighted(subjects, layout.study.records.entry[subjects], np.ones(len(subjects)))
+    return _separate(entries, layout.frozen.origin, rule)
+
+
+def _separate(entries: _Weighted, origin: float, rule: Rule) -> StandIns:
+    return StandIns(
+        subject=entries.subject[:, None],
+        start=np.full((len(entries.time), 1), origin),
+        time=entries.time[:, None],
+        weight=entries.weight[:, None],
+        rule=rule,
+    )
 
 
 def _fixed_edges(layout: Layout) -> np.ndarray:

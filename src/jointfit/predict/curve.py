@@ -23,6 +23,7 @@ from jointfit.arrays.compiling import compiled
 from jointfit.arrays.features import Features, SubjectFeatures, TimeFeatures
 from jointfit.catalog.associations import PARAMETER
 from jointfit.catalog.backend import Array
+from jointfit.data.design import representative
 from jointfit.data.episodes import observed_episodes
 from jointfit.errors import InputError, listing, require_choice, unknown
 from jointfit.likelihood.batch import Batch
@@ -87,8 +88,11 @@ def readings_over_follow_up(
     within = start + _SHARES_OF_EPISODE[:, None] * (stop - start)
     times = np.where(followed, within, posterior.frozen.end)
     means = batch.read([Association.of(node) for node in nodes], times).mean(0).swapaxes(0, 1)
+    at_risk = np.flatnonzero(followed)
+    if (weights := posterior.study.weights_of(subject[at_risk])) is not None:
+        at_risk = at_risk[representative(weights, len(at_risk))]
     return {
-        node: (means[-1, j, has_event], means[:-1, j, followed].ravel())
+        node: (means[-1, j, has_event], means[:-1, j, at_risk].ravel())
         for j, node in enumerate(nodes)
     }
 

@@ -17,6 +17,7 @@ from jointfit.arrays.features import SubjectFeatures, TimeFeatures
 from jointfit.arrays.layout import Layout
 from jointfit.catalog.backend import Array, namespace
 from jointfit.catalog.families import FAMILIES
+from jointfit.data.design import representative
 from jointfit.data.study import Study, just_after
 from jointfit.latent.draws import Draws, evenly
 from jointfit.likelihood.batch import Batch
@@ -120,6 +121,8 @@ def _mean(
 def _medians(draws: Draws, study: Study, names: list[str], times: np.ndarray) -> np.ndarray:
     """[draw, marker and time]."""
     order = np.argsort(study.patterns(), kind="stable")
+    if study.weights is not None:  # A median needs people who all weigh the same.
+        order = order[representative(study.weights[order], _PEOPLE)]
     samples = []  # the people of known centres and those of new ones, each with their draws
     for suited, members in draws.by_centre(study):
         blocks = list(people(order, suited.frozen.form.effects, _PEOPLE))
