@@ -170,6 +170,13 @@ def density_and_gradient(placement):
     return np.hstack([held, value, in_theta, own.unpack(in_z).ravel()])
 
 
+def marginal_means():
+    """Of the parameters, and of every subject's effects."""
+    fit = fitted(MODEL, simulated(MODEL, TRUTH, 8000))
+    assert fit.sampling["sampler"] == "marginal"
+    return np.append(fit.summary()["mean"], fit.random_effects()["mean"])
+
+
 @pytest.mark.slow
 def test_two_processes_each_hold_half_of_the_subjects(folder, plain):
     with socket.socket() as probe:
@@ -184,6 +191,7 @@ def test_two_processes_each_hold_half_of_the_subjects(folder, plain):
         test_scale.layout.LARGE_FROM = usual
         found = test_scale.density_and_gradient(test_scale.Placement.available(120))
         numpy.save(f"part{{jax.process_index()}}", found)
+        numpy.save(f"cohort{{jax.process_index()}}", test_scale.marginal_means())
     """
     processes = [
         python(
@@ -208,6 +216,10 @@ def test_two_processes_each_hold_half_of_the_subjects(folder, plain):
     for part in parts:
         assert part[1:] == pytest.approx(alone[1:], rel=1e-11, abs=1e-11)
     assert_same_posterior(plain, jf.load(folder / "two.nc"))
+    # The marginal sampler takes the same random numbers, and only its sums are in another order.
+    first, second = (np.load(folder / f"cohort{k}.npy") for k in (0, 1))
+    assert np.array_equal(first, second)
+    assert first == pytest.approx(marginal_means(), abs=0.002)
 
 
 KILLS = {

@@ -256,7 +256,8 @@ class JointModel(ModelSpec):
             chains: How many chains to run (4).
             draws: How many draws to keep of each. By default, as many as convergence takes.
             max_draws: The cap on that (10,000).
-            sampler: `hmc`, `nuts` or `metropolis`.
+            sampler: `auto`, `marginal`, `hmc`, `nuts` or `metropolis`. The first is `marginal`
+                in a cohort, and otherwise `hmc`.
             quadrature: `gauss` or `simpson`.
             nodes: A fixed number of quadrature nodes. By default the rule refines itself.
             progress: Whether to show the audit and a progress bar on standard error.

@@ -61,7 +61,9 @@ class Sections:
             "patients": picture(self.fit.plot.trajectories()) if shows_patients else None,
             "provenance": {
                 **posterior.record["versions"],
-                **{key: settings[key] for key in ("seed", "sampler", "chains")},
+                "seed": settings["seed"],
+                "sampler": posterior.record.get("sampler", settings["sampler"]),
+                "chains": settings["chains"],
                 "draws of each chain": posterior.values.shape[1],
                 "quadrature": posterior.rule,
             },

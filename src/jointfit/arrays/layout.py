@@ -76,15 +76,20 @@ class Layout:
 
         return self.blocks.stack(build)
 
-    def initial_rule(self, kind: str = "gauss", nodes: int | None = None) -> Rule:
-        """The rule over time to try first. `kind` and `nodes` are the user's settings."""
+    def initial_rule(
+        self, kind: str = "gauss", nodes: int | None = None, is_sorted: bool = False
+    ) -> Rule:
+        """The rule over time to try first. `kind` and `nodes` are the user's settings. `is_sorted`
+        vouches that each block's subjects exit at similar times."""
         breaks = self.features.breaks
         breaks_per_subject = len(breaks.shared) + len(breaks.time) / len(self.study)
         has_steps = bool(self.frozen.form.steps)
         power_law = any(hazard.baseline.power_law for hazard in self.frozen.hazards)
         rule = Rule.initial(kind, nodes, breaks_per_subject >= _MANY_BREAKS, has_steps, power_law)
         # A block can share its nodes if its subjects' hazards are smooth between the same times.
-        is_sorted = self.is_large and (np.diff(self.study.records.exit) >= 0).all()
+        is_sorted = self.is_large and (
+            is_sorted or bool((np.diff(self.study.records.exit) >= 0).all())
+        )
         is_default = kind == "gauss" and not nodes
         if is_sorted and is_default and not len(breaks.time) and not has_steps:
             return replace(rule, shared=True, graded=power_law)

@@ -161,7 +161,7 @@ def sensitivity(
     interval(np.zeros(2), level)  # refuse a bad level before the long work
     pilot, progress = pilot_for(frozen, study), Progress(shown)
     base = Settings(**posterior.record["settings"])
-    settings = replace(base, chains=2, draws=_REFIT_DRAWS[base.sampler], progress=False)
+    settings = replace(base, chains=2, draws=_REFIT_DRAWS[base.kernel], progress=False)
     rows = [k for k in in_reading_order(frozen) if frozen.parameters[k].shown]
     coefficients, survival, problems = [], [], posterior.problems
     progress.begin("Refitting", len(set(deltas)) * imputations, unit="fits")
@@ -189,9 +189,7 @@ def sensitivity(
                 ]
             draws.append(
                 refit.pooled[
-                    np.linspace(0, len(refit.pooled) - 1, 2 * _REFIT_DRAWS[base.sampler]).astype(
-                        int
-                    )
+                    np.linspace(0, len(refit.pooled) - 1, 2 * _REFIT_DRAWS[base.kernel]).astype(int)
                 ][:, rows]
             )
             progress.tick(1)

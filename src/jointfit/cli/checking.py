@@ -28,7 +28,7 @@ def check(
     by: str | None = None,
     visits: list[str] | None = None,
     subjects: Path | None = None,
-    sampler: Literal["hmc", "nuts", "metropolis"] = "hmc",
+    sampler: Literal["auto", "marginal", "hmc", "nuts", "metropolis"] = "auto",
     quadrature: Literal["gauss", "simpson"] = "gauss",
     nodes: int | None = None,
     format: Format = "table",
@@ -55,11 +55,8 @@ def check(
         tables = visit_files(visits, list(model.markers))[0]
         checks = model.check(tables, subjects, sampler=sampler, quadrature=quadrature, nodes=nodes)
     else:
-        if source.suffix.lower() == ".toml" or (sampler, quadrature, nodes) != (
-            "hmc",
-            "gauss",
-            None,
-        ):
+        is_set = sampler not in ("auto", "hmc") or (quadrature, nodes) != ("gauss", None)
+        if source.suffix.lower() == ".toml" or is_set:
             raise InputError("To check before fitting, give the model file and --visits.")
         fit = load_fit(source)
         if table == "predictive":

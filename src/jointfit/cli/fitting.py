@@ -91,7 +91,7 @@ def fit(
     chains: int = 4,
     draws: int | None = None,
     max_draws: int = 10_000,
-    sampler: Literal["hmc", "nuts", "metropolis"] = "hmc",
+    sampler: Literal["auto", "marginal", "hmc", "nuts", "metropolis"] = "auto",
     quadrature: Literal["gauss", "simpson"] = "gauss",
     nodes: int | None = None,
     threads: int | None = None,

@@ -188,7 +188,7 @@ class _Climber:
             stretch, ends = self._compared(coarse[: len(fine)], fine, members, scaling[:, members])
             is_done = ends.are_close()
             if larger == rules[-1]:
-                self.roughness[:, members] = ends.excess(_END_OVER_GAP)
+                self.roughness[:, members] = ends.excess(_END_OVER_GAP / _END)
                 is_done[:] = True
             self.stretch[:, members] = stretch
             self.shift[:, members] = self.finest[:, members] - stretch * coarse[0]

@@ -20,7 +20,7 @@ from jointfit.latent.draws import Draws
 from jointfit.latent.ladder import Ladder, summarised
 from jointfit.latent.mixture import Mixture, normalised
 from jointfit.latent.normal import Expansion, Normal, approximate, cross_terms, from_values, stencil
-from jointfit.latent.proposal import FOR_INTEGRALS, fit_proposal, unfitted_mixture
+from jointfit.latent.proposal import FOR_INTEGRALS, Aim, fit_proposal, unfitted_mixture
 from jointfit.latent.subject_modes import modes
 from jointfit.latent.summary import Scale, Summary
 from jointfit.latent.tiles import Quantity, Tiles
@@ -142,8 +142,12 @@ class SubjectPosteriors:
     def mixture(self) -> Mixture:
         if self.frozen.is_log_concave and not self.frozen.has_curved_hazard:
             return unfitted_mixture(self.exact, self.approximation, is_log_concave=True)
+        return self.fitted_mixture(FOR_INTEGRALS)
+
+    def fitted_mixture(self, aim: Aim) -> Mixture:
+        """One that stays poor only costs points, since every rule's own error is measured."""
         return fit_proposal(
-            self.exact, self.approximation, self._log_density, self._expand_several, FOR_INTEGRALS
+            self.exact, self.approximation, self._log_density, self._expand_several, aim
         ).mixture
 
     @cached_property

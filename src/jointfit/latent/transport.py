@@ -56,7 +56,16 @@ class Density(NamedTuple):
     subjects: Subjects
 
 
-def transported(form: Form, population: Population, block: Block, site: Site, z: Array) -> Density:
+def transported(
+    form: Form,
+    population: Population,
+    block: Block,
+    site: Site,
+    z: Array,
+    is_one_of_many: bool = False,
+) -> Density:
+    """`is_one_of_many` must be set if a gradient is taken through a `jax.vmap` over z alone. Those
+    points share a Cholesky factor, whose part `transport`'s own derivative would count for each."""
     precision, linear, constant = normal_part(form, population, block)
     b = z
     log_density = -population.log_determinant
@@ -68,7 +77,8 @@ def transported(form: Form, population: Population, block: Block, site: Site, z:
         if site.by_centre is not None:
             u = centres.of_subjects(form, population.values, block.features)
             moved += total(site.by_centre * u[:, None])
-        b, log_integral = transport(precision + site.precision, linear + moved, z)
+        arguments = precision + site.precision, linear + moved, z
+        b, log_integral = _forward(*arguments)[0] if is_one_of_many else transport(*arguments)
         log_density += (
             log_integral - total(0.5 * z * z + b * moved) + _half_square(site.precision, b)
         )

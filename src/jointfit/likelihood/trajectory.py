@@ -100,7 +100,7 @@ def fixed_parts(form: Form, values: Array, features: SubjectFeatures, count: int
         for column, k in enumerate(p.effects, len(p.fixed)):
             if k < form.effects and not p.has_own[column]:
                 by_effect[k] = zeros[k] + coefficients[p.key][p.part_of[column]]
-    return xp.stack(by_effect)
+    return xp.stack(by_effect) if by_effect else zeros
 
 
 def linear(subjects: Subjects, submodel: str, parts: Parts) -> dict[str, Array]:

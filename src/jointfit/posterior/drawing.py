@@ -23,7 +23,7 @@ def require_suitable_sampler(spec: ModelSpec, settings: Settings) -> None:
     if spec.steps and settings.sampler != "metropolis":
         raise InputError(
             f"'{spec.steps[0].text}' is a step in a trajectory, which has no gradient for "
-            f'{settings.sampler} to follow. Use the Metropolis sampler (sampler="metropolis", '
+            f'{settings.kernel} to follow. Use the Metropolis sampler (sampler="metropolis", '
             "or --sampler metropolis), or a smooth step such as expit(5 * (value(marker) - 1))."
         )
 

@@ -180,7 +180,7 @@ def _given_effects(
 def _error_in_time(coarse: np.ndarray, fine: np.ndarray) -> np.ndarray:
     """The worst quantity's change, and how much that of the history's density tilts its mean."""
     agree = (fine == coarse) | (np.isnan(fine) & np.isnan(coarse))
-    change = np.where(agree, 0, (fine - coarse) / np.maximum(abs(fine), 1))
-    of_quantity = abs(change[1:]).mean(1).max(0)
+    change = np.where(agree, 0, fine - coarse)
+    of_quantity = abs(change[1:] / np.fmax(abs(fine[1:]), 1)).mean(1).max(0)
     tilt = _USUAL_SD * change[0].std(0)
     return np.asarray(of_quantity + tilt)

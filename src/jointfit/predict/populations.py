@@ -27,7 +27,7 @@ from jointfit.arrays.features import SubjectFeatures
 from jointfit.arrays.layout import Layout
 from jointfit.catalog.backend import Array, float64, mapped, namespace
 from jointfit.data.study import Study
-from jointfit.errors import ConvergenceWarning, InputError
+from jointfit.errors import InputError
 from jointfit.latent.draws import Draws
 from jointfit.latent.ladder import Ladder, summarised
 from jointfit.latent.posterior import first_block
@@ -241,7 +241,7 @@ class _Population:
             warnings.warn(
                 f"This population's averages could be integrated only to about {error:.2g} of "
                 "their scale. Ask for earlier times, or for fewer of them at once.",
-                ConvergenceWarning,
+                UserWarning,  # Commands and reports show this kind, and not a ConvergenceWarning.
                 stacklevel=7,
             )
         means[:, 1:] += means[:, :1]

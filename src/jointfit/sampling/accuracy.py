@@ -90,7 +90,9 @@ def _slope_in_effects(change: Change, values: np.ndarray, b: np.ndarray, draw: i
 class Auditor:
     """Derivatives are finite differences, since one of the samplers takes none."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, scale: float = 1.0) -> None:
+        """The layout may hold only some of the subjects, each of whom stands for `scale`."""
+        self.scale = scale
         self.layout = layout
         self.placement = layout.blocks.placement
         self.program = Program(layout.frozen.form, self.placement)
@@ -153,6 +155,7 @@ class Auditor:
             if self.layout.is_delayed:
                 changes += self._log_divisors(rule, population)
                 changes -= self._log_divisors(finer, population)
+            changes *= self.scale
             nudged = changes[draws:].reshape(len(anchors), -1)
             slopes.append(np.abs(nudged - changes[anchors, None]).max() / _NUDGE)
             error = np.array([np.std(changes[:draws], ddof=1), np.max(slopes)])

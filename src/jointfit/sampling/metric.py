@@ -30,6 +30,10 @@ class Metric(NamedTuple):
         return _times_leading(grad_theta, self.cholesky)
 
     @property
+    def covariance(self) -> np.ndarray:
+        return np.asarray(self.cholesky @ self.cholesky.T)
+
+    @property
     def axes(self) -> np.ndarray:
         """[parameter, coordinate]: a unit step in x for each of the population's parameters."""
         return np.eye(len(self.cholesky), len(self.origin))

@@ -68,7 +68,7 @@ def mode_and_curvature(kernel: Kernel, rough: Metric, z: np.ndarray) -> Metric:
             "given, and that any offset is on the scale of the link."
         )
     for _ in range(_MOST_STEPS):
-        covariance = _bounded_inverse(curvature(kernel, rough, x, z), rough)
+        covariance = bounded_inverse(curvature(kernel, rough, x, z), rough)
         step = covariance @ rough.axes @ gradient @ rough.axes
         if step @ gradient < _NEAR_ENOUGH:
             break
@@ -80,7 +80,7 @@ def mode_and_curvature(kernel: Kernel, rough: Metric, z: np.ndarray) -> Metric:
     return Metric(rough.theta(x), rough.cholesky @ np.linalg.cholesky(covariance))
 
 
-def _bounded_inverse(curvature: np.ndarray, metric: Metric) -> np.ndarray:
+def bounded_inverse(curvature: np.ndarray, metric: Metric) -> np.ndarray:
     """A covariance of x, even where the density is flat or bends upwards."""
     bends, directions = np.linalg.eigh(curvature)
     least_bends = ((metric.cholesky @ directions) ** 2).sum(0) / _WIDEST_SD**2

@@ -4,11 +4,14 @@
                  ↑                             │                  │
                  └──────── adapt again ────────┴──────────────────┘
 
+A cohort first tries the sampler of `marginal`, and comes here only if that refuses.
+
 Any change to the sampler discards the draws so far. So those that are handed over all come from one
 fixed Markov kernel, and no adaptation can bias them.
 """
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 
@@ -35,6 +38,7 @@ from jointfit.sampling.sample import Interrupted, Sample
 from jointfit.sampling.settings import Settings
 from jointfit.sampling.start import rough_metric, rough_values
 from jointfit.sampling.stopping import SLOW, keep_draws
+from jointfit.sampling.strategy import tries_marginal
 from jointfit.sampling.target import build_target
 from jointfit.sampling.warm_up import begin, learn_from_draws, use_rule, warm_up
 from jointfit.structure.model import FrozenModel
@@ -51,20 +55,40 @@ def sample(
     settings: Settings,
     checkpoint: Path | None = None,
     planned: int = 0,
+    earlier: np.ndarray | None = None,
 ) -> Sample:
-    """Draw from the posterior. Studies `planned` for one size share their compiled code."""
-    with float64(), bounded_threads(settings.threads) as threads:
+    """Draw from the posterior. Studies `planned` for one size share their compiled code. `earlier`
+    draws [draw, parameter] of a posterior much like this one may spare the search for it."""
+    progress = Progress(settings.progress and jax.process_index() == 0)
+    with float64(), bounded_threads(settings.threads) as threads, closing(progress):
+        values = rough_values(frozen, study, pilot)
+        refusal = None
+        # A checkpoint is of HMC, so the marginal sampler has been tried already.
+        is_resumed = checkpoint is not None and checkpoint.exists()
+        if tries_marginal(frozen, len(study), settings.sampler) and not is_resumed:
+            from jointfit.sampling.marginal.posterior import Refused
+            from jointfit.sampling.marginal.run import sample_marginally
+
+            try:
+                return sample_marginally(frozen, study, values, settings, progress, earlier)
+            except Refused as reason:
+                refusal = str(reason)
+                progress.say(
+                    f"Starting again with HMC. The marginal sampler stopped, since {refusal}."
+                )
         placement = Placement.available(len(study))
         layout = Layout.for_fitting(frozen, study, placement, planned)
-        progress = Progress(settings.progress and jax.process_index() == 0)
         # Shards must meet in the same order, so their chains take turns.
         with ThreadPoolExecutor(1 if placement.mesh else min(threads, settings.chains)) as pool:
             try:
                 run = Run(layout, settings, progress, pool, checkpoint)
-                _prepare(run, rough_values(frozen, study, pilot))
-                return _complete(run)
+                _prepare(run, values)
+                result = _complete(run)
             finally:
-                progress.close()
+                progress.close()  # This stops the chains, for which the pool would wait.
+        if refusal:
+            result.record["marginal_refusal"] = refusal
+        return result
 
 
 def _prepare(run: Run, values: np.ndarray) -> None:
@@ -76,7 +100,7 @@ def _prepare(run: Run, values: np.ndarray) -> None:
     metric = rough_metric(layout.frozen, layout.study, values)
 
     def first_kernel() -> Kernel:
-        return new_kernel(layout, build_target(layout, first_rule, values), settings.sampler)
+        return new_kernel(layout, build_target(layout, first_rule, values), settings.kernel)
 
     run.start = Start(first_kernel, metric, first_rule)
     with run.timed("arrays"):
@@ -209,6 +233,7 @@ def _result(run: Run, error: Error, is_interrupted: bool = False) -> Sample:
         effects=outcome.effects_of(course.chains, run.layout),
         diagnostics=Diagnostics.of(values),
         record={
+            "sampler": run.settings.kernel,
             "subjects_r_hat": worst_r_hat,
             "faults": faults,
             "settings": asdict(run.settings) | {"seed": course.seed},

@@ -42,7 +42,22 @@ class Start(NamedTuple):
     rule: Rule
 
 
-class Run:
+class Stopwatch:
+    """Adds up the seconds that each part of a run takes."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+
+    @contextmanager
+    def timed(self, part: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[part] = self.seconds.get(part, 0) + time.perf_counter() - start
+
+
+class Run(Stopwatch):
     # These three are set as the run is prepared.
     start: Start
     kernel: Kernel
@@ -56,13 +71,13 @@ class Run:
         pool: ThreadPoolExecutor,
         checkpoint_path: Path | None,
     ) -> None:
+        super().__init__()
         self.layout = layout
         self.settings = settings
         self.progress = progress
         self.pool = pool
         self.checkpoint_path = checkpoint_path
         self.auditor = Auditor(layout)
-        self.seconds: dict[str, float] = {}
         self._saved_at = time.monotonic()
 
     def on_chains(self, work: Callable[..., T], *arguments: Any) -> list[T]:
@@ -108,14 +123,6 @@ class Run:
         positions, b = outcome.whole_draws(self.course.chains, most, skipped)
         theta = self.theta().reshape(-1, density.form.size)[positions]
         return Paired(density.in_models_coordinates(theta), b, self.course.tuning.metric.cholesky)
-
-    @contextmanager
-    def timed(self, part: str) -> Iterator[None]:
-        start = time.perf_counter()
-        try:
-            yield
-        finally:
-            self.seconds[part] = self.seconds.get(part, 0) + time.perf_counter() - start
 
     def resumed(self) -> tuple[Course, Learned] | None:
         if self.checkpoint_path is None or not self.checkpoint_path.exists():

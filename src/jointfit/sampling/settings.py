@@ -7,7 +7,7 @@ from jointfit.errors import InputError, require_choice
 from jointfit.quadrature.time import KINDS, MAX_NODES
 from jointfit.spec.keywords import checked_keywords
 
-SAMPLERS = ("hmc", "nuts", "metropolis")
+SAMPLERS = ("auto", "marginal", "hmc", "nuts", "metropolis")
 # The least and the most of each whole number. R-hat needs two chains of a few draws, and anything
 # beyond the upper limits is more likely a slip than a wish.
 _LIMITS = {
@@ -30,7 +30,7 @@ class Settings:
     chains: int = 4
     draws: int | None = None
     max_draws: int = 10_000
-    sampler: str = "hmc"
+    sampler: str = "auto"
     quadrature: str = "gauss"
     nodes: int | None = None
     threads: int | None = None
@@ -48,3 +48,8 @@ class Settings:
                     f"'{name}' must be a whole number from {least} to {most:,}; got {value!r}."
                 )
             object.__setattr__(self, name, int(value))
+
+    @property
+    def kernel(self) -> str:
+        """The sampler that moves the parameters and the random effects together, if one is used."""
+        return "hmc" if self.sampler in ("auto", "marginal") else self.sampler

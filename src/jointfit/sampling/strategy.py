@@ -14,6 +14,7 @@ import numpy as np
 
 from jointfit.arrays.layout import Layout
 from jointfit.latent.proposal import FITTED_COMPONENTS, UNFITTED_COMPONENTS
+from jointfit.structure.model import FrozenModel
 
 # The stretch and the thinning buy more from each draw, and little from each second. Warm-up cannot
 # choose them: its few draws' autocorrelation is too noisy, and misses a ridge's slow drift.
@@ -27,6 +28,9 @@ _COHORT_SUBJECT_MOVE_RATE = 0.6
 # Along ridges a transition is cheap but goes only a short way, and shorter still with z held.
 _RIDGE_THINNING = 3
 _RIDGE_THINNING_WITH_Z_HELD = 8
+# With fewer subjects a posterior is seldom near enough to a quadratic, and HMC is quick anyway.
+_FEWEST_FOR_MARGINAL, _SUBJECTS_PER_PARAMETER = 5000, 150
+_MOST_FOR_MARGINAL = 150  # parameters, with any centres' effects. Each costs some passes.
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,26 @@ class Strategy:
 
     def moving_z(self) -> "Strategy":
         return replace(self, moves=self.moves_with_z)
+
+
+def needs_mixtures(frozen: FrozenModel) -> bool:
+    """Whether the marginal sampler must fit a proposal to every subject, since no small rule could
+    be trusted to show that it has missed a mode or a tail."""
+    return bool(frozen.form.effects) and (frozen.is_nonlinear or frozen.may_have_modes)
+
+
+def tries_marginal(frozen: FrozenModel, subjects: int, sampler: str) -> bool:
+    """Whether to try the marginal sampler before HMC."""
+    if sampler != "auto":
+        return sampler == "marginal"
+    # Mixtures cost more than HMC's draws do, unless those must creep along ridges.
+    is_quicker = frozen.is_nonlinear or not needs_mixtures(frozen)
+    size = frozen.form.size
+    return (
+        is_quicker
+        and size <= _MOST_FOR_MARGINAL
+        and subjects >= max(_FEWEST_FOR_MARGINAL, _SUBJECTS_PER_PARAMETER * size)
+    )
 
 
 def choose_strategy(layout: Layout, sampler: str) -> Strategy:

@@ -41,12 +41,18 @@ _STRONG_SELECTION = (
 )
 
 
+def seed_for(given: int | None) -> int:
+    """The user's, or a new one."""
+    if given is not None:
+        return given
+    if jax.process_count() > 1:
+        raise InputError("Give every process the same seed.")
+    return secrets.randbits(_SEED_BITS)
+
+
 def begin(run: Run, metric: Metric, rule: Rule, seed: int | None) -> Course:
     """Settle the run's kernel, and start its chains."""
-    if seed is None:
-        if jax.process_count() > 1:
-            raise InputError("Give every process the same seed.")
-        seed = secrets.randbits(_SEED_BITS)
+    seed = seed_for(seed)
     rng = np.random.default_rng(seed)
     kernel, metric = settled(run.kernel, metric, rng)
     run.kernel = kernel

@@ -6,9 +6,11 @@ import numpy as np
 
 from jointfit.assess.checks.verdicts import Check, numerical, skipped
 from jointfit.posterior.posterior import Posterior
+from jointfit.sampling.accuracy import TOLERANCE
 from jointfit.sampling.convergence import LEAST_ESS, MOST_R_HAT, MOST_SUBJECT_R_HAT, Diagnostics
 
 _LEAST_BFMI = 0.3
+_INTEGRATED = {"parameters": "stand-in likelihood", "effects": "integrals over the random effects"}
 
 
 def mixing_checks(posterior: Posterior) -> Iterator[Check]:
@@ -42,6 +44,15 @@ def mixing_checks(posterior: Posterior) -> Iterator[Check]:
             MOST_SUBJECT_R_HAT,
             "The largest of any subject.",
             longer,
+        )
+    for over, error in posterior.record.get("marginal_error", {}).items():
+        yield numerical(
+            f"marginal sampler: {_INTEGRATED[over]}",
+            error,
+            "at most",
+            TOLERANCE,
+            "Its largest error in any parameter, in posterior SDs, as measured in the fit.",
+            'Fit with sampler="hmc".',
         )
     if "energy" not in posterior.stats:
         yield from (

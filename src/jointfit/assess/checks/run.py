@@ -108,7 +108,7 @@ def check_model(
     rule = layout.initial_rule(settings.quadrature, settings.nodes)
     values = rough_values(frozen, study, pilot)
     target = build_target(layout, rule, values)
-    sampler = "hmc" if settings.sampler == "nuts" else settings.sampler  # It starts alike, sooner.
+    sampler = "hmc" if settings.kernel == "nuts" else settings.kernel  # It starts alike, sooner.
     with float64():
         kernel = new_kernel(layout, target, sampler, may_be_single=False)
         kernel, metric = settled(kernel, rough_metric(frozen, study, values), rng)

@@ -1,0 +1,169 @@
+"""The two tiers of a study's subjects, each with a ladder of rules over their random effects.
+
+Most posteriors are so nearly normal that a few Gauss-Hermite points integrate them. Those subjects
+stay in the study's own blocks. The others are gathered apart, and each gets points from a mixture
+that is fitted to them, as in `latent.proposal`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+from jointfit.arrays.blocks import Blocks
+from jointfit.arrays.devices import Placement, in_threads
+from jointfit.arrays.layout import Layout
+from jointfit.latent.draws import Draws
+from jointfit.latent.mixture import Mixture
+from jointfit.latent.normal import Normal
+from jointfit.latent.posterior import SubjectPosteriors
+from jointfit.latent.proposal import Aim
+from jointfit.latent.tiles import COHORT
+from jointfit.likelihood.target import Block, block_arrays
+from jointfit.likelihood.trajectory import fixed_parts
+from jointfit.quadrature.effects import subject_rules
+from jointfit.quadrature.time import Rule
+from jointfit.sampling.marginal.sheets import Arrays, Run, Shape, Sheet, on_device, shifted
+from jointfit.sampling.target import Program
+from jointfit.structure.effects import PRODUCT_UP_TO
+
+T = TypeVar("T")
+
+_POINTS_IN_A_RUN = 9  # the smallest rule for two effects
+_NORMAL_RULES = 4  # Whoever needs more belongs in the other tier.
+_MIXTURE_RULES = (128, 512, 2048, 8192)
+_MIXTURE_SHAPE = Shape(blocks=8, points=32, subjects=64)  # A block then fits in the cache.
+# A proposal here serves some thousands of points in all, which is fewer than a prediction's.
+_AIM = Aim(points=256, good_share=0.75, lowering=0.9)
+
+
+class Tier:
+    """`working` is the rule for the search and the curvature. `fine` corrects the slope."""
+
+    def __init__(
+        self, sheets: list[Sheet], shape: Shape, runs_of: Callable[[int], list[Run]], rules: int
+    ) -> None:
+        self.sheets = sheets
+        self.shape = shape
+        self.runs = cache(lambda number: on_device(runs_of(number)))
+        self.rules = rules
+        self.working = 0
+        self.fine = 1
+
+    def each(
+        self, work: Callable[[Sheet], T], sheets: Sequence[Sheet] | None = None
+    ) -> Iterator[T]:
+        def quietly(sheet: Sheet) -> T:  # Each thread has NumPy error settings of its own.
+            with np.errstate(all="ignore"):
+                return work(sheet)
+
+        return in_threads(quietly, self.sheets if sheets is None else sheets)
+
+
+def normal_tier(effects: int, shape: Shape, sheets: list[Sheet]) -> Tier:
+    rules = subject_rules(effects, effects <= PRODUCT_UP_TO, is_log_concave=True)
+    rules = rules[1 : 1 + _NORMAL_RULES] or rules * 2  # With no effects, one point is exact.
+
+    def runs_of(number: int) -> list[Run]:
+        return shape.of_normal_rule(effects, rules[number])
+
+    return Tier(sheets, shape, runs_of, len(rules))
+
+
+def normal_sheets(
+    layout: Layout,
+    rule: Rule,
+    values: np.ndarray,
+    weights: np.ndarray | None,
+    blocks_in_a_sheet: int,
+) -> list[Sheet]:
+    """Of all the layout's subjects, with flat sites. `values` are any near the truth, and any
+    `weights` are in the order of the study that the layout was taken from."""
+    form, blocks = layout.frozen.form, layout.blocks
+    points = max(_POINTS_IN_A_RUN, 2 * form.effects) if form.effects else 1
+    shape = Shape(blocks_in_a_sheet, points, blocks.size)
+    arrays = block_arrays(layout, rule, values, each=weights is not None)
+    by_subject = blocks.pack(
+        np.ones(len(layout.study)) if weights is None else weights[layout.order]
+    )
+    of_constant = np.ones((blocks.count, 1)) if weights is None else by_subject
+    subjects = np.where(blocks.real, layout.order[blocks.subject], -1)
+    flat = Normal(*map(shape.in_blocks, Normal.flat(form.effects, shape.blocks * shape.subjects)))
+    sheets = []
+    for chosen, is_real in _in_sheets(blocks.count, shape):
+        sheets.append(
+            Sheet(
+                Program(form, blocks.placement),
+                shape,
+                Arrays(_of_blocks(arrays, chosen), flat, None),
+                subjects=np.where(is_real, subjects[chosen], -1).ravel(),
+                weights=(is_real * by_subject[chosen]).ravel(),
+                constant_weights=is_real * of_constant[chosen],
+            )
+        )
+    return sheets
+
+
+def _in_sheets(count: int, shape: Shape) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each sheet's blocks, and which are real. The last is filled up with copies."""
+    for first in range(0, count, shape.blocks):
+        positions = first + np.arange(shape.blocks)
+        yield np.minimum(positions, count - 1), (positions < count)[:, None]
+
+
+def _of_blocks(arrays: Block, chosen: np.ndarray) -> Block:
+    return jax.tree.map(lambda x: x[chosen], arrays)  # type: ignore[no-any-return]
+
+
+def mixture_tier(
+    layout: Layout,
+    placement: Placement,
+    rule: Rule,
+    values: np.ndarray,
+    subjects: np.ndarray,
+    weights: np.ndarray,
+    with_constant: bool,
+) -> Tier:
+    """Of some `subjects`, with proposals that suit these values of the parameters. What conjugate
+    markers add at every point is counted only `with_constant`."""
+    frozen, shape, rule = layout.frozen, _MIXTURE_SHAPE, rule.own_nodes()
+
+    def runs_of(number: int) -> list[Run]:
+        return shape.of_mixture_rule(frozen.form.effects, _MIXTURE_RULES[number])
+
+    if not len(subjects):  # They are all another process's.
+        return Tier([], shape, runs_of, len(_MIXTURE_RULES))
+    blocks = Blocks(len(subjects), shape.subjects, dense=True)
+    gathered = Layout(frozen, layout.study.of(subjects), blocks, subjects)
+    arrays = block_arrays(gathered, rule, values, each=True)
+    draws = Draws(frozen, values[None])
+
+    def sheet_of(job: tuple[np.ndarray, np.ndarray]) -> Sheet:
+        chosen, is_real_block = job
+        members = blocks.subject[chosen].ravel()
+        is_real = (is_real_block & blocks.real[chosen]).ravel()
+        distinct, which = np.unique(members, return_inverse=True)
+        alone = Layout.of(frozen, gathered.study.of(distinct), len(distinct), dense=True)
+        posteriors = SubjectPosteriors(draws, alone, rule, job=COHORT)
+        features = posteriors.block.features
+        fixed = fixed_parts(frozen.form, draws.given(Draws.MEAN).values, features, len(distinct))
+        site = shifted(posteriors.approximation, fixed)
+        site = Normal(*(shape.in_blocks(part[..., which]) for part in site))
+        mixture = posteriors.fitted_mixture(_AIM).members(which)
+        # The sheets share their points. Turning some axes round keeps their errors apart, too.
+        signs = np.random.default_rng(chosen[0]).choice([-1, 1], fixed[:, which].shape)
+        mixture = Mixture(*map(shape.in_blocks, mixture._replace(factors=mixture.factors * signs)))
+        their_weights = is_real * weights[members]
+        return Sheet(
+            Program(frozen.form, placement),
+            shape,
+            Arrays(_of_blocks(arrays, chosen), site, mixture),
+            subjects=np.where(is_real, subjects[members], -1),
+            weights=their_weights,
+            constant_weights=with_constant * shape.in_blocks(their_weights),
+        )
+
+    sheets = list(in_threads(sheet_of, list(_in_sheets(blocks.count, shape))))
+    return Tier(sheets, shape, runs_of, len(_MIXTURE_RULES))
