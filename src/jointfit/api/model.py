@@ -263,12 +263,15 @@ class JointModel(ModelSpec):
             progress: Whether to show the audit and a progress bar on standard error.
         """
         from jointfit.learning.learn import learn
-        from jointfit.posterior.drawing import draw_posterior, require_suitable_sampler
+        from jointfit.posterior.drawing import (
+            draw_posterior,
+            require_suitable_sampler,
+            require_supported_coefficients,
+        )
         from jointfit.sampling.resources import bounded_threads
 
         chosen, saved = Settings(**settings), None if checkpoint is None else Path(checkpoint)
         require_suitable_sampler(self, chosen)
-        self.refuse_sandwich("Fitting", "The sampler cannot yet honour it.")
         if saved is not None:
             require_writable(saved)
         with bounded_threads(chosen.threads):
@@ -280,6 +283,7 @@ class JointModel(ModelSpec):
             fit = Fit(draw_posterior(frozen, study, audit, pilot, chosen, saved))
         except Interrupted as stop:
             fit = Fit(stop.partial)
+        require_supported_coefficients(fit._posterior)
         if not fit.converged:
             warnings.warn(fit.verdict, ConvergenceWarning, stacklevel=2)
         return fit

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from jointfit.data.audit import Audit
 from jointfit.data.study import Study
-from jointfit.errors import InputError
+from jointfit.errors import InputError, listing
 from jointfit.learning.pilot import Pilot
 from jointfit.posterior.posterior import Posterior
 from jointfit.posterior.surprise_limits import learned_limits
@@ -16,8 +16,17 @@ from jointfit.sampling.settings import Settings
 from jointfit.spec.model import ModelSpec
 from jointfit.structure.model import FrozenModel
 
+# Five clusters of unequal sizes count for about this many equal ones.
+_FEWEST_FOR_A_COEFFICIENT = 4
+
 
 def require_suitable_sampler(spec: ModelSpec, settings: Settings) -> None:
+    if settings.sampler not in ("auto", "marginal"):
+        spec.refuse_sandwich(
+            f'The sampler "{settings.sampler}"',
+            "The sandwich covariance is of the likelihood with the random effects integrated out, "
+            "which only the marginal sampler takes. Leave 'sampler' out.",
+        )
     if spec.centre and settings.sampler == "metropolis":
         raise InputError("The Metropolis sampler is not supported together with centres.")
     if spec.steps and settings.sampler != "metropolis":
@@ -25,6 +34,20 @@ def require_suitable_sampler(spec: ModelSpec, settings: Settings) -> None:
             f"'{spec.steps[0].text}' is a step in a trajectory, which has no gradient for "
             f'{settings.kernel} to follow. Use the Metropolis sampler (sampler="metropolis", '
             "or --sampler metropolis), or a smooth step such as expit(5 * (value(marker) - 1))."
+        )
+
+
+def require_supported_coefficients(posterior: Posterior) -> None:
+    """A few clusters cannot show how clusters vary, so the sandwich would be falsely confident."""
+    spec = posterior.frozen.spec
+    counts = posterior.record.get("sandwich", {}).get("effective_clusters", {})
+    if few := [name for name, count in counts.items() if count < _FEWEST_FOR_A_COEFFICIENT]:
+        column = spec.cluster or spec.roster_id
+        raise InputError(
+            f"With {spec.sandwich_option}, each coefficient must rest on five or more levels of "
+            f"'{column}', or its interval would be too narrow. These rest on fewer: "
+            f"{listing(f'{name} ({counts[name]:.1f})' for name in few)}. Merge rare levels, put "
+            f"the term in strata(), or model the dependence with (1 | {column}) instead."
         )
 
 

@@ -26,6 +26,7 @@ from jointfit.arrays.devices import in_threads
 from jointfit.arrays.features import SubjectFeatures
 from jointfit.arrays.layout import Layout
 from jointfit.catalog.backend import Array, float64, mapped, namespace
+from jointfit.data.design import representative
 from jointfit.data.study import Study
 from jointfit.errors import InputError
 from jointfit.latent.draws import Draws
@@ -108,12 +109,16 @@ def _at_draws(
     return means.reshape(len(given.values), -1)
 
 
-def people(order: np.ndarray, effects: int, count: int) -> Iterator[_People]:
+def people(
+    order: np.ndarray, effects: int, count: int, sampling: np.ndarray | None = None
+) -> Iterator[_People]:
     """In blocks. They are spread evenly over the subjects in that `order`, and if there are enough
-    of them, each subject weighs the same."""
+    of them, each subject weighs the same, or else as much as their `sampling` weight."""
+    if sampling is not None and count < len(order):  # Too few: choose them by weight instead.
+        order, sampling = order[representative(sampling[order], count)], None
     # Person k is the subject at the share (k + 1/2) / count of the order: a systematic sample.
     rank = (2 * np.arange(count) + 1) * len(order) // (2 * count)
-    weights = 1 / np.bincount(rank)[rank]
+    weights = (1 if sampling is None else sampling[order[rank]]) / np.bincount(rank)[rank]
     normals = sobol(effects, count).points if effects else np.zeros((count, 0))
     for block in np.arange(count).reshape(-1, min(count, _PEOPLE)):
         yield _People(order[rank[block]], normals[block].T, weights[block] / weights.sum())
@@ -155,7 +160,7 @@ class _Population:
 
     def _rule_over_time(self, rules: Sequence[Rule]) -> tuple[Rule, float]:
         """The first that the next confirms, on one block at the mean of θ, and its error."""
-        block = next(people(self.order, self.effects, _PEOPLE))
+        block = next(people(self.order, self.effects, _PEOPLE, self.studies[0].weights))
         given = self.draws.given(Draws.MEAN)
 
         def under(rule: Rule, _: np.ndarray) -> np.ndarray:
@@ -179,7 +184,7 @@ class _Population:
         """[draw, scenario and quantity, 1], over so many people and in the quantities' units. Later
         scenarios are differences from the first, since a difference needs its own accuracy."""
         chunks = np.split(positions, range(_DRAWS_AT_ONCE, len(positions), _DRAWS_AT_ONCE))
-        blocks = people(self.order, self.effects, count)
+        blocks = people(self.order, self.effects, count, self.studies[0].weights)
         jobs = [(k, block) for block in blocks for k in range(len(self.studies))]
 
         def work(job: tuple[int, _People]) -> np.ndarray:

@@ -63,15 +63,22 @@ def sample(
     with float64(), bounded_threads(settings.threads) as threads, closing(progress):
         values = rough_values(frozen, study, pilot)
         refusal = None
+        option = frozen.spec.sandwich_option  # which no other sampler can honour
         # A checkpoint is of HMC, so the marginal sampler has been tried already.
         is_resumed = checkpoint is not None and checkpoint.exists()
-        if tries_marginal(frozen, len(study), settings.sampler) and not is_resumed:
+        if option or (tries_marginal(frozen, len(study), settings.sampler) and not is_resumed):
             from jointfit.sampling.marginal.posterior import Refused
             from jointfit.sampling.marginal.run import sample_marginally
 
             try:
                 return sample_marginally(frozen, study, values, settings, progress, earlier)
             except Refused as reason:
+                if option:
+                    raise InputError(
+                        f"This model cannot be fitted with {option}, since {reason}. That needs "
+                        "a posterior that the data pin down well. Try a simpler model, as with "
+                        "fewer random effects or a linear association."
+                    ) from None
                 refusal = str(reason)
                 progress.say(
                     f"Starting again with HMC. The marginal sampler stopped, since {refusal}."

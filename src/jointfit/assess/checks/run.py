@@ -4,6 +4,7 @@ Its parts do not depend on each other, so they run side by side: one compiles wh
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -103,6 +104,7 @@ def check_model(
     frozen: FrozenModel, pilot: Pilot, study: Study, settings: Settings
 ) -> pd.DataFrame:
     """The numerical checks, at points from a normal approximation instead of posterior draws."""
+    study = replace(study, given_weights=None)  # The points are HMC's, which has no weights.
     layout = Layout.for_fitting(frozen, study)
     rng = np.random.default_rng(settings.seed or 0)
     rule = layout.initial_rule(settings.quadrature, settings.nodes)

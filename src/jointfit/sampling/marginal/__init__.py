@@ -10,6 +10,8 @@ passes over the data can find it, where a chain in (θ, z) takes thousands. From
 | `fitting` | The loop that fits a stand-in, draws from it and measures its errors |
 | `stand_in` | The polynomial that stands in for the log-likelihood, and its error |
 | `chains` | Draws from the exact prior times the stand-in |
+| `by_subject`, `sandwich` | With weights or clusters: subjects' scores, and their covariance |
+| `robust`, `exact` | Their fit, and their draws where no stand-in will do |
 | `effects` | Each subject's random effects |
 | `posterior`, `search` | The log posterior, and climbing it |
 | `likelihood` | The log-likelihood, and the error of its rules over the random effects |

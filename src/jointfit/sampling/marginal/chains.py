@@ -4,7 +4,8 @@ The data are not read here, so a draw costs microseconds. The prior is kept exac
 not be normal: that of a P-spline is a funnel. The paths are `moves.hamiltonian`'s, with no z.
 """
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -46,15 +47,15 @@ class Kept(NamedTuple):
     steps: Array
 
 
-class _Target(NamedTuple):
+class Target(NamedTuple):
     coordinates: Coordinates
     inverse: Array  # of their matrix
-    stand_in: StandIn
+    stand_in: Any  # a StandIn, or whatever else has its `log_likelihood`
     metric: Metric
 
 
-def _transitions(
-    form: Form, target: _Target, x: Array, step: Array, noise: tuple[Array, Array, Array]
+def transitions(
+    form: Form, target: Target, x: Array, step: Array, noise: tuple[Array, Array, Array]
 ) -> Kept:
     """The noise is momenta, exponential thresholds and numbers of steps, by draw and chain."""
 
@@ -88,7 +89,7 @@ def _transitions(
     return jax.tree.map(lambda x: x.swapaxes(0, 1), jax.lax.scan(of_chains, x, noise)[1])  # type: ignore[no-any-return]
 
 
-_compiled_transitions = compiled(_transitions, optimised=False)
+_compiled_transitions = compiled(transitions, optimised=False)
 
 
 class Drawn(NamedTuple):
@@ -101,11 +102,12 @@ class Drawn(NamedTuple):
 
 class Chains:
     def __init__(
-        self, plain: Plain, stand_in: StandIn, metric: Metric, count: int, rng: np.random.Generator
+        self, plain: Plain, stand_in: Any, metric: Metric, count: int, rng: np.random.Generator
     ) -> None:
         """The `metric` is Laplace's approximation."""
         self.plain = plain
-        self.target = _Target(plain.coordinates, plain.inverse, stand_in, metric)
+        self.target = Target(plain.coordinates, plain.inverse, stand_in, metric)
+        self.transitions = partial(_compiled_transitions, plain.form)
         self.rng = rng
         self.x = _DISPERSION * rng.standard_normal((count, len(metric.origin)))
         self.step = np.array([_FIRST_STEP])
@@ -117,11 +119,7 @@ class Chains:
             self.rng.standard_exponential(shape),
             np.ceil(self.rng.uniform(*_PATH, shape) / step).astype(int),
         )
-        kept = Kept(
-            *map(
-                np.asarray, _compiled_transitions(self.plain.form, self.target, self.x, step, noise)
-            )
-        )
+        kept = Kept(*map(np.asarray, self.transitions(self.target, self.x, step, noise)))
         self.x = kept.x[:, -1]
         return kept
 

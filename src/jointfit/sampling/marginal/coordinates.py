@@ -64,7 +64,7 @@ class Plain:
         if subjects_by_centre is not None:
             self.coordinates = self.coordinates._replace(centres=self._site(subjects_by_centre))
         self.inverse = np.linalg.inv(frozen.coordinates.matrix)
-        self._unbent = frozen.coordinates._replace(shrunk=None, shear=None, centres=None)
+        self.unbent = frozen.coordinates._replace(shrunk=None, shear=None, centres=None)
 
     def _site(self, subjects_by_centre: np.ndarray) -> CentreSite:
         """Large centres are known well, and need nearly centred coordinates to avoid a funnel."""
@@ -89,7 +89,7 @@ class Plain:
 
     def population(self, plain: np.ndarray) -> Population:
         count = self.form.population
-        population, _ = population_terms(self.form, self._unbent, plain[..., :count])
+        population, _ = population_terms(self.form, self.unbent, plain[..., :count])
         return population._replace(values=np.append(population.values, plain[..., count:], -1))
 
     def gradient(self, plain: np.ndarray, by_population: Population) -> np.ndarray:

@@ -64,7 +64,7 @@ def settled(marginal: Marginal, near: Metric, rng: np.random.Generator) -> Settl
     marginal.adapt(near.origin)
     for _ in range(_MOST_MOVES):
         centred = near._replace(origin=summit_from(marginal, near.origin, near.covariance).theta)
-        in_slope, in_curvature = _rules_errors(marginal, centred, rng)
+        in_slope, in_curvature = rules_errors(marginal, centred, rng)
         points = design(plain, centred, rng)
         gradients = gradients_at(marginal, points)
         near = approximated(plain, fitted_stand_in(points, gradients), centred)
@@ -76,9 +76,7 @@ def settled(marginal: Marginal, near: Metric, rng: np.random.Generator) -> Settl
     raise Refused("the posterior's mode was not found")
 
 
-def _rules_errors(
-    marginal: Marginal, near: Metric, rng: np.random.Generator
-) -> tuple[float, float]:
+def rules_errors(marginal: Marginal, near: Metric, rng: np.random.Generator) -> tuple[float, float]:
     """Choose the rules over the effects. Returns their errors in the slope and the curvature."""
     if not marginal.layout.frozen.form.effects:
         return 0.0, 0.0

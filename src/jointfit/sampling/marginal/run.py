@@ -24,6 +24,7 @@ from jointfit.sampling.marginal.effects import effects_of
 from jointfit.sampling.marginal.fitting import fitted
 from jointfit.sampling.marginal.modes import highest_mode
 from jointfit.sampling.marginal.posterior import Refused
+from jointfit.sampling.marginal.robust import robustly_fitted
 from jointfit.sampling.metric import Metric
 from jointfit.sampling.progress import Progress
 from jointfit.sampling.running import Stopwatch
@@ -51,8 +52,11 @@ def sample_marginally(
     seed = seed_for(settings.seed)
     rng = np.random.default_rng(seed)
     watch = Stopwatch()
+    is_robust = frozen.spec.sandwich_option is not None
     with watch.timed("arrays"):
-        arrangement = Arrangement(frozen, study, settings, weights=None)
+        # The sandwich needs each subject's own terms, which are kept apart if they have weights.
+        weights = np.ones(len(study)) if is_robust and study.weights is None else study.weights
+        arrangement = Arrangement(frozen, study, settings, weights)
     plain, rule = arrangement.plain, arrangement.first_rule
     start = plain.of(unconstrain(frozen.form, plain.coordinates, values)).plain
     near = None if earlier is None else _around(plain, earlier)
@@ -71,10 +75,13 @@ def sample_marginally(
                 with watch.timed("warm-up"):
                     near = near or highest_mode(pilot or everyone, everyone, values, rng)
                 with watch.timed("sampling"):
-                    drawn, *errors = fitted(everyone, near, settings, rng)
+                    if is_robust:
+                        (drawn, *errors), sandwich = robustly_fitted(everyone, near, settings, rng)
+                    else:
+                        drawn, *errors = fitted(everyone, near, settings, rng)
             except np.linalg.LinAlgError:
                 raise Refused("the posterior is too far from a normal") from None
-            if drawn.stats["diverging"].any():
+            if (divergences := drawn.stats["diverging"].sum()) and not is_robust:
                 raise Refused("its chains diverged")
             with watch.timed("effects"):
                 effects = effects_of(everyone, plain.of(np.concatenate(drawn.theta)).plain, rng)
@@ -85,11 +92,13 @@ def sample_marginally(
             progress.say(f"Starting again, after {adaptations[-1]}.")
             rule, near = better, _around(plain, np.concatenate(drawn.values))
 
-    fault = f"the quadrature's error is {max(over_time):.3g}, over {TOLERANCE}"
+    faults = [f"{divergences} transition(s) diverged"] if divergences else []
+    if not over_time.within():
+        faults.append(f"the quadrature's error is {max(over_time):.3g}, over {TOLERANCE}")
     record = {
         "sampler": "marginal",
         "marginal_error": dict(zip(("parameters", "effects"), errors, strict=True)),
-        "faults": [] if over_time.within() else [fault],
+        "faults": faults,
         "settings": asdict(settings) | {"seed": seed},
         "rule": asdict(rule),
         "quadrature_error": over_time._asdict(),
@@ -98,6 +107,8 @@ def sample_marginally(
         "seconds": watch.seconds,
         "devices": f"{jax.process_count()} {jax.devices()[0].device_kind}",
     }
+    if is_robust:
+        record["sandwich"] = sandwich
     return Sample(drawn.values, drawn.stats, effects, drawn.diagnostics, record)
 
 

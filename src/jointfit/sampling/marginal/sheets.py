@@ -13,6 +13,7 @@ what the data see. It then stays right as the fixed effects move.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -95,18 +96,23 @@ def _values(program: Program, population: Population, arrays: Arrays, run: Run) 
     return program.placement.map(of_block, (arrays, run))  # type: ignore[no-any-return]
 
 
+def weighted_sum(
+    form: Form, given: Population, arrays: Arrays, run: Run, weights: tuple[Array, Array]
+) -> Array:
+    """Of one block's log integrals and constants."""
+    of_integral, of_constant = weights
+    at_points, constant = _at_points(form, given, arrays, run)
+    log_integrals = jnp.where(of_integral > 0, integral(at_points.log_terms).log_value, 0)
+    return (of_integral * log_integrals).sum() + (of_constant * constant).sum()
+
+
 @compiled
 def _gradient(
     program: Program, population: Population, arrays: Arrays, run: Run, weights: tuple[Array, Array]
 ) -> tuple[Array, Population]:
     """The weighted sum of the run's log integrals and of the constants, and its gradient."""
 
-    def total(given: Population, arrays: Arrays, run: Run, weights: tuple[Array, Array]) -> Array:
-        of_integral, of_constant = weights
-        at_points, constant = _at_points(program.form, given, arrays, run)
-        log_integrals = jnp.where(of_integral > 0, integral(at_points.log_terms).log_value, 0)
-        return (of_integral * log_integrals).sum() + (of_constant * constant).sum()
-
+    total = partial(weighted_sum, program.form)
     by_block = program.placement.map(
         lambda inputs: jax.value_and_grad(total)(population, *inputs), (arrays, run, weights)
     )
