@@ -1,4 +1,4 @@
-"""Errors in studies that are large enough to share quadrature nodes and recentre their subjects.
+"""Errors in studies that are large enough for the marginal sampler to be the default.
 
 There the posterior is nearly normal, so an error over its posterior SD is standard normal.
 """
@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from jointfit.arrays.layout import LARGE_FROM
 from studies.common import VISITS, each, fit, people, show, with_truth
 from studies.coverage import MODEL, TRUTH
 
+SUBJECTS = 5000
 DATA_SETS = {"linear": 150, "squared": 100, "delayed entry": 100}
 HAZARD = {"Intercept": -3.5, "shape": 1.2, "treated": -0.4}
 CASES = {
@@ -28,12 +28,13 @@ CASES = {
 
 def one(job):
     case, seed = job
-    (model, truth), subjects = CASES[case], people(LARGE_FROM)
+    (model, truth), subjects = CASES[case], people(SUBJECTS)
     if case == "delayed entry":
-        subjects["entry"] = np.random.default_rng(1).uniform(0, 3, LARGE_FROM)
+        subjects["entry"] = np.random.default_rng(1).uniform(0, 3, SUBJECTS)
     study = model.simulate(subjects, truth, visits=VISITS, follow_up="closes", seed=seed)
-    assert study.subjects["id"].nunique() >= LARGE_FROM
-    return with_truth(fit(model, study, seed)[1], study)
+    assert study.subjects["id"].nunique() >= SUBJECTS
+    result, summary = fit(model, study, seed)
+    return with_truth(summary, study).assign(by_hmc=result.sampling["sampler"] == "hmc")
 
 
 def passes(case):
@@ -50,7 +51,9 @@ def passes(case):
         index=["from", "to"],
     )
     failed = round((~table["converged"]).sum() / len(found))
-    show(f"Errors in posterior SDs, {case}: {count} data sets, {failed} not converged", found)
+    refused = round(table["by_hmc"].sum() / len(found))
+    counts = f"{count} data sets, {refused} left to HMC, {failed} not converged"
+    show(f"Errors in posterior SDs, {case}: {counts}", found)
     show("Their limits", limits)
     return ((found > limits.loc["from"]) & (found < limits.loc["to"])).all(axis=None)
 
