@@ -30,6 +30,8 @@ _STATE_COPIES = 12  # of z for each chain: its state, a proposal, their gradient
 _SITE_COPIES = 4  # of the terms by which the sites follow the parameters, old and new
 _WHOLE_COPIES = 3  # of the whole draws: as kept, put together, and in the study's order
 _DRAW_COPIES = 10  # of the parameters' draws: x, its gradient, θ, the values and their diagnostics
+_MARGINAL_NUMBERS = 30  # for each effect of a subject: their site, moments and whole draws
+_MIXTURE_NUMBERS = 8  # for each pair of effects, in a subject's mixture
 _CENTRE_COPIES = 6  # of the centres' draws, which are diagnosed a few at a time
 
 
@@ -75,7 +77,18 @@ def require_memory(layout: Layout, rule: Rule, settings: Settings, whole_draws: 
     placement = layout.blocks.placement
     numbers = _visit_numbers(layout) + _chain_numbers(layout, settings, whole_draws)
     needed = _RULE_COPIES * _rule_bytes(layout, rule) / placement.shards + _BYTES * numbers
-    free = free_memory(placement.batched)
+    _require(needed, free_memory(placement.batched))
+
+
+def require_memory_for_marginal(layout: Layout, rule: Rule, has_mixtures: bool) -> None:
+    """The same for the marginal sampler, which holds its arrays once, and has no chain of z."""
+    effects = layout.frozen.form.effects
+    per_subject = effects * (_MARGINAL_NUMBERS + has_mixtures * _MIXTURE_NUMBERS * effects)
+    numbers = _visit_numbers(layout) + len(layout.study) * per_subject
+    _require(_rule_bytes(layout, rule) + _BYTES * numbers, free_memory(on_accelerator=False))
+
+
+def _require(needed: float, free: float) -> None:
     if needed > free:
         raise InputError(
             f"This fit needs about {needed / 1e9:.1f} GB more memory, and {free / 1e9:.1f} GB is "

@@ -19,6 +19,7 @@ from jointfit.sampling.accuracy import Auditor, Error, Paired
 from jointfit.sampling.marginal.coordinates import Plain
 from jointfit.sampling.marginal.likelihood import Cohort, Marginal
 from jointfit.sampling.marginal.tiers import normal_sheets, normal_tier
+from jointfit.sampling.resources import require_memory_for_marginal
 from jointfit.sampling.settings import Settings
 from jointfit.sampling.strategy import needs_mixtures
 from jointfit.structure.model import FrozenModel
@@ -59,6 +60,7 @@ class Arrangement:
         )
         if needs_mixtures(frozen):
             self.first_rule = self.first_rule.own_nodes()
+        require_memory_for_marginal(self.layout, self.first_rule, needs_mixtures(frozen))
         by_centre = None
         if frozen.form.centres:
             by_centre = np.bincount(self.layout.features.centres, minlength=frozen.form.centres)

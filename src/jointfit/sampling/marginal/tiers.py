@@ -12,7 +12,6 @@ from typing import TypeVar
 import jax
 import numpy as np
 
-from jointfit.arrays.blocks import Blocks
 from jointfit.arrays.devices import Placement, in_threads
 from jointfit.arrays.layout import Layout
 from jointfit.latent.draws import Draws
@@ -135,35 +134,40 @@ def mixture_tier(
 
     if not len(subjects):  # They are all another process's.
         return Tier([], shape, runs_of, len(_MIXTURE_RULES))
-    blocks = Blocks(len(subjects), shape.subjects, dense=True)
-    gathered = Layout(frozen, layout.study.of(subjects), blocks, subjects)
-    arrays = block_arrays(gathered, rule, values, each=True)
     draws = Draws(frozen, values[None])
+    size = shape.blocks * shape.subjects
 
-    def sheet_of(job: tuple[np.ndarray, np.ndarray]) -> Sheet:
-        chosen, is_real_block = job
-        members = blocks.subject[chosen].ravel()
-        is_real = (is_real_block & blocks.real[chosen]).ravel()
-        distinct, which = np.unique(members, return_inverse=True)
-        alone = Layout.of(frozen, gathered.study.of(distinct), len(distinct), dense=True)
+    def sheet_of(first: int) -> Sheet:
+        """Its arrays are its own, so that one subject with many visits pads only this sheet."""
+        distinct = subjects[first : first + size]
+        which = np.minimum(np.arange(size), len(distinct) - 1)
+        study = layout.study.of(distinct)
+        alone = Layout.of(frozen, study, len(study), dense=True)
         posteriors = SubjectPosteriors(draws, alone, rule, job=COHORT)
-        features = posteriors.block.features
-        fixed = fixed_parts(frozen.form, draws.given(Draws.MEAN).values, features, len(distinct))
+        given = draws.given(Draws.MEAN).values
+        fixed = fixed_parts(frozen.form, given, posteriors.block.features, len(study))
         site = shifted(posteriors.approximation, fixed)
-        site = Normal(*(shape.in_blocks(part[..., which]) for part in site))
         mixture = posteriors.fitted_mixture(_AIM).members(which)
         # The sheets share their points. Turning some axes round keeps their errors apart, too.
-        signs = np.random.default_rng(chosen[0]).choice([-1, 1], fixed[:, which].shape)
-        mixture = Mixture(*map(shape.in_blocks, mixture._replace(factors=mixture.factors * signs)))
-        their_weights = is_real * weights[members]
+        signs = np.random.default_rng(first).choice([-1, 1], (len(fixed), size))
+        mixture = mixture._replace(factors=mixture.factors * signs)
+
+        padded = Layout.of(frozen, study.of(which), shape.subjects, dense=True)
+        arrays = Arrays(
+            block_arrays(padded, rule, values, each=True),
+            Normal(*(shape.in_blocks(part[..., which]) for part in site)),
+            Mixture(*map(shape.in_blocks, mixture)),
+        )
+        is_real = np.arange(size) < len(distinct)
+        their_weights = is_real * weights[first + which]
         return Sheet(
             Program(frozen.form, placement),
             shape,
-            Arrays(_of_blocks(arrays, chosen), site, mixture),
-            subjects=np.where(is_real, subjects[members], -1),
+            arrays,
+            subjects=np.where(is_real, distinct[which], -1),
             weights=their_weights,
             constant_weights=with_constant * shape.in_blocks(their_weights),
         )
 
-    sheets = list(in_threads(sheet_of, list(_in_sheets(blocks.count, shape))))
+    sheets = list(in_threads(sheet_of, range(0, len(subjects), size)))
     return Tier(sheets, shape, runs_of, len(_MIXTURE_RULES))
