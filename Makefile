@@ -45,7 +45,7 @@ test-lowest: $(VENV)/.installed-dev
 	$(BIN)/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct --extra all \
 		pyproject.toml > $(LOWEST)/versions.txt
 	$(BIN)/uv pip install --quiet --python $(LOWEST) --constraints $(LOWEST)/versions.txt \
-		--editable '.[all]' hypothesis polars pytest scikit-survival
+		--editable '.[all]' hypothesis polars pytest scikit-survival statsmodels
 	$(LOWEST)/bin/python -m pytest -q tests/data tests/assess/test_validation.py
 
 lint: $(VENV)/.installed-dev

@@ -61,6 +61,7 @@ nav:
       - censoring.md
       - histories.md
       - centres.md
+      - weights.md
       - sampling.md
   - Reference:
       - api.md

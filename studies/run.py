@@ -11,6 +11,7 @@ STUDIES = (
     "coverage",
     "rare_levels",
     "cohorts",
+    "case_cohort",
     "shortcuts",
     "brute_force",
     "recovery",

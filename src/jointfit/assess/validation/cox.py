@@ -32,7 +32,10 @@ class Cox(NamedTuple):
     ) -> "Cox":
         weights = np.ones(len(time)) if weights is None else weights
         order = np.argsort(time)
-        time, has_event, x, weights = (part[order] for part in (time, has_event, x, weights))
+        time = time[order]
+        has_event = has_event[order]
+        x = x[order]
+        weights = weights[order]
         # Principal components drop constant and repeated columns, and make the search easy.
         centre = x.mean(0)
         scale = np.where(x.std(0) > 1e-12 * np.abs(x).max(0), x.std(0), np.inf)
