@@ -109,8 +109,10 @@ def occupying_a_core() -> Iterator[None]:
         _occupied.pop()
 
 
-def in_threads(work: Callable[[Any], T], jobs: Sequence[Any]) -> Iterator[T]:
-    """The results in order, with few of them waiting to be read.
+def in_threads(
+    work: Callable[[Any], T], jobs: Sequence[Any], most: int | None = None
+) -> Iterator[T]:
+    """The results in order, with few of them waiting to be read, from at `most` so many threads.
 
     While every core is occupied, the caller does the jobs itself. More threads would only quarrel
     over Python's lock, which made a report a third slower.
@@ -120,7 +122,7 @@ def in_threads(work: Callable[[Any], T], jobs: Sequence[Any]) -> Iterator[T]:
         yield work(jobs[done])
         done += 1
     jobs = jobs[done:]
-    threads = min(available_threads(), len(jobs))
+    threads = min(available_threads(), most or len(jobs), len(jobs))
     if threads < 2:
         yield from map(work, jobs)
         return

@@ -19,7 +19,7 @@ from jointfit.data.study import NO_EVENT, Records, Study
 from jointfit.errors import InputError, listing
 from jointfit.learning.learn import pilot_for
 from jointfit.likelihood.batch import Batch
-from jointfit.posterior.drawing import draw_posterior
+from jointfit.posterior.drawing import Earlier, draw_again
 from jointfit.posterior.intervals import interval
 from jointfit.posterior.posterior import Posterior
 from jointfit.posterior.tables import in_reading_order, labels
@@ -162,27 +162,17 @@ def sensitivity(
     pilot, progress = pilot_for(frozen, study), Progress(shown)
     base = Settings(**posterior.record["settings"])
     settings = replace(base, chains=2, draws=_REFIT_DRAWS[base.kernel], progress=False)
+    earlier = Earlier.of(posterior)
     rows = [k for k in in_reading_order(frozen) if frozen.parameters[k].shown]
     coefficients, survival, problems = [], [], posterior.problems
     progress.begin("Refitting", len(set(deltas)) * imputations, unit="fits")
     for delta in sorted(set(deltas)):
         completed, draws = completed_studies(posterior, case, delta, imputations, seed), []
         for m, own in enumerate(completed):
-            refit = draw_posterior(
-                frozen,
-                own,
-                posterior.audit,
-                pilot,
-                replace(settings, seed=seed + m),
-            )
+            refit = draw_again(frozen, own, pilot, replace(settings, seed=seed + m), earlier)
             if refit.faults or not (refit.diagnostics.r_hat <= _REFIT_R_HAT).all():
-                refit = draw_posterior(
-                    frozen,
-                    refit.study,
-                    posterior.audit,
-                    pilot,
-                    replace(base, seed=seed + m, draws=None, progress=False),
-                )
+                in_full = replace(base, seed=seed + m, draws=None, progress=False)
+                refit = draw_again(frozen, own, pilot, in_full, earlier)
                 problems += [
                     f"at delta = {delta:g}, imputation {m + 1}: {problem}"
                     for problem in refit.problems

@@ -2,14 +2,17 @@
 
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 from jointfit.data.audit import Audit
 from jointfit.data.study import Study
 from jointfit.errors import InputError, listing
 from jointfit.learning.pilot import Pilot
+from jointfit.posterior.estimates import Estimates
 from jointfit.posterior.posterior import Posterior
 from jointfit.posterior.surprise_limits import learned_limits
 from jointfit.progress import silenced
+from jointfit.sampling.refit import Refit
 from jointfit.sampling.run import sample
 from jointfit.sampling.sample import Interrupted, Sample
 from jointfit.sampling.settings import Settings
@@ -71,3 +74,31 @@ def draw_posterior(
         return described(sample(frozen, study, pilot, settings, checkpoint))
     except Interrupted as stop:
         raise Interrupted(described(stop.partial)) from None
+
+
+class Earlier(NamedTuple):
+    """What a first fit hands to its refits. It can be pickled."""
+
+    names: list[str]  # of its parameters
+    refit: Refit
+
+    @classmethod
+    def of(cls, posterior: Posterior) -> "Earlier":
+        """Only the marginal sampler's means are handed on, since they are of one mode."""
+        record = posterior.record
+        if record.get("sampler") != "marginal":
+            return cls([], Refit())
+        rule = posterior.rule if record["adaptations"] else None
+        return cls(posterior.names, Refit(posterior.pooled.mean(0), rule))
+
+
+@silenced()
+def draw_again(
+    frozen: FrozenModel, study: Study, pilot: Pilot, settings: Settings, earlier: Earlier
+) -> Estimates:
+    """The parameters alone, from data much like the `earlier` fit's."""
+    names = [f"{parameter.submodel}: {parameter.term}" for parameter in frozen.parameters]
+    # A fold's own knots move its coefficients a little, which is no harm to a start.
+    refit = earlier.refit if names == earlier.names else Refit()
+    result = sample(frozen, study, pilot, settings, refit=refit)
+    return Estimates(frozen, result.values, result.diagnostics, result.record)

@@ -45,7 +45,7 @@ def bounded_threads(limit: int | None) -> Iterator[int]:
         try:
             jax.devices()
         finally:
-            del os.environ["PJRT_NPROC"]
+            os.environ.pop("PJRT_NPROC", None)  # Another fit's thread may have been first.
     with threadpool_limits(threads):
         yield threads
 

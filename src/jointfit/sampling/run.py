@@ -32,6 +32,7 @@ from jointfit.sampling.course import Course
 from jointfit.sampling.kernels.choice import new_kernel
 from jointfit.sampling.kernels.kernel import Kernel
 from jointfit.sampling.progress import Progress
+from jointfit.sampling.refit import Refit
 from jointfit.sampling.resources import bounded_threads, require_memory
 from jointfit.sampling.running import Run, Start
 from jointfit.sampling.sample import Interrupted, Sample
@@ -40,7 +41,7 @@ from jointfit.sampling.start import rough_metric, rough_values
 from jointfit.sampling.stopping import SLOW, keep_draws
 from jointfit.sampling.strategy import tries_marginal
 from jointfit.sampling.target import build_target
-from jointfit.sampling.warm_up import begin, learn_from_draws, use_rule, warm_up
+from jointfit.sampling.warm_up import begin, learn_from_draws, may_hasten, use_rule, warm_up
 from jointfit.structure.model import FrozenModel
 
 MOST_ADAPTATIONS = 3  # After these the model is at fault, and the user should hear of it.
@@ -55,10 +56,10 @@ def sample(
     settings: Settings,
     checkpoint: Path | None = None,
     planned: int = 0,
-    earlier: np.ndarray | None = None,
+    refit: Refit | None = None,
 ) -> Sample:
-    """Draw from the posterior. Studies `planned` for one size share their compiled code. `earlier`
-    draws [draw, parameter] of a posterior much like this one may spare the search for it."""
+    """Draw from the posterior. Studies `planned` for one size share their compiled code. The random
+    effects of a `refit` are not to be read."""
     progress = Progress(settings.progress and jax.process_index() == 0)
     with float64(), bounded_threads(settings.threads) as threads, closing(progress):
         values = rough_values(frozen, study, pilot)
@@ -71,7 +72,7 @@ def sample(
             from jointfit.sampling.marginal.run import sample_marginally
 
             try:
-                return sample_marginally(frozen, study, values, settings, progress, earlier)
+                return sample_marginally(frozen, study, values, settings, progress, refit)
             except Refused as reason:
                 if option:
                     raise InputError(
@@ -89,6 +90,7 @@ def sample(
         with ThreadPoolExecutor(1 if placement.mesh else min(threads, settings.chains)) as pool:
             try:
                 run = Run(layout, settings, progress, pool, checkpoint)
+                run.is_refit = refit is not None
                 _prepare(run, values)
                 result = _complete(run)
             finally:
@@ -134,6 +136,7 @@ def _start_afresh(run: Run) -> None:
     with run.timed("compile"):
         # Tracing the sampler keeps only one core busy, so warm-up's other programs use the next.
         list(run.pool.map(lambda step: step(), steps))
+    run.is_hasty = may_hasten(run)
     with run.timed("warm-up"):
         run.course = begin(run, metric, run.start.rule, run.settings.seed)
     if was_single and not run.kernel.density.is_single:
@@ -199,6 +202,7 @@ def _adapt_again(run: Run, reason: str) -> None:
     """Learn from the draws that are about to be discarded, and plan a short warm-up."""
     course = run.course
     course.goal = 0
+    run.is_hasty = False
     if modes.search(run):
         return
     if course.two_sided:

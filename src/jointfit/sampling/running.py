@@ -63,6 +63,9 @@ class Run(Stopwatch):
     kernel: Kernel
     course: Course
 
+    is_refit = False  # whether it is one of many fits, of which only the parameters are read
+    is_hasty = False  # whether its warm-up has tuned nothing but the step
+
     def __init__(
         self,
         layout: Layout,

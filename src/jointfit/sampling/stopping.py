@@ -22,6 +22,8 @@ _GROWTH = (1.5, 3.0)
 _SLOW_PART_OF_CAP = 0.5
 _DRAWS_TO_JUDGE = 1000
 _SLOW_WITH_Z_HELD = 2500  # draws needed. Moving z is a ready remedy, so it is tried sooner.
+# After a hasty warm-up the effective size must be this share of the draws, as after a full one.
+_LEAST_SHARE_IF_HASTY = 0.3
 # A round is short, so that a divergence is soon seen, but long enough to keep the threads busy.
 _BATCHES_IN_A_ROUND = 5
 _FEWEST_IN_A_ROUND = 25
@@ -42,6 +44,8 @@ def keep_draws(run: Run, may_adapt: bool) -> str | None:
         if divergences := _reach_goal(run, stop_at_divergence=may_adapt):
             course.caution += 1
             return f"{divergences} divergent transition(s)"
+        if run.is_hasty and not course.two_sided and _was_too_hasty(run):
+            return SLOW
         if settings.draws or course.goal >= settings.max_draws:
             return None
         diagnostics = Diagnostics.of(run.values())
@@ -55,6 +59,11 @@ def keep_draws(run: Run, may_adapt: bool) -> str | None:
             return SLOW
         least, most = (growth * course.goal for growth in _GROWTH)
         course.goal = min(int(np.clip(needed, least, most)), settings.max_draws)
+
+
+def _was_too_hasty(run: Run) -> bool:
+    draws = run.course.goal * len(run.course.chains)
+    return not Diagnostics.of(run.values()).least_ess.min() >= _LEAST_SHARE_IF_HASTY * draws
 
 
 def _is_slow(run: Run, needed: float) -> bool:

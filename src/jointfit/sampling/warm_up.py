@@ -28,6 +28,9 @@ from jointfit.sampling.sites import z_of
 from jointfit.sampling.start import dispersed_start, settled
 
 _STAGES_FROM_INSIDE = (10, 25, 25, 20)  # Chains that start inside the posterior need not find it.
+# One of many small fits first tries Laplace's metric as it is, and tunes only the step. If its
+# draws then mix poorly, or its rule is too rough, it adapts again from those draws.
+_HASTY_STAGES = (15, 25)
 _SEED_BITS = 31  # so that a recorded seed is an integer in R too
 _PART_OF_BAR = 0.3  # It is about warm-up's part of a fit's time
 _WHOLE_DRAWS = 40  # of the effects in a stage, at which to compare quadrature rules
@@ -57,11 +60,24 @@ def begin(run: Run, metric: Metric, rule: Rule, seed: int | None) -> Course:
     kernel, metric = settled(run.kernel, metric, rng)
     run.kernel = kernel
     stages = _STAGES_FROM_INSIDE if kernel.strategy.starts_inside else kernel.stages
+    if run.is_hasty:
+        stages = _HASTY_STAGES
     chains = [
         Chain(dispersed_start(kernel, metric, chains_rng), chains_rng)
         for chains_rng in rng.spawn(run.settings.chains)
     ]
     return Course(seed, rule, Tuning(metric, kernel.initial_step), chains, list(stages))
+
+
+def may_hasten(run: Run) -> bool:
+    """Whether this is a short refit of a model whose posterior is usually near a normal."""
+    kernel = run.kernel
+    frozen = run.layout.frozen
+    has_funnel = frozen.spec.frail or frozen.form.centres
+    has_funnel = has_funnel or any(parameter.shrunk_by for parameter in frozen.parameters)
+    is_plain = not (has_funnel or frozen.is_nonlinear or kernel.strategy.components)
+    is_short = run.is_refit and run.settings.draws is not None and not run.layout.is_large
+    return is_short and is_plain and kernel.uses_gradients
 
 
 def warm_up(run: Run, until: int | None = None) -> None:

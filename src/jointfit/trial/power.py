@@ -1,6 +1,6 @@
 """Power and assurance, by simulating a trial and fitting it, many times."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
+from jointfit.arrays.devices import Placement, in_threads
 from jointfit.arrays.visits import one_by_one
 from jointfit.assess.validation.landmarks import next_of, one_outcome
 from jointfit.data.nonparametric import log_rank
@@ -24,7 +25,8 @@ from jointfit.predict.scenarios import with_values
 from jointfit.predict.survival import survival_draws
 from jointfit.progress import silenced
 from jointfit.sampling.progress import Progress
-from jointfit.sampling.resources import require_no_fork
+from jointfit.sampling.refit import Refit
+from jointfit.sampling.resources import bounded_threads, require_no_fork
 from jointfit.sampling.run import sample
 from jointfit.sampling.settings import Settings
 from jointfit.simulate.measuring import Measuring
@@ -38,6 +40,10 @@ from jointfit.trial.effect import Contrast
 TOTAL, LOG_RANK = "total effect", "log-rank"
 _DRAWS = 500  # of each of two chains; a fit that they do not settle is made again in full
 _R_HAT = 1.05
+# A small fit spends about half its time in Python, which runs in one thread at a time. So a second
+# trial can use the other half, and a third would only wait. A large fit keeps every core busy.
+_SIDE_BY_SIDE = 2
+_LARGEST_SIDE_BY_SIDE = 5000  # subjects
 
 
 @dataclass(frozen=True)
@@ -150,9 +156,10 @@ def run_replicate(job: Replicate) -> list[dict[str, Any]]:
     study, duration = design.simulated(frozen, values, np.random.default_rng(job.seed))
     if not all(len(study.events_of(k).time) for k in range(len(frozen.hazards))):
         raise InputError(f"A trial of {design.size} subjects can have no event. Try larger ones.")
-    sampler = "metropolis" if design.spec.steps else "hmc"
+    sampler = "metropolis" if design.spec.steps else "auto"
     settings = Settings(seed=job.seed, chains=2, draws=_DRAWS, progress=False, sampler=sampler)
-    found = sample(frozen, study, pilot := pilot_for(frozen, study), settings, planned=design.size)
+    pilot = pilot_for(frozen, study)
+    found = sample(frozen, study, pilot, settings, planned=design.size, refit=Refit())
     if found.record["faults"] or not found.diagnostics.r_hat.max() <= _R_HAT:
         found = sample(
             frozen, study, pilot, replace(settings, chains=4, draws=None), planned=design.size
@@ -188,6 +195,13 @@ def run_replicate(job: Replicate) -> list[dict[str, Any]]:
     ]
 
 
+def _run_here(jobs: Sequence[Replicate]) -> Iterator[list[dict[str, Any]]]:
+    largest = max(job.design.size for job in jobs)
+    with bounded_threads(None):  # Fits that overlap could not each put back what they had found.
+        is_small = largest <= _LARGEST_SIDE_BY_SIDE and Placement.available(largest) == Placement()
+        yield from in_threads(run_replicate, jobs, _SIDE_BY_SIDE if is_small else 1)
+
+
 @silenced()  # It has a bar of its own.
 def power_table(
     designs: Sequence[Design],
@@ -209,8 +223,8 @@ def power_table(
     ]
     progress, rows = Progress(shown), []
     progress.begin("Simulating trials", len(jobs), unit="fits")
-    each: Callable[..., Any] = executor.map if executor else map
-    for k, found in enumerate(each(run_replicate, jobs)):
+    results = executor.map(run_replicate, jobs) if executor else _run_here(jobs)
+    for k, found in enumerate(results):
         rows += [row | {"design": k // len(values), "draw": k % len(values)} for row in found]
         progress.tick(1)
     progress.close()

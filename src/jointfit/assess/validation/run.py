@@ -17,14 +17,13 @@ from jointfit.assess.validation.landmarks import (
 )
 from jointfit.assess.validation.scores import censoring_weights, curves, scores
 from jointfit.data.assemble import categorical_columns
-from jointfit.data.audit import Audit
 from jointfit.data.design import FEWEST_CLUSTERS, cluster_numbers, effective_size
 from jointfit.data.profile import observed_levels
 from jointfit.data.study import NO_EVENT, Study
 from jointfit.errors import ConvergenceWarning, InputError, listing
 from jointfit.latent.draws import Draws
 from jointfit.learning.learn import learn
-from jointfit.posterior.drawing import draw_posterior
+from jointfit.posterior.drawing import Earlier, draw_again
 from jointfit.posterior.estimates import Estimates
 from jointfit.posterior.posterior import Posterior
 from jointfit.predict.patients import Futures, futures
@@ -55,6 +54,7 @@ class Fold(NamedTuple):
     windows: np.ndarray  # [window, (landmark, horizon)]
     event: str | None
     settings: Settings
+    earlier: Earlier
 
 
 def _predictions(
@@ -90,7 +90,7 @@ def _predictions(
 
 def run_fold(fold: Fold) -> tuple[list[np.ndarray], list[str]]:
     frozen, pilot = learn(fold.spec, fold.training)
-    refit = draw_posterior(frozen, fold.training, Audit({}), pilot, fold.settings)
+    refit = draw_again(frozen, fold.training, pilot, fold.settings, fold.earlier)
     return _predictions(
         refit, fold.training, fold.held_out, fold.windows, fold.event
     ), refit.problems
@@ -154,6 +154,7 @@ def cross_validated(
             windows,
             event,
             replace(base, seed=int(rng.integers(2**31))),
+            Earlier.of(posterior),
         )
         for k in range(count)
     ]

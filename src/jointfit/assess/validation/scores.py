@@ -14,6 +14,7 @@ from jointfit.data.nonparametric import survival_at
 
 GROUPS = 5
 _RESAMPLES = 500
+_NEAR_THE_START = 1.0  # in a logistic regression's coefficients
 
 
 def censoring_weights(at: Landmark, horizon: float, by_marker: bool) -> np.ndarray:
@@ -53,9 +54,13 @@ def _auc(risk: np.ndarray, case: np.ndarray) -> Callable[[np.ndarray], float]:
     return score
 
 
-def _slope(risk: np.ndarray, case: np.ndarray, weights: np.ndarray) -> float:
-    """Of a weighted logistic regression of the outcome on the risk's logit."""
-    x, beta = np.stack([np.ones(len(risk)), logit(np.clip(risk, 1e-6, 1 - 1e-6))]), np.zeros(2)
+def _logistic(
+    x: np.ndarray, case: np.ndarray, weights: np.ndarray, start: np.ndarray
+) -> np.ndarray:
+    """The coefficients of a weighted logistic regression on x [term, subject], or else NaN."""
+    counted = np.flatnonzero(weights)  # A resample leaves out a third.
+    x, case, weights = x.take(counted, 1), case[counted], weights[counted]
+    beta = start.copy()
     for _ in range(30):
         p = expit(beta @ x)
         step = np.linalg.lstsq(
@@ -63,8 +68,23 @@ def _slope(risk: np.ndarray, case: np.ndarray, weights: np.ndarray) -> float:
         )[0]
         beta += step
         if np.abs(step).max() < 1e-6:
-            return float(beta[1])
-    return np.nan
+            return beta
+    return np.full(len(beta), np.nan)
+
+
+def _slope(risk: np.ndarray, case: np.ndarray, usual: np.ndarray) -> Callable[[np.ndarray], float]:
+    """Of the outcome on the risk's logit. The search starts from the `usual` weights' answer."""
+    x = np.stack([np.ones(len(risk)), logit(np.clip(risk, 1e-6, 1 - 1e-6))])
+    zeros = np.zeros(2)
+    start = np.nan_to_num(_logistic(x, case, usual, zeros))
+
+    def slope(weights: np.ndarray) -> float:
+        beta = _logistic(x, case, weights, start)
+        # In a small study a resample may be so unlike it that Newton's method overshoots.
+        is_near = abs(beta - start).max() < _NEAR_THE_START
+        return float((beta if is_near else _logistic(x, case, weights, zeros))[1])
+
+    return slope
 
 
 def classified(
@@ -123,11 +143,16 @@ def scores(
     aucs = {name: _auc(r if k != 1 else 0 * r, case) for k, (name, r) in enumerate(models.items())}
     in_population = risk if sampling is None else risk[representative(sampling, len(risk))]
     group = np.searchsorted(np.quantile(in_population, np.arange(1, GROUPS) / GROUPS), risk)
+    group = np.unique(group, return_inverse=True)[1]
     rates = classified(risk, case, thresholds)
+    squared_errors = {name: (case - r) ** 2 for name, r in models.items()}
+    sampling = np.ones(len(risk)) if sampling is None else sampling
+    with np.errstate(all="ignore"):
+        slope = _slope(risk, case, sampling * weights)
 
     def metrics(counts: np.ndarray) -> dict[str, float]:
         w, found = counts * weights, {}
-        briers = {name: w @ (case - r) ** 2 / w.sum() for name, r in models.items()}
+        briers = {name: w @ errors / w.sum() for name, errors in squared_errors.items()}
         for metric, by_model in (
             ("auc", {name: score(w) for name, score in aucs.items()}),
             ("brier", briers),
@@ -137,16 +162,16 @@ def scores(
                 found[f"{metric}, {name}"] = by_model[name]
                 found[f"{metric} minus {name}"] = by_model[""] - by_model[name]
         found["observed / expected"] = (w @ case / w.sum()) / (counts @ risk / counts.sum())
-        found["calibration slope"] = _slope(risk, case, w)
-        for number, k in enumerate(np.unique(group), 1):
-            own = group == k
-            found[f"predicted, group {number}"] = counts[own] @ risk[own] / counts[own].sum()
-            found[f"observed, group {number}"] = w[own] @ case[own] / w[own].sum()
+        found["calibration slope"] = slope(w)
+        predicted = np.bincount(group, counts * risk) / np.bincount(group, counts)
+        observed = np.bincount(group, w * case) / np.bincount(group, w)
+        for k in range(len(predicted)):
+            found[f"predicted, group {k + 1}"] = predicted[k]
+            found[f"observed, group {k + 1}"] = observed[k]
         for metric, values in rates(w).items():
             found |= {f"{metric} at {t:g}": v for t, v in zip(thresholds, values, strict=True)}
         return found
 
-    sampling = np.ones(len(risk)) if sampling is None else sampling
     clusters = np.arange(len(risk)) if clusters is None else clusters
     n = clusters.max() + 1
     with np.errstate(all="ignore"):  # a resample may hold no case

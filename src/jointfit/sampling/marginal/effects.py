@@ -23,16 +23,22 @@ _DRAWS_FOR_MOMENTS = 32
 _SMALL_STUDY = 3000
 
 
-def effects_of(marginal: Marginal, plain: np.ndarray, rng: np.random.Generator) -> Effects:
-    """From the draws `plain` [draw, coordinate]."""
+def effects_of(
+    marginal: Marginal, plain: np.ndarray, rng: np.random.Generator, only_whole: int | None = None
+) -> Effects:
+    """From the draws `plain` [draw, coordinate]. With `only_whole`, there are that many whole
+    draws, and the moments are NaN."""
     form, count = marginal.layout.frozen.form, len(marginal.layout.study)
     room = _WHOLE_NUMBERS // max(count * form.effects, 1)
-    position = _evenly(np.clip(room, _FEWEST_WHOLE_DRAWS, _MOST_WHOLE_DRAWS), len(plain))
+    wanted = only_whole or np.clip(room, _FEWEST_WHOLE_DRAWS, _MOST_WHOLE_DRAWS)
+    position = _evenly(wanted, len(plain))
     for_moments = plain.mean(0, keepdims=True)
     if form.centres or count < _SMALL_STUDY:
         some = plain[_evenly(_DRAWS_FOR_MOMENTS, len(plain))]
         for_moments = for_moments + some - some.mean(0)
-    moments = np.zeros((2, form.effects, count))
+    if only_whole:
+        for_moments = for_moments[:0]
+    moments = np.full((2, form.effects, count), np.nan if only_whole else 0.0)
     whole = np.zeros((len(position), form.effects, count), np.float32)
     for tier in marginal.tiers if form.effects else ():
         _fill(

@@ -27,6 +27,7 @@ from jointfit.sampling.marginal.posterior import Refused
 from jointfit.sampling.marginal.robust import robustly_fitted
 from jointfit.sampling.metric import Metric
 from jointfit.sampling.progress import Progress
+from jointfit.sampling.refit import Refit
 from jointfit.sampling.running import Stopwatch
 from jointfit.sampling.sample import Effects, Sample
 from jointfit.sampling.settings import Settings
@@ -45,10 +46,9 @@ def sample_marginally(
     values: np.ndarray,
     settings: Settings,
     progress: Progress,
-    earlier: np.ndarray | None = None,
+    refit: Refit | None = None,
 ) -> Sample:
-    """From rough `values`, or from `earlier` draws [draw, parameter] of a posterior that is much
-    like this one and has one mode. Raises `Refused`."""
+    """From rough `values`, or from a `refit`'s earlier means. Raises `Refused`."""
     seed = seed_for(settings.seed)
     rng = np.random.default_rng(seed)
     watch = Stopwatch()
@@ -57,9 +57,14 @@ def sample_marginally(
         # The sandwich needs each subject's own terms, which are kept apart if they have weights.
         weights = np.ones(len(study)) if is_robust and study.weights is None else study.weights
         arrangement = Arrangement(frozen, study, settings, weights)
-    plain, rule = arrangement.plain, arrangement.first_rule
+    plain = arrangement.plain
+    earlier = refit or Refit()
+    rule = earlier.rule or arrangement.first_rule
+    if earlier.means is not None:
+        values = earlier.means
     start = plain.of(unconstrain(frozen.form, plain.coordinates, values)).plain
-    near = None if earlier is None else _around(plain, earlier)
+    near = None
+    only_whole = _AUDITED_DRAWS if refit else None
     adaptations: list[str] = []
     progress.begin(
         "Finding the posterior", _PASSES_PER_PARAMETER * len(start), "passes", _PART_OF_BAR
@@ -84,7 +89,8 @@ def sample_marginally(
             if (divergences := drawn.stats["diverging"].sum()) and not is_robust:
                 raise Refused("its chains diverged")
             with watch.timed("effects"):
-                effects = effects_of(everyone, plain.of(np.concatenate(drawn.theta)).plain, rng)
+                points = plain.of(np.concatenate(drawn.theta)).plain
+                effects = effects_of(everyone, points, rng, only_whole)
                 over_time, better = _audited(arrangement, rule, drawn, effects)
             if better == rule or settings.nodes or len(adaptations) + 1 == _MOST_RULES:
                 break
