@@ -30,6 +30,7 @@ _RIDGE_THINNING = 3
 _RIDGE_THINNING_WITH_Z_HELD = 8
 # With fewer subjects a posterior is seldom near enough to a quadratic, and HMC is quick anyway.
 _FEWEST_FOR_MARGINAL, _SUBJECTS_PER_PARAMETER = 5000, 150
+_MARGINAL_BUDGET = 8000  # HMC takes some 20,000 gradients of each subject.
 _MOST_FOR_MARGINAL = 150  # parameters, with any centres' effects. Each costs some passes.
 
 
@@ -79,6 +80,11 @@ def tries_marginal(frozen: FrozenModel, subjects: int, sampler: str) -> bool:
         and size <= _MOST_FOR_MARGINAL
         and subjects >= max(_FEWEST_FOR_MARGINAL, _SUBJECTS_PER_PARAMETER * size)
     )
+
+
+def marginal_budget(frozen: FrozenModel, sampler: str) -> float:
+    """The points for each subject that it may spend, unless the user or the model insists on it."""
+    return np.inf if sampler == "marginal" or frozen.spec.sandwich_option else _MARGINAL_BUDGET
 
 
 def choose_strategy(layout: Layout, sampler: str) -> Strategy:

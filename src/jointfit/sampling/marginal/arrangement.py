@@ -21,7 +21,7 @@ from jointfit.sampling.marginal.likelihood import Cohort, Marginal
 from jointfit.sampling.marginal.tiers import normal_sheets, normal_tier
 from jointfit.sampling.resources import require_memory_for_marginal
 from jointfit.sampling.settings import Settings
-from jointfit.sampling.strategy import needs_mixtures
+from jointfit.sampling.strategy import marginal_budget, needs_mixtures
 from jointfit.structure.model import FrozenModel
 
 _BLOCK = 256  # subjects. With a run of points each, they fit in the processor's cache.
@@ -51,6 +51,7 @@ class Arrangement:
 
         self.layout = Layout.of(frozen, study)
         self.weights = weights
+        self.budget = marginal_budget(frozen, settings.sampler)
         self.placement = blocks.placement
         self.by_exit = np.argsort(study.records.exit, kind="stable")
         size = self.pilot_sheets * (_PILOT_WITH_MIXTURES if needs_mixtures(frozen) else sheet)
@@ -77,7 +78,9 @@ class Arrangement:
         frozen = self.layout.frozen
         weights = np.ones(len(self.by_exit)) if self.weights is None else self.weights
         entry = entry_arrays(self.layout, rule)
-        cohort = Cohort(self.layout, self.placement, self.plain, rule, entry, weights, tick)
+        cohort = Cohort(
+            self.layout, self.placement, self.plain, rule, entry, weights, tick, self.budget
+        )
         share = slice(jax.process_index(), None, jax.process_count())
         of_pilot, of_everyone, subjects = None, None, np.arange(len(weights))[share]
         if not needs_mixtures(frozen):

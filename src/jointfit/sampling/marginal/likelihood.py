@@ -61,6 +61,7 @@ class Cohort(NamedTuple):
     entry: Entry | None  # of everyone
     weights: np.ndarray  # [subject]
     tick: Callable[[int], object]  # counts the passes over the data
+    budget: float  # the points for each subject that the stand-ins may cost
 
 
 class Marginal:
@@ -71,9 +72,14 @@ class Marginal:
     ) -> None:
         """With no `normal` tier all need mixtures, and `subjects` are this process's share.
         Every process has the whole of the pilot."""
-        self.layout, self.placement, self.plain, self.rule, self.entry, self.weights, self.tick = (
-            cohort
-        )
+        self.layout = cohort.layout
+        self.placement = cohort.placement
+        self.plain = cohort.plain
+        self.rule = cohort.rule
+        self.entry = cohort.entry
+        self.weights = cohort.weights
+        self.tick = cohort.tick
+        self.budget = cohort.budget
         self.subjects = subjects
         self.is_pilot = is_pilot
         self.scale = self.weights.sum() / self.weights[subjects].sum() if is_pilot else 1.0
@@ -90,6 +96,13 @@ class Marginal:
     @property
     def tiers(self) -> list[Tier]:
         return [tier for tier in (self.normal, self.mixed) if tier is not None]
+
+    def afford(self, passes: int) -> bool:
+        """Take so many from the budget, and say whether it had them."""
+        if self.normal is not None:
+            points = len(self.normal.runs(self.normal.working)) * self.normal.shape.points
+            self.budget -= passes * points
+        return self.budget >= 0
 
     def population(self, plain: np.ndarray) -> Population:
         return single_precision(self.plain.population(plain))

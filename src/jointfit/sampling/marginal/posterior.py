@@ -46,6 +46,8 @@ def summit_from(
 
 def gradients_at(marginal: Marginal, points: np.ndarray) -> np.ndarray:
     """Of the log-likelihood. Both are [point, plain coordinate]."""
+    if not marginal.afford(len(points)):
+        raise Refused("it would have taken longer")
     gradients = np.reshape([marginal.at(point)[1] for point in points], points.shape)
     if not np.isfinite(gradients).all():
         raise Refused("the likelihood has no gradient at some likely values")
