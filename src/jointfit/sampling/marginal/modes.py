@@ -26,6 +26,7 @@ from jointfit.sampling.start import rough_metric
 # A mode that is this much lower has under 0.1% of the mass, unless it is far wider.
 _NO_MASS = 15.0
 _DISTINCT = 2.0  # posterior SDs. Nearer summits are the same mode.
+_VALLEY = 0.5  # in the log density. A shallower one is within the rules' error.
 _FRAILTY = 1.0  # a standardised association whose term makes subjects differ plainly
 
 
@@ -77,8 +78,11 @@ def _higher(
     if abs(first.theta[position] - second.theta[position]) < _DISTINCT * sd:
         return known
     if not abs(first.value - second.value) > _NO_MASS:
-        parameter = pilot.layout.frozen.parameters[position]
-        raise Refused(f"{parameter.submodel}: {parameter.term} has two modes")
+        # Two climbs can end far apart on one wide summit, but then no valley lies between them.
+        between = _finest_value(everyone, (first.theta + second.theta) / 2)
+        if not between > min(first.value, second.value) - _VALLEY:
+            parameter = pilot.layout.frozen.parameters[position]
+            raise Refused(f"{parameter.submodel}: {parameter.term} has two modes")
     return known if first.value > second.value else other._replace(covariance=known.covariance)
 
 
@@ -101,8 +105,12 @@ def _another(known: Summit, position: int, start: float, pilot: Marginal) -> Sum
 
 
 def _height(everyone: Marginal, theta: np.ndarray, covariance: np.ndarray) -> Summit:
-    """The summit nearby. Its value is by the finest rules, since their errors differ by mode."""
     summit = _adapted_summit(everyone, theta, covariance)
-    everyone.adapt(summit.theta)
-    point = everyone.plain.of(summit.theta)
-    return summit._replace(value=everyone.finest_value(point.plain) + point.log_prior)
+    return summit._replace(value=_finest_value(everyone, summit.theta))
+
+
+def _finest_value(everyone: Marginal, theta: np.ndarray) -> float:
+    """By the finest rules, since a small one's error differs from mode to mode."""
+    everyone.adapt(theta)
+    point = everyone.plain.of(theta)
+    return float(everyone.finest_value(point.plain) + point.log_prior)
