@@ -49,7 +49,7 @@ def effects_of(
             [
                 (
                     marginal.population(v),
-                    _random_run(tier, form.effects, tier is marginal.mixed, rng),
+                    _random_run(tier, form.effects, tier is not marginal.normal, rng),
                 )
                 for v in plain[position]
             ],

@@ -32,6 +32,7 @@ from jointfit.sampling.metric import Metric
 from jointfit.sampling.settings import Settings
 
 # The error over the effects has two parts, which add as squares and so get this much each.
+# The second may also have what the first did not need.
 _PART_OF_TOLERANCE = 0.65 * TOLERANCE
 # A stand-in holds near the points that it was fitted to. Its mode may be this many times as far
 # from their centre as a typical draw is. If it is further, all is done again from there.
@@ -86,7 +87,8 @@ def rules_errors(marginal: Marginal, near: Metric, rng: np.random.Generator) -> 
     others = marginal.plain.of(theta[:_DRAWS_FOR_CURVATURE]).plain
     marginal.separate_rough_subjects(near.origin)
     in_curvature = marginal.choose_working_rules(centre, others, moves, _PART_OF_TOLERANCE)
-    in_slope = marginal.correct(centre, moves, _PART_OF_TOLERANCE)
+    left = np.sqrt(max(2 * _PART_OF_TOLERANCE**2 - in_curvature**2, _PART_OF_TOLERANCE**2))
+    in_slope = marginal.correct(centre, moves, left)
     if not (error := np.hypot(in_slope, in_curvature)) < TOLERANCE:
         raise Refused(f"its error over the random effects was {error:.2g} posterior SDs")
     return in_slope, in_curvature

@@ -39,10 +39,16 @@ T = TypeVar("T")
 # costs hundreds of times as much as the others. The measured error shows whether that was enough.
 _ROUGH_SUBJECT = 0.01
 _FAR_SHARE, _FAR = 0.002, 4.5
-_MOST_WITH_MIXTURES = 0.04
+_MOST_ROUGH, _ALWAYS_ROOM_FOR = 0.04, 256
+# Where all have quick mixtures, one is fitted again if under this share of its points is effective.
+# That costs only a few times as much, so more subjects may have it.
+_ROUGH_SHARE, _MOST_ROUGH_OF_MIXTURES = 0.5, 0.15
+_RULE_FOR_VALUES = 2  # when modes are compared
+_RULE_FOR_WEIGHTS = 1  # which is large enough to meet most of the rare, heavy points
 # The change between two rules is taken as this many times the larger one's error. That is right for
-# plain Monte Carlo with four times the points, and is too cautious for anything smoother.
-_CHANGE_OVER_ERROR = 2.0
+# an error that falls as one over the points, as importance sampling's bias does, and it is the bias
+# that adds up over a cohort. A Gauss-Hermite rule's error falls faster.
+_CHANGE_OVER_ERROR = 3.0
 _SHEETS_FOR_CURVATURE = 4  # A curvature's relative error does not grow with the study.
 
 
@@ -84,7 +90,8 @@ class Marginal:
         self.is_pilot = is_pilot
         self.scale = self.weights.sum() / self.weights[subjects].sum() if is_pilot else 1.0
         self.normal = normal
-        self.mixed: Tier | None = None
+        self.first = normal  # the tier that holds all the subjects
+        self.rough: Tier | None = None  # those of them who need better points
         self.correction = np.zeros(self.layout.frozen.form.size)  # δ
 
     def over_processes(self, arrays: T) -> T:
@@ -95,7 +102,7 @@ class Marginal:
 
     @property
     def tiers(self) -> list[Tier]:
-        return [tier for tier in (self.normal, self.mixed) if tier is not None]
+        return [tier for tier in (self.first, self.rough) if tier is not None]
 
     def afford(self, passes: int) -> bool:
         """Take so many from the budget, and say whether it had them."""
@@ -113,8 +120,10 @@ class Marginal:
         gradient = self.plain.gradient(plain, total.gradient) + self.correction
         return float(total.value + self.correction @ plain), gradient
 
-    def finest_value(self, plain: np.ndarray) -> float:
-        return float(self._total(plain, [tier.rules - 1 for tier in self.tiers]).value)
+    def close_value(self, plain: np.ndarray) -> float:
+        return float(
+            self._total(plain, [min(_RULE_FOR_VALUES, tier.rules - 1) for tier in self.tiers]).value
+        )
 
     def _total(self, plain: np.ndarray, rules: Sequence[int]) -> Sum:
         """With one of the `rules` for each tier."""
@@ -156,56 +165,62 @@ class Marginal:
         plain, values = self.plain.of(theta).plain, self.plain.values(theta)
         effects = self.layout.frozen.form.effects
         self.correction = np.zeros_like(self.correction)
+        self._rejoin()
         if self.normal is None:
-            self.mixed = self._with_mixtures(self.subjects, values)
+            self.first = self._with_mixtures(self.subjects, values, is_rough=False)
         elif effects:
-            self._without_mixtures()
             population, shape = self.population(plain), self.normal.shape
             points = stencil(effects).points[..., None]
             on_stencil = shape.runs(points, 0.0, np.zeros((len(points), 1)))
             list(self.normal.each(lambda sheet: sheet.fit_sites(population, on_stencil)))
 
-    def _with_mixtures(self, subjects: np.ndarray, values: np.ndarray) -> Tier:
+    def _with_mixtures(self, subjects: np.ndarray, values: np.ndarray, is_rough: bool) -> Tier:
         weights = self.weights[subjects]
         return mixture_tier(
-            self.layout, self.placement, self.rule, values, subjects, weights, self.normal is None
+            self.layout, self.placement, self.rule, values, subjects, weights, is_rough
         )
 
-    def _without_mixtures(self) -> None:
-        self.mixed = None
-        for sheet in self.normal.sheets if self.normal else ():
+    def _rejoin(self) -> None:
+        """Put the rough subjects back among the others."""
+        self.rough = None
+        for sheet in self.first.sheets if self.first else ():
             sheet.weights = np.where(sheet.subjects < 0, 0, self.weights[sheet.subjects])
 
     def separate_rough_subjects(self, theta: np.ndarray) -> None:
-        """Give mixtures to those whom no normal rule suits."""
-        tier = self.normal
+        """Give carefully fitted mixtures to those whom their first points do not suit."""
+        tier = self.first
         if tier is None or not self.layout.frozen.form.effects:
             return
-        self._without_mixtures()
+        self._rejoin()
         population = self.population(self.plain.of(theta).plain)
-        by_sheet = tier.each(lambda sheet: self._roughness(sheet, population))
+        by_sheet = tier.each(lambda sheet: self._roughness(tier, sheet, population))
         roughness = np.concatenate([[0], *by_sheet])  # A process may have no sheet.
         subjects = np.concatenate([[-1], *(sheet.subjects for sheet in tier.sheets)])
         roughness = np.where(subjects < 0, 0, np.nan_to_num(roughness, nan=np.inf))
         rough = np.flatnonzero(roughness > 1)
-        most = max(int(_MOST_WITH_MIXTURES * len(self.subjects)), tier.shape.subjects)
+        share = _MOST_ROUGH if tier is self.normal else _MOST_ROUGH_OF_MIXTURES
+        most = max(int(share * len(self.subjects)), _ALWAYS_ROOM_FOR)
         rough = np.sort(subjects[rough[np.argsort(-roughness[rough])[:most]]])
         if not self.over_processes(np.array(len(rough))):
             return
-        self.mixed = self._with_mixtures(rough, self.plain.values(theta))
+        self.rough = self._with_mixtures(rough, self.plain.values(theta), is_rough=True)
         for sheet in tier.sheets:
             sheet.weights = np.where(np.isin(sheet.subjects, rough), 0, sheet.weights)
 
-    def _roughness(self, sheet: Sheet, population: Population) -> np.ndarray:
+    def _roughness(self, tier: Tier, sheet: Sheet, population: Population) -> np.ndarray:
         """Of each subject, as a share of the limit."""
-        assert self.normal is not None
-        coarse, fine = (sheet.log_integrals(population, self.normal.runs(k)) for k in (0, 1))
+        if tier is not self.normal:
+            # A mixture fails by a few points with huge weights, which its effective size shows.
+            log_terms = sheet.log_terms(population, tier.runs(_RULE_FOR_WEIGHTS))
+            squares = integral(2 * log_terms).log_value - 2 * integral(log_terms).log_value
+            return np.asarray(np.exp(squares) * len(log_terms) * _ROUGH_SHARE)
+        coarse, fine = (sheet.log_integrals(population, tier.runs(k)) for k in (0, 1))
         roughness = abs(fine - coarse) / _ROUGH_SUBJECT
         if not self.layout.frozen.has_curved_hazard:
             return np.asarray(roughness)
         # An event may have a second explanation, so look wherever the markers alone allow.
         site = sheet.site
-        wide = sheet.at(population, self.normal.runs(1), Normal(*map(np.zeros_like, site)))
+        wide = sheet.at(population, tier.runs(1), Normal(*map(np.zeros_like, site)))
         total = wide.exact.plus(shifted(site, -wide.fixed))
         mean, factor = total.moments()
         to_z = transposed(times(total.precision, factor))

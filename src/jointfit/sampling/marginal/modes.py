@@ -79,7 +79,7 @@ def _higher(
         return known
     if not abs(first.value - second.value) > _NO_MASS:
         # Two climbs can end far apart on one wide summit, but then no valley lies between them.
-        between = _finest_value(everyone, (first.theta + second.theta) / 2)
+        between = _close_value(everyone, (first.theta + second.theta) / 2)
         if not between > min(first.value, second.value) - _VALLEY:
             parameter = pilot.layout.frozen.parameters[position]
             raise Refused(f"{parameter.submodel}: {parameter.term} has two modes")
@@ -106,11 +106,11 @@ def _another(known: Summit, position: int, start: float, pilot: Marginal) -> Sum
 
 def _height(everyone: Marginal, theta: np.ndarray, covariance: np.ndarray) -> Summit:
     summit = _adapted_summit(everyone, theta, covariance)
-    return summit._replace(value=_finest_value(everyone, summit.theta))
+    return summit._replace(value=_close_value(everyone, summit.theta))
 
 
-def _finest_value(everyone: Marginal, theta: np.ndarray) -> float:
-    """By the finest rules, since a small one's error differs from mode to mode."""
+def _close_value(everyone: Marginal, theta: np.ndarray) -> float:
+    """By large rules, since a small one's error differs from mode to mode."""
     everyone.adapt(theta)
     point = everyone.plain.of(theta)
-    return float(everyone.finest_value(point.plain) + point.log_prior)
+    return float(everyone.close_value(point.plain) + point.log_prior)

@@ -225,9 +225,13 @@ class Sheet:
         results = [_values(self.program, population, self.arrays, run).log_terms for run in runs]
         return np.asarray(np.fmax(np.array(results), NOTHING))
 
+    def log_terms(self, population: Population, runs: Sequence[Run]) -> np.ndarray:
+        """[point, subject]."""
+        by_point = self._log_terms(population, runs).swapaxes(1, 2)
+        return by_point.reshape(-1, len(self.subjects))
+
     def log_integrals(self, population: Population, runs: Sequence[Run]) -> np.ndarray:
-        by_run = integral(self._log_terms(population, runs)).log_value
-        return np.asarray(integral(by_run.reshape(len(runs), -1)).log_value)
+        return np.asarray(integral(self.log_terms(population, runs)).log_value)
 
     def summed(self, population: Population, runs: Sequence[Run]) -> Sum:
         """The weighted sum of the log-likelihoods, and its gradient."""

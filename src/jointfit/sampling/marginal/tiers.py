@@ -2,7 +2,7 @@
 
 Most posteriors are so nearly normal that a few Gauss-Hermite points integrate them. Those subjects
 stay in the study's own blocks. The others are gathered apart, and each gets points from a mixture
-that is fitted to them, as in `latent.proposal`.
+that is fitted to them, as in `latent.proposal`. Under a nonlinear trajectory everyone needs one.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +18,7 @@ from jointfit.latent.draws import Draws
 from jointfit.latent.mixture import Mixture
 from jointfit.latent.normal import Normal
 from jointfit.latent.posterior import SubjectPosteriors
-from jointfit.latent.proposal import Aim
+from jointfit.latent.proposal import FOR_INTEGRALS, Aim
 from jointfit.latent.tiles import COHORT
 from jointfit.likelihood.target import Block, block_arrays
 from jointfit.likelihood.trajectory import fixed_parts
@@ -32,10 +32,10 @@ T = TypeVar("T")
 
 _POINTS_IN_A_RUN = 9  # the smallest rule for two effects
 _NORMAL_RULES = 4  # Whoever needs more belongs in the other tier.
-_MIXTURE_RULES = (128, 512, 2048, 8192)
+_MIXTURE_RULES = (256, 2048, 8192, 32768)
 _MIXTURE_SHAPE = Shape(blocks=8, points=32, subjects=64)  # A block then fits in the cache.
-# A proposal here serves some thousands of points in all, which is fewer than a prediction's.
-_AIM = Aim(points=256, good_share=0.75, lowering=0.9)
+# A proposal for everyone costs much of a fit's time, so at first it is fitted roughly.
+_QUICKLY = Aim(points=256, good_share=0.75, lowering=0.9)
 
 
 class Tier:
@@ -123,10 +123,10 @@ def mixture_tier(
     values: np.ndarray,
     subjects: np.ndarray,
     weights: np.ndarray,
-    with_constant: bool,
+    is_rough: bool,
 ) -> Tier:
-    """Of some `subjects`, with proposals that suit these values of the parameters. What conjugate
-    markers add at every point is counted only `with_constant`."""
+    """Of some `subjects`, with proposals that suit these values of the parameters. Rough ones have
+    been taken from another tier, which still counts their conjugate markers' constant."""
     frozen, shape, rule = layout.frozen, _MIXTURE_SHAPE, rule.own_nodes()
 
     def runs_of(number: int) -> list[Run]:
@@ -147,10 +147,11 @@ def mixture_tier(
         given = draws.given(Draws.MEAN).values
         fixed = fixed_parts(frozen.form, given, posteriors.block.features, len(study))
         site = shifted(posteriors.approximation, fixed)
-        mixture = posteriors.fitted_mixture(_AIM).members(which)
-        # The sheets share their points. Turning some axes round keeps their errors apart, too.
-        signs = np.random.default_rng(first).choice([-1, 1], (len(fixed), size))
-        mixture = mixture._replace(factors=mixture.factors * signs)
+        mixture = posteriors.fitted_mixture(FOR_INTEGRALS if is_rough else _QUICKLY).members(which)
+        # The sheets share their points. Turning each subject's keeps their errors apart, too.
+        square = np.random.default_rng(first).standard_normal((size, len(fixed), len(fixed)))
+        turned = np.einsum("kijn,njl->kiln", mixture.factors, np.linalg.qr(square)[0])
+        mixture = mixture._replace(factors=turned)
 
         padded = Layout.of(frozen, study.of(which), shape.subjects, dense=True)
         arrays = Arrays(
@@ -166,7 +167,7 @@ def mixture_tier(
             arrays,
             subjects=np.where(is_real, distinct[which], -1),
             weights=their_weights,
-            constant_weights=with_constant * shape.in_blocks(their_weights),
+            constant_weights=(not is_rough) * shape.in_blocks(their_weights),
         )
 
     sheets = list(in_threads(sheet_of, range(0, len(subjects), size)))
