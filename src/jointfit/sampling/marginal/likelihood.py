@@ -40,6 +40,9 @@ T = TypeVar("T")
 _ROUGH_SUBJECT = 0.01
 _FAR_SHARE, _FAR = 0.002, 4.5
 _MOST_ROUGH, _ALWAYS_ROOM_FOR = 0.04, 256
+# A subject moves the posterior by about their error over √subjects. So a few who are over the limit
+# by this much in all, times that root, move it by under 0.01 SDs, and are not worth compiling for.
+_HARMLESS = 0.2
 # Where all have quick mixtures, one is fitted again if under this share of its points is effective.
 # That costs only a few times as much, so more subjects may have it.
 _ROUGH_SHARE, _MOST_ROUGH_OF_MIXTURES = 0.5, 0.15
@@ -200,9 +203,10 @@ class Marginal:
         rough = np.flatnonzero(roughness > 1)
         share = _MOST_ROUGH if tier is self.normal else _MOST_ROUGH_OF_MIXTURES
         most = max(int(share * len(self.subjects)), _ALWAYS_ROOM_FOR)
-        rough = np.sort(subjects[rough[np.argsort(-roughness[rough])[:most]]])
-        if not self.over_processes(np.array(len(rough))):
+        total = self.over_processes(roughness[rough].sum())
+        if total < _HARMLESS * np.sqrt(len(self.weights)):
             return
+        rough = np.sort(subjects[rough[np.argsort(-roughness[rough])[:most]]])
         self.rough = self._with_mixtures(rough, self.plain.values(theta), is_rough=True)
         for sheet in tier.sheets:
             sheet.weights = np.where(np.isin(sheet.subjects, rough), 0, sheet.weights)
