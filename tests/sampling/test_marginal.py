@@ -174,3 +174,22 @@ def test_with_late_entry_and_centres_it_agrees_with_hmc(tmp_path):
     checks = jf.load(tmp_path / "fit.nc").check().set_index("check")
     assert checks.index.str.startswith("marginal sampler").sum() == 2
     assert "fail" not in checks["verdict"].str.lower().tolist()
+
+
+@pytest.mark.slow
+def test_a_subjects_sd_includes_that_of_their_fixed_effect():
+    """Precise visits fix each subject's level, so their effect is as uncertain as their group's
+    mean: 1 / √20 in a group of 20."""
+    rng, count = np.random.default_rng(5), 5000
+    visits = pd.DataFrame({"id": np.arange(count).repeat(4), "t": np.tile(range(4), count)})
+    visits["rare"] = (visits["id"] < 20) * 1
+    visits["y"] = rng.normal(size=count).repeat(4) + 0.1 * rng.normal(size=4 * count)
+    model = jf.JointModel({"m": jf.Marker("y ~ rare + (1 | id)")}, time="t")
+    fit = model.fit(visits, seed=1, progress=False)
+    assert fit.sampling["sampler"] == "marginal"
+    of_the_mean = fit.draws()["m: rare"].std()
+    assert of_the_mean == pytest.approx(20**-0.5, rel=0.1)
+    effects = fit.random_effects().set_index("id")
+    rare = effects.loc[[str(k) for k in range(20)]]
+    assert rare["sd"].to_numpy() == pytest.approx(np.hypot(of_the_mean, 0.05), rel=0.02)
+    assert effects["sd"].median() == pytest.approx(np.hypot(count**-0.5, 0.05), rel=0.02)

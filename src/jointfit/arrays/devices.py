@@ -7,6 +7,7 @@ them in turn, and an accelerator all at once. With several devices or processes,
 
 import contextvars
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -89,13 +90,25 @@ class Placement:
         return jax.lax.with_sharding_constraint(results, NamedSharding(self.mesh, PartitionSpec()))  # type: ignore[no-any-return]
 
 
+_most_threads = contextvars.ContextVar("most_threads", default=sys.maxsize)
+
+
+@contextmanager
+def at_most_threads(count: int) -> Iterator[None]:
+    before = _most_threads.set(count)
+    try:
+        yield
+    finally:
+        _most_threads.reset(before)
+
+
 def available_threads() -> int:
-    """The cores that this process may run on, or JOINTFIT_THREADS if that is fewer."""
+    """The cores that this process may run on, or the user's bound if that is fewer."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limit = os.environ.get("JOINTFIT_THREADS", "")
     if limit and not (limit.isdecimal() and int(limit) > 0):
         raise InputError(f"JOINTFIT_THREADS must be a whole number from 1; it is '{limit}'.")
-    cores = cores or 1
+    cores = min(cores or 1, _most_threads.get())
     return min(cores, int(limit)) if limit else cores
 
 

@@ -90,9 +90,12 @@ def _slope_in_effects(change: Change, values: np.ndarray, b: np.ndarray, draw: i
 class Auditor:
     """Derivatives are finite differences, since one of the samplers takes none."""
 
-    def __init__(self, layout: Layout, scale: float = 1.0) -> None:
-        """The layout may hold only some of the subjects, each of whom stands for `scale`."""
-        self.scale = scale
+    def __init__(
+        self, layout: Layout, everyone: Layout | None = None, stands_for: Array = 1.0
+    ) -> None:
+        """The layout may hold only some blocks of `everyone`, each of which stands for so many."""
+        self.everyone = everyone or layout
+        self.stands_for = stands_for
         self.layout = layout
         self.placement = layout.blocks.placement
         self.program = Program(layout.frozen.form, self.placement)
@@ -107,7 +110,7 @@ class Auditor:
         over_time, _ = self.compare(rule, rule.finer(), points)
         if not over_time.within(tolerance) and rule.finer().nodes <= MAX_NODES:
             better = rule.next()
-        if not (self.layout.is_delayed and self.program.form.effects):
+        if not (self.everyone.is_delayed and self.program.form.effects):
             return over_time, better
         over_effects, _ = self.compare(rule, rule.finer_at_entry(), points)
         if not over_effects.within(tolerance) and self._may_refine_entry(rule):
@@ -116,7 +119,7 @@ class Auditor:
 
     def compile_divisors(self, rule: Rule, theta: np.ndarray) -> None:
         """Have ready the programs that `assess` will need for this rule, under delayed entry."""
-        if not self.layout.is_delayed:
+        if not self.everyone.is_delayed:
             return
         form = self.program.form
         population, _ = population_terms(form, self.layout.frozen.coordinates, theta[None])
@@ -149,13 +152,13 @@ class Auditor:
             if rule.panels != finer.panels:
                 change = self._change_between(rule, finer)
                 pairs = list(zip(population.values, effects, strict=True))
-                changes += list(self._each(lambda pair: change(*pair).sum(), pairs))
+                by_block = self._each(lambda pair: change(*pair).sum(-1), pairs)
+                changes += [np.sum(self.stands_for * totals) for totals in by_block]
                 for k in anchors:
                     slopes.append(_slope_in_effects(change, population.values[k], points.b, k))
-            if self.layout.is_delayed:
+            if self.everyone.is_delayed:
                 changes += self._log_divisors(rule, population)
                 changes -= self._log_divisors(finer, population)
-            changes *= self.scale
             nudged = changes[draws:].reshape(len(anchors), -1)
             slopes.append(np.abs(nudged - changes[anchors, None]).max() / _NUDGE)
             error = np.array([np.std(changes[:draws], ddof=1), np.max(slopes)])
@@ -163,12 +166,12 @@ class Auditor:
 
     def _may_refine_entry(self, rule: Rule) -> bool:
         """The next rule must itself be checked, against the one after it."""
-        check = entry_points(self.layout, rule.finer_at_entry().finer_at_entry())
+        check = entry_points(self.everyone, rule.finer_at_entry().finer_at_entry())
         return rule.entry_level < _FINEST_ENTRY_LEVEL and len(check.points) <= _MOST_ENTRY_POINTS
 
     def _log_divisors(self, rule: Rule, population: Population) -> np.ndarray:
         """The total over the subjects, at each of the population's draws."""
-        entry = self.placement.put(entry_arrays(self.layout, rule))
+        entry = self.placement.put(entry_arrays(self.everyone, rule))
         draws = [Population(*parts) for parts in zip(*population, strict=True)]
         return np.array(list(self._each(lambda draw: _divisor(self.program, draw, entry), draws)))
 

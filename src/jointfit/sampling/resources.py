@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 from threadpoolctl import threadpool_limits
 
-from jointfit.arrays.devices import available_threads
+from jointfit.arrays.devices import at_most_threads, available_threads
 from jointfit.arrays.layout import Layout
 from jointfit.arrays.spans import at_risk
 from jointfit.errors import InputError
@@ -30,7 +30,7 @@ _STATE_COPIES = 12  # of z for each chain: its state, a proposal, their gradient
 _SITE_COPIES = 4  # of the terms by which the sites follow the parameters, old and new
 _WHOLE_COPIES = 3  # of the whole draws: as kept, put together, and in the study's order
 _DRAW_COPIES = 10  # of the parameters' draws: x, its gradient, θ, the values and their diagnostics
-_MARGINAL_NUMBERS = 30  # for each effect of a subject: their site, moments and whole draws
+_MARGINAL_NUMBERS = 60  # for each effect of a subject: their site, moments and whole draws
 _MIXTURE_NUMBERS = 8  # for each pair of effects, in a subject's mixture
 _CENTRE_COPIES = 6  # of the centres' draws, which are diagnosed a few at a time
 
@@ -46,7 +46,7 @@ def bounded_threads(limit: int | None) -> Iterator[int]:
             jax.devices()
         finally:
             os.environ.pop("PJRT_NPROC", None)  # Another fit's thread may have been first.
-    with threadpool_limits(threads):
+    with threadpool_limits(threads), at_most_threads(threads):
         yield threads
 
 
@@ -85,7 +85,8 @@ def require_memory_for_marginal(layout: Layout, rule: Rule, has_mixtures: bool) 
     effects = layout.frozen.form.effects
     per_subject = effects * (_MARGINAL_NUMBERS + has_mixtures * _MIXTURE_NUMBERS * effects)
     numbers = _visit_numbers(layout) + len(layout.study) * per_subject
-    _require(_rule_bytes(layout, rule) + _BYTES * numbers, free_memory(on_accelerator=False))
+    needed = _rule_bytes(layout, rule) + _BYTES * numbers
+    _require(needed, min(free_memory(False), free_memory(jax.default_backend() != "cpu")))
 
 
 def _require(needed: float, free: float) -> None:

@@ -96,9 +96,13 @@ class Arrangement:
 
     def audit(self, rule: Rule, points: Paired) -> tuple[Error, Rule]:
         """As `Auditor.assess`, with effects [draw, effect, subject] in the study's order."""
-        count = len(self.by_exit)
-        stride = -(-count // (_BLOCK * _MOST_AUDITED_BLOCKS))
-        chosen = self.by_exit[np.arange(count) // _BLOCK % stride == stride // 2]
+        block = np.arange(len(self.by_exit)) // _BLOCK
+        # The first and the last are unlike any other, so they stand only for themselves.
+        count = block[-1] + 1
+        blocks = np.linspace(0, count - 1, min(count, _MOST_AUDITED_BLOCKS)).round()
+        stands_for = np.ones(len(blocks))
+        stands_for[1:-1] = (count - 2) / max(len(blocks) - 2, 1)
+        chosen = self.by_exit[np.isin(block, blocks)]
         audited = self._in_blocks(chosen)
         b = audited.blocks.pack(points.b[..., chosen].astype(float)).swapaxes(0, 1)
-        return Auditor(audited, scale=count / len(chosen)).assess(rule, points._replace(b=b))
+        return Auditor(audited, self.layout, stands_for).assess(rule, points._replace(b=b))

@@ -1,26 +1,33 @@
 """Each subject's random effects, once the parameters have been drawn.
 
-Their posterior means and SDs are integrals by the same rules as the likelihood. A *whole* draw of
-everyone's effects goes with one draw of θ. It is made by sampling-importance-resampling (Rubin
-1988): each subject takes one of some random points, in proportion to its weight.
+Their means, and their variances given θ, are integrals by the likelihood's own rules at the mean of
+θ. By the law of total variance,
+
+    var(b) = var(b | θ) + var(E[b | θ]).
+
+The last term matters where a fixed effect is known less well than the sum of it and b. E[b | θ] is
+nearly linear, so that term is the sum of its squared changes along each axis of θ's posterior.
+
+A *whole* draw of everyone's effects goes with one draw of θ. It is made by importance resampling
+(Rubin 1988): each subject takes one of some random points, in proportion to its weight.
 """
+
+import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from jointfit.likelihood.population import Population
 from jointfit.quadrature.integral import integral
 from jointfit.sampling.marginal.likelihood import Marginal
-from jointfit.sampling.marginal.sheets import Run, Sheet
+from jointfit.sampling.marginal.sheets import Run, Shape, Sheet
 from jointfit.sampling.marginal.tiers import Tier
+from jointfit.sampling.outcome import room_for_whole_draws
 from jointfit.sampling.sample import Effects
 
-# Each whole draw costs a pass over the data, so a cohort gets no more than this many numbers.
-_WHOLE_NUMBERS = 4_000_000
-_FEWEST_WHOLE_DRAWS, _MOST_WHOLE_DRAWS = 16, 48
-# A subject's effects hardly vary with θ, so their moments are taken at its mean. Their centre's
-# effects are not known so well, and in a small study nothing is. Then these many draws are used.
-_DRAWS_FOR_MOMENTS = 32
-_SMALL_STUDY = 3000
+# Fresh random numbers would cost as much as the densities. So each run takes a stretch of a pool,
+# which is so large that its own mean is far nearer to 0 than that of a million subjects.
+_POOL = 4_000_000
 
 
 def effects_of(
@@ -28,78 +35,83 @@ def effects_of(
 ) -> Effects:
     """From the draws `plain` [draw, coordinate]. With `only_whole`, there are that many whole
     draws, and the moments are NaN."""
-    form, count = marginal.layout.frozen.form, len(marginal.layout.study)
-    room = _WHOLE_NUMBERS // max(count * form.effects, 1)
-    wanted = only_whole or np.clip(room, _FEWEST_WHOLE_DRAWS, _MOST_WHOLE_DRAWS)
-    position = _evenly(wanted, len(plain))
-    for_moments = plain.mean(0, keepdims=True)
-    if form.centres or count < _SMALL_STUDY:
-        some = plain[_evenly(_DRAWS_FOR_MOMENTS, len(plain))]
-        for_moments = for_moments + some - some.mean(0)
-    if only_whole:
-        for_moments = for_moments[:0]
-    moments = np.full((2, form.effects, count), np.nan if only_whole else 0.0)
-    whole = np.zeros((len(position), form.effects, count), np.float32)
-    for tier in marginal.tiers if form.effects else ():
-        _fill(
-            tier,
-            moments,
-            whole,
-            [marginal.population(v) for v in for_moments],
-            [
-                (
-                    marginal.population(v),
-                    _random_run(tier, form.effects, tier is not marginal.normal, rng),
-                )
-                for v in plain[position]
-            ],
-            rng,
-        )
-    (mean, squares), whole = marginal.over_processes((moments, whole))
-    return Effects(mean, np.sqrt(np.maximum(squares - mean**2, 0)), whole, position)
+    effects, count = marginal.layout.frozen.form.effects, len(marginal.layout.study)
+    wanted = min(only_whole or room_for_whole_draws(marginal.layout), len(plain))
+    position = np.linspace(0, len(plain) - 1, wanted).astype(int)
+    moments = np.full((2, effects, count), np.nan if only_whole else 0.0)
+    whole = np.zeros((wanted, effects, count), np.float32)
+    if effects:
+        variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(plain.T)))
+        steps = (axes * np.sqrt(np.maximum(variances, 0))).T
+        centre = marginal.population(plain.mean(0))
+        along_axes = [marginal.population(plain.mean(0) + step) for step in steps]
+        at_draws = [marginal.population(v) for v in plain[position]]
+        for tier in marginal.tiers:
+            if not only_whole:
+                _fill_moments(moments, tier, centre, along_axes)
+            _fill_whole(whole, tier, at_draws, tier is not marginal.normal, rng)
+    (mean, variance), whole = marginal.over_processes((moments, whole))
+    return Effects(mean, np.sqrt(variance), whole, position)
 
 
-def _evenly(count: int, of: int) -> np.ndarray:
-    return np.linspace(0, of - 1, min(count, of)).astype(int)
+def _fill_moments(
+    moments: np.ndarray, tier: Tier, centre: Population, along_axes: Sequence[Population]
+) -> None:
+    """Write the mean and the variance of the tier's subjects."""
+    working = tier.runs(tier.working)
+    closer = tier.runs(min(tier.fine - 1, tier.working + 1))
+
+    def of_sheet(sheet: Sheet) -> None:
+        def mean_at(population: Population) -> np.ndarray:
+            log_terms, effects, *_ = sheet.at(population, working)
+            return np.asarray(integral(log_terms, effects).mean)
+
+        log_terms, effects, *_ = sheet.at(centre, closer)
+        mean = integral(log_terms, effects).mean
+        variance = integral(log_terms, (effects - mean) ** 2).mean
+        here = mean_at(centre)
+        for population in along_axes:
+            variance += (mean_at(population) - here) ** 2
+        counted = sheet.weights > 0
+        moments[..., sheet.subjects[counted]] = mean[:, counted], variance[:, counted]
+
+    list(tier.each(of_sheet))
 
 
-def _random_run(tier: Tier, effects: int, has_mixtures: bool, rng: np.random.Generator) -> Run:
-    shape = tier.shape
-    normals = rng.standard_normal((shape.blocks, shape.points, effects, shape.subjects), np.float32)
-    uniforms = rng.random(shape, np.float32)
-    # A mixture's density is taken out in compiled code, and the normal's must be here.
-    return Run(normals, uniforms, 0 * uniforms if has_mixtures else 0.5 * (normals**2).sum(2))
-
-
-def _fill(
-    tier: Tier,
-    moments: np.ndarray,
+def _fill_whole(
     whole: np.ndarray,
-    for_moments: list[Population],
-    for_whole: list[tuple[Population, Run]],
+    tier: Tier,
+    at_draws: Sequence[Population],
+    has_mixtures: bool,
     rng: np.random.Generator,
 ) -> None:
-    """Write the tier's subjects' first two moments, and their whole draws."""
-    runs = tier.runs(min(tier.fine - 1, tier.working + 1))
+    """Write the whole draws of the tier's subjects."""
+    effects = whole.shape[1]
+    in_a_run = math.prod(tier.shape) * effects
+    size = in_a_run + min(_POOL, in_a_run * len(at_draws) * len(tier.sheets))
+    normals = rng.standard_normal(size, np.float32)
+    uniforms = rng.random(size, np.float32)
     generators = dict(zip(tier.sheets, rng.spawn(len(tier.sheets)), strict=True))
 
     def of_sheet(sheet: Sheet) -> None:
-        counted = np.flatnonzero(sheet.weights > 0)
-        if not len(counted):
-            return
-        subjects, generator = sheet.subjects[counted], generators[sheet]
-        for population in for_moments:
-            log_terms, effects, *_ = sheet.at(population, runs)
-            b = effects.astype(float)
-            both = integral(log_terms.astype(float), np.hstack([b, b**2])).mean[:, counted]
-            moments[..., subjects] += both.reshape(2, -1, len(counted)) / len(for_moments)
-        # The sheets share their random numbers, so each moves them along its subjects.
-        for k, (population, run) in enumerate(for_whole):
-            shift = generator.integers(sheet.shape.subjects)
-            moved = Run(*(np.roll(part, shift, -1) for part in run))
-            log_terms, effects, *_ = sheet.at(population, [moved])
+        counted, generator = np.flatnonzero(sheet.weights > 0), generators[sheet]
+        for k, population in enumerate(at_draws):
+            start = generator.integers(size - in_a_run)
+            run = _random_run(tier.shape, effects, normals[start:], uniforms[start:], has_mixtures)
+            log_terms, b, *_ = sheet.at(population, [run])
             passed = np.exp(log_terms - log_terms.max(0)).cumsum(0)
             chosen = (passed[:-1] < generator.random(len(sheet.subjects)) * passed[-1]).sum(0)
-            whole[k][:, subjects] = effects[chosen[counted], :, counted].T
+            whole[k][:, sheet.subjects[counted]] = b[chosen[counted], :, counted].T
 
     list(tier.each(of_sheet))
+
+
+def _random_run(
+    shape: Shape, effects: int, normals: np.ndarray, uniforms: np.ndarray, has_mixtures: bool
+) -> Run:
+    """From the first of these numbers."""
+    count = math.prod(shape)
+    z = normals[: count * effects].reshape(shape.blocks, shape.points, effects, shape.subjects)
+    # A mixture's density is taken out in compiled code, and the normal's must be here.
+    log_weights = np.zeros(shape, np.float32) if has_mixtures else 0.5 * (z**2).sum(2)
+    return Run(z, uniforms[:count].reshape(shape), log_weights)

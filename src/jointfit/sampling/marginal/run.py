@@ -13,6 +13,7 @@ from dataclasses import asdict
 import jax
 import numpy as np
 
+from jointfit.arrays.devices import available_threads
 from jointfit.data.study import Study
 from jointfit.likelihood.population import recoded, unconstrain
 from jointfit.quadrature.time import Rule
@@ -71,11 +72,12 @@ def sample_marginally(
     )
     # Tracing keeps only one core busy, so the programs that are needed later use the next.
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(compile_chains, plain, settings.chains)
+        ahead = pool.submit if available_threads() > 1 else lambda *_: None
+        ahead(compile_chains, plain, settings.chains)
         while True:
             with watch.timed("arrays"):
                 pilot, everyone = arrangement.likelihoods(rule, values, progress.tick)
-            pool.submit(everyone.compile, start)
+            ahead(everyone.compile, start)
             try:
                 with watch.timed("warm-up"):
                     near = near or highest_mode(pilot or everyone, everyone, values, rng)
