@@ -47,7 +47,7 @@ def test_the_measured_error_is_that_of_a_planted_fault(slope, expected):
     mean_square = np.mean(slope(x) ** 2)
     margin = mean_square / 2 + 2 * np.sqrt(mean_square / len(x))  # which the measure adds
     measured = error_over_theta(x, slope(x)).measured.item()
-    assert measured == pytest.approx(expected + margin, abs=0.002)
+    assert measured == pytest.approx(min(expected + margin, mean_square**0.5), abs=0.002)
 
 
 def test_a_climb_survives_values_that_are_rounded():

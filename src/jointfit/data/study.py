@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -155,7 +154,7 @@ class Study:
     def __len__(self) -> int:
         return len(self.ids)
 
-    @cached_property
+    @property
     def weights(self) -> np.ndarray | None:
         """The sampling weights, scaled to a mean of 1. They are rounded to seven digits, so that
         not even a rounding error depends on the user's scale."""
@@ -165,7 +164,8 @@ class Study:
 
     def weights_of(self, subjects: np.ndarray) -> np.ndarray | None:
         """Those of some subjects, or of the subject of each row, on the whole study's scale."""
-        return None if self.weights is None else self.weights[subjects]
+        weights = self.weights
+        return None if weights is None else weights[subjects]
 
     @property
     def scopes(self) -> list[Covariates]:

@@ -16,9 +16,9 @@ import numpy as np
 from jointfit.latent.surfaces import Surface
 
 _NUMBERS_AT_ONCE = 200_000  # of a surface's values, so that they are sorted within the cache
-# A surface's mean is taken over this many bins of equal probability, so that the inverse link is
-# not needed at every draw. Only its curvature within a bin is lost.
-_BINS = 50
+# With more values than this, a surface's mean is taken over bins of equal probability, so that the
+# inverse link is not needed at every draw. Only its curvature within a bin is lost.
+_MOST_ONE_BY_ONE, _BINS = 1_000_000, 50
 # Of consecutive draws. More would steady the Monte Carlo error, but each must outlast the chain's
 # autocorrelation.
 BATCHES = 40
@@ -82,13 +82,14 @@ class OnSurface(NamedTuple):
         terms, *shape = self.surface.coefficients.shape
         rows = self.surface.coefficients.reshape(terms, -1).T
         at_once = max(1, _NUMBERS_AT_ONCE // len(self.basis))
+        bins = _BINS if len(rows) * len(self.basis) > _MOST_ONE_BY_ONE else len(self.basis)
         quantiles = []
         bin_means = []
         for some in np.split(rows, range(at_once, len(rows), at_once)):
             index = some @ self.basis.T
             index.sort()
             quantiles.append(_quantiles(index, shares))
-            means, bin_shares = _means_of_runs(index, _BINS)
+            means, bin_shares = _means_of_runs(index, bins)
             bin_means.append(means)
         at_ends = np.concatenate(quantiles).T.reshape(-1, *shape)
         in_bins = np.concatenate(bin_means).T.reshape(-1, *shape)
