@@ -55,12 +55,13 @@ def test_a_wrong_custom_gradient(data):
 
 
 @pytest.mark.slow
-def test_a_three_point_rule_on_a_steep_hazard(tmp_path, capsys):
+def test_a_rule_of_few_points_on_a_steep_hazard(tmp_path, capsys):
     steep, model = cohort(200, 9, lambda t, m, s: -6 + 1.5 * m**2), model_of("I(value(m)**2)")
     expected = {f"doubled quadrature: {part}" for part in ("log-likelihood", "gradient")}
     assert raised(model.check(*steep, nodes=3)) == expected
+    # Three nodes leave holes in the likelihood, and chains stick wherever they first fall in.
     with pytest.warns(jf.ConvergenceWarning, match="quadrature"):
-        fitted(model, steep, nodes=3, draws=300).save(tmp_path / "fit.nc")
+        fitted(model, steep, nodes=4, draws=300).save(tmp_path / "fit.nc")
     assert run(["check", str(tmp_path / "fit.nc")]) == 1
     printed = capsys.readouterr().out
     for check in (*expected, "doubled quadrature: posterior means"):

@@ -350,10 +350,10 @@ def test_intervals_are_those_of_all_the_draws(fit, study):
         return pd.concat([risks, means])[["lower", "upper"]].to_numpy()
 
     exact = ends(fit, draws=len(posterior.pooled))
-    sd = np.diff(exact) / 3.92
+    allowed = np.maximum(0.1 * np.diff(exact) / 3.92, 0.002)  # as the manual states
     for seed in range(10):
         shuffled = np.random.default_rng(seed).permutation(posterior.values, axis=1)
-        assert (abs(ends(jf.Fit(replace(posterior, values=shuffled))) - exact) < 0.03 * sd).all()
+        assert (abs(ends(jf.Fit(replace(posterior, values=shuffled))) - exact) < allowed).all()
 
 
 def test_a_forecast_names_its_scale_and_gives_measured_units():

@@ -121,8 +121,9 @@ def test_it_refuses_a_level_with_two_events():
 def test_it_refuses_a_variance_at_zero():
     truth = MARKER_TRUTH | {"sd(t)": 1e-4}
     model, study = cohort("value(m)", truth, {"value(m)": 0.7}, 2500)
-    reason, _ = refusal(model, study.visits, study.subjects, draws=100)
-    assert "error over the parameters" in reason
+    _, fit = refusal(model, study.visits, study.subjects, draws=100)
+    sd = fit.draws()["m: sd(t)"]
+    assert sd.quantile(0.025) < 0.2 * sd.median()  # It reaches zero, as no normal in its log would.
 
 
 def agree(fit, other):

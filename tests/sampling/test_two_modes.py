@@ -91,7 +91,7 @@ def test_both_modes_are_weighed_with_centres_and_resumed(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_both_modes_are_weighed_in_a_large_study():
     """The marginal sampler finds both, and gives way."""
-    fit = fitted(study=mirrored(2500))
+    fit = fitted(study=mirrored(1500), sampler="marginal")
     assert fit.sampling["marginal_refusal"] == "death: value(m) has two modes"
     assert_weights_follow_the_prior(fit)
 

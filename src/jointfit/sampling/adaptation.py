@@ -71,7 +71,9 @@ def from_draws(x: np.ndarray, white_draws: float = 0) -> np.ndarray:
     """The factor that whitens these draws further, as if some more were white already."""
     size = x.shape[1]
     guess_draws = _WHITE_DRAWS + _WHITE_DRAWS_PER_PARAMETER * size + white_draws
-    return np.linalg.cholesky(_shrunk_covariance(x, np.eye(size), guess_draws))
+    covariance = _shrunk_covariance(x, np.eye(size), guess_draws)
+    # Chains that are stuck far apart would otherwise leave it singular, to within rounding.
+    return np.linalg.cholesky(covariance + _LEAST_EIGENVALUE * np.diag(np.diag(covariance)))
 
 
 def from_curvature(

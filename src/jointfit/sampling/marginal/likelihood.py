@@ -115,7 +115,8 @@ class Marginal:
         return self.budget >= 0
 
     def population(self, plain: np.ndarray) -> Population:
-        return single_precision(self.plain.population(plain))
+        with np.errstate(all="ignore"):  # Far out it overflows, and the gradient then shows that.
+            return single_precision(self.plain.population(plain))
 
     def at(self, plain: np.ndarray) -> tuple[float, np.ndarray]:
         """The value, up to a constant, and the gradient: by the working rules, with δ."""

@@ -65,17 +65,22 @@ def _other_starts(association: float) -> list[float]:
     return [-far, far] if abs(association) < _FRAILTY / 2 else [-far]
 
 
+def _same_mode(known: Summit, position: int) -> float:
+    """How near an association must come to the known one. That may be the valley between two modes,
+    where the slope is 0 too and the SD looks huge."""
+    return float(min(_DISTINCT * np.sqrt(known.covariance[position, position]), _FRAILTY / 2))
+
+
 def _higher(
     known: Summit, position: int, start: float, pilot: Marginal, everyone: Marginal
 ) -> Summit:
     """The pilot's known mode, or a higher one that this association reaches from its `start`."""
-    sd = np.sqrt(known.covariance[position, position])
     other = _another(known, position, start, pilot)
     # The pilot's own evidence is without its scale, and everyone's would only be stronger.
     if other is None or (known.value - other.value) / pilot.scale > _NO_MASS:
         return known
     first, second = (_height(everyone, summit.theta, known.covariance) for summit in (known, other))
-    if abs(first.theta[position] - second.theta[position]) < _DISTINCT * sd:
+    if abs(first.theta[position] - second.theta[position]) < _same_mode(known, position):
         return known
     if not abs(first.value - second.value) > _NO_MASS:
         # Two climbs can end far apart on one wide summit, but then no valley lies between them.
@@ -94,7 +99,7 @@ def _another(known: Summit, position: int, start: float, pilot: Marginal) -> Sum
     with_it = known.covariance[position]
     given_it = known.covariance - np.outer(with_it, with_it) / with_it[position]
     # It is back once it is near the known mode, or has crossed zero towards it.
-    reach = max(_DISTINCT * np.sqrt(with_it[position]), abs(home) if start * home < 0 else 0)
+    reach = max(_same_mode(known, position), abs(home) if start * home < 0 else 0)
 
     def is_back(theta: np.ndarray) -> bool:
         return bool((theta[position] - home) * np.sign(start - home) < reach)
