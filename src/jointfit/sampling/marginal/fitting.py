@@ -37,6 +37,7 @@ _PART_OF_TOLERANCE = 0.65 * TOLERANCE
 # A stand-in holds near the points that it was fitted to. Its mode may be this many times as far
 # from their centre as a typical draw is. If it is further, all is done again from there.
 _NEARBY = 1.5
+_MOST_WIDENING = 1.5  # of the posterior beyond the points, in any direction, if it is to have cubes
 _MOST_MOVES = 4
 _DRAWS_FOR_CURVATURE = 2  # at which working rules are compared
 _CHECKING_DRAWS = (8, 32, 128)  # at which the stand-in's error is measured, as far as that may help
@@ -51,6 +52,7 @@ class Settled(NamedTuple):
     gradients: np.ndarray  # of the log-likelihood at those
     near: Metric  # Laplace's approximation
     over_effects: float
+    is_covered: bool  # whether the points reach as far as the posterior does
 
 
 class Fitted(NamedTuple):
@@ -68,12 +70,13 @@ def settled(marginal: Marginal, near: Metric, rng: np.random.Generator) -> Settl
         in_slope, in_curvature = rules_errors(marginal, centred, rng)
         points = design(plain, centred, rng)
         gradients = gradients_at(marginal, points)
-        near = approximated(plain, fitted_stand_in(points, gradients), centred)
+        near = approximated(plain, fitted_stand_in(points, gradients, with_cubes=False), centred)
         distance = np.sqrt(np.mean(near.whiten(centred.origin) ** 2))
         # The rules were corrected at the centre, and the curvature's error acts from there.
         error = np.linalg.norm([in_slope, in_curvature, 2 * distance * in_curvature])
         if distance < _NEARBY and error < TOLERANCE:
-            return Settled(points, gradients, near, float(error))
+            widening = np.linalg.norm(np.linalg.solve(centred.cholesky, near.cholesky), 2)
+            return Settled(points, gradients, near, float(error), widening < _MOST_WIDENING)
     raise Refused("the posterior's mode was not found")
 
 
@@ -108,16 +111,17 @@ def fitted(
     marginal: Marginal, near: Metric, settings: Settings, rng: np.random.Generator
 ) -> Fitted:
     """Raises `Refused` unless both errors are within the tolerance."""
-    points, gradients, near, over_effects = settled(marginal, near, rng)
+    points, gradients, near, over_effects, is_covered = settled(marginal, near, rng)
     for _ in range(_MOST_STAND_INS):
-        stand_in = fitted_stand_in(points, gradients)
+        stand_in = fitted_stand_in(points, gradients, is_covered)
         near = approximated(marginal.plain, stand_in, near)
         drawn = Chains(marginal.plain, stand_in, near, settings.chains, rng).drawn(settings)
         error, checked, exact = _checked(marginal, stand_in, drawn, rng)
         if error < TOLERANCE:
             return Fitted(drawn, error, over_effects)
-        if not error < _HOPELESS:
+        if is_covered and not error < _HOPELESS:
             break
+        is_covered = True  # by the draws that were checked
         points = np.vstack([points, checked])
         gradients = np.vstack([gradients, exact])
     raise Refused(f"its error over the parameters was {error:.2g} posterior SDs")

@@ -46,7 +46,9 @@ def highest_mode(
 
     near = Metric(summit.theta, np.linalg.cholesky(summit.covariance))
     points = design(plain, near, rng)
-    near = approximated(plain, fitted_stand_in(points, gradients_at(pilot, points)), near)
+    near = approximated(
+        plain, fitted_stand_in(points, gradients_at(pilot, points), with_cubes=False), near
+    )
     known = summit._replace(covariance=near.covariance)
     for position, parameter in enumerate(frozen.parameters):
         if parameter.kind == "association" and not parameter.positive:

@@ -62,8 +62,9 @@ class StandIn(NamedTuple):
         return np.asarray((self.slope - y @ self.curvature + of_cubes) / self.sds)
 
 
-def fitted_stand_in(points: np.ndarray, gradients: np.ndarray) -> StandIn:
-    """Through the gradients at points [point, coordinate] that are spread as the posterior is."""
+def fitted_stand_in(points: np.ndarray, gradients: np.ndarray, with_cubes: bool = True) -> StandIn:
+    """Through the gradients at points [point, coordinate]. Cubes go wild beyond the points, so they
+    are only for points that are spread as widely as the posterior is."""
     centre = points.mean(0)
     sds = points.std(0)
     y = (points - centre) / sds
@@ -85,6 +86,7 @@ def fitted_stand_in(points: np.ndarray, gradients: np.ndarray) -> StandIn:
     normal_matrix += _RIDGE * len(y) * np.eye(len(sds))
     skew = np.linalg.solve(normal_matrix, (cubes * (left @ covariance @ directions)).sum(0))
 
+    skew *= with_cubes
     coefficients = least_squares @ (slopes - skew * of_cubes @ directions.T)
     curvature = _curvature(coefficients[1:], covariance)
     return StandIn(centre, sds, coefficients[0], curvature, directions, skew)
