@@ -51,7 +51,8 @@ _PEOPLE = 256
 _DRAWS_AT_ONCE = 128
 # Of a probability, or of a quantity over its unit. Three such errors stay within 0.001.
 _TOLERANCE = 3e-4
-_IN_UNITS = Scale(negligible=_TOLERANCE)
+_IN_UNITS = Scale(negligible=_TOLERANCE, is_relative=True)
+_USELESS = 0.05  # an error with which no average is given, where a smaller one is only warned of
 # The people for the value at the mean of θ start from half of this, or of the table's size.
 _FINE_PEOPLE = 8192
 _MOST_PEOPLE = 2**16  # It bounds the time. An error that is still too large is warned of.
@@ -242,13 +243,15 @@ class _Population:
         means = summary.draws().reshape(len(draws), len(self.studies), -1) * average.units
         if not np.isfinite(means).all():
             raise InputError("The model is undefined for some trajectories of this population.")
-        if not (error := error_in_time + summary.errors().item()) < ROUGH:
-            warnings.warn(
-                f"This population's averages could be integrated only to about {error:.2g} of "
-                "their scale. Ask for earlier times, or for fewer of them at once.",
-                UserWarning,  # Commands and reports show this kind, and not a ConvergenceWarning.
-                stacklevel=7,
-            )
+        error = error_in_time + summary.errors().item()
+        message = (
+            f"This population's averages could be integrated only to about {error:.2g} of their "
+            "scale, since they rest on rare, extreme trajectories. Ask for earlier times."
+        )
+        if not error < _USELESS:
+            raise InputError(message)
+        if error > ROUGH:  # Commands and reports would not show a ConvergenceWarning.
+            warnings.warn(message, UserWarning, stacklevel=7)
         means[:, 1:] += means[:, :1]
         return np.asarray(means)
 
