@@ -76,7 +76,8 @@ def settled(marginal: Marginal, near: Metric, rng: np.random.Generator) -> Settl
         error = np.linalg.norm([in_slope, in_curvature, 2 * distance * in_curvature])
         if distance < _NEARBY and error < TOLERANCE:
             widening = np.linalg.norm(np.linalg.solve(centred.cholesky, near.cholesky), 2)
-            return Settled(points, gradients, near, float(error), widening < _MOST_WIDENING)
+            is_covered = bool(widening < _MOST_WIDENING)
+            return Settled(points, gradients, near, float(error), is_covered)
     raise Refused("the posterior's mode was not found")
 
 
