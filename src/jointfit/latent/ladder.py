@@ -69,6 +69,7 @@ class Ladder(NamedTuple):
     points: Sequence[int]  # of each rule
     budget: int  # the most points, over all the draws, that one member may cost
     slack: float = 1.0  # by which the reference rule may exceed the allowance
+    tolerable: float = np.inf  # A member whose error is larger climbs on, past the budget.
 
 
 def summarised(
@@ -218,8 +219,8 @@ class _Climber:
         return stretch, _Ends(self.scale, finest, sd, off_by / self.ladder.slack)
 
     def _rungs(self, reference: int) -> list[_Rung]:
-        """The surfaces that cost less than both the budget and the reference rule at every draw,
-        cheapest first. If none does, the cheapest is still tried."""
+        """The surfaces that cost less than the reference rule at every draw, cheapest first. If
+        none does, the cheapest is still tried."""
         points = self.ladder.points
         count = len(self.draws)
         rungs = []
@@ -230,8 +231,7 @@ class _Climber:
                 for guide in self.ladder.guides:
                     rungs.append(_Rung(cost + count * points[guide], regression, guide))
         rungs.sort(key=lambda rung: rung.cost)
-        limit = min(count * points[reference], self.ladder.budget)
-        return [rung for rung in rungs if rung.cost < limit] or rungs[:1]
+        return [rung for rung in rungs if rung.cost < count * points[reference]] or rungs[:1]
 
     def climb(
         self, reference: int, members: np.ndarray, at_design: np.ndarray
@@ -239,7 +239,8 @@ class _Climber:
         """`at_design` holds the reference rule's values at the first draws of the design."""
         rungs = self._rungs(reference)
         can_take_all = len(self.draws) * self.ladder.points[reference] <= self.ladder.budget
-        for rung in rungs:
+        affordable = sum(rung.cost < self.ladder.budget for rung in rungs)
+        for tried, rung in enumerate(rungs, start=1):
             fitted_draws = rung.regression.draws
             at_design = self._extended(at_design, reference, members, len(fitted_draws))
             values = self._calibrated(at_design[: len(fitted_draws)], members)
@@ -247,9 +248,11 @@ class _Climber:
             surface, residuals = fitted_surface(rung.regression, values, guide)
             ends = self._ends_of_surface(rung.regression, values, residuals)
             is_done = ends.are_close()
-            if rung is rungs[-1] and not can_take_all:
-                self.roughness[:, members] += ends.excess(_STANDARD_ERRORS)
-                is_done[:] = True
+            if tried >= affordable and not can_take_all:
+                excess = ends.excess(_STANDARD_ERRORS)
+                in_mean = self._error_of_mean(rung.regression, surface.level, residuals)
+                is_done |= ~((excess + abs(in_mean)).max(0) > self.ladder.tolerable)
+                self.roughness[:, members[is_done]] += excess[:, is_done]
             if is_done.any():
                 yield self._accepted(
                     rung, members[is_done], surface.of(is_done), residuals[..., is_done]

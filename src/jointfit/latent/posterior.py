@@ -37,6 +37,7 @@ _NUDGE = 1e-5  # of a parameter's scale, to see how a posterior moves with it
 _OUT_OF_REACH = 5.0  # A point whose log weight is this far below the best shows a wall.
 _LARGEST_REFERENCE = 8192  # in points. It is only compared with the rule before it.
 BUDGET = 2_500_000  # points for one subject over all the draws, which take about half a second
+ROUGH = 0.005  # an error that shows in a risk's second digit, and so is worth a warning
 _COSTLY = 20  # A costly quantity counts as this many points.
 # Under a nonlinear trajectory or a step, two small rules can agree and both miss a thin tail. So
 # the value starts from this many points, where a change is about thrice the larger rule's error.
@@ -192,6 +193,7 @@ class SubjectPosteriors:
             guides=numbers if self.tiles.is_costly else numbers[1:],
             points=points,
             budget=budget,
+            tolerable=ROUGH,
         )
 
     # The answers.
@@ -206,7 +208,7 @@ class SubjectPosteriors:
             integrals = self._integral(self.rules[number], self.draws, positions, members)
             return np.asarray(integrals.log_value[:, None])
 
-        ladder = self._ladder()._replace(budget=budget, slack=slack)
+        ladder = self._ladder()._replace(budget=budget, slack=slack, tolerable=np.inf)
         return summarised(self.draws, integrate, ladder, len(self.everyone), scale, tolerance)
 
     def expect(self, tolerance: float, scale: Scale, exists: np.ndarray | bool = True) -> Summary:

@@ -24,7 +24,7 @@ from jointfit.errors import ConvergenceWarning, InputError, listing
 from jointfit.latent.draws import Draws
 from jointfit.latent.groups import in_groups
 from jointfit.latent.mixture import effective_points
-from jointfit.latent.posterior import SubjectPosteriors, first_block
+from jointfit.latent.posterior import ROUGH, SubjectPosteriors, first_block
 from jointfit.latent.summary import Summary
 from jointfit.latent.tiles import Quantity
 from jointfit.likelihood.events import event_log_likelihood
@@ -38,7 +38,6 @@ T = TypeVar("T")
 # Of a risk. The rules over time and over the random effects each get a quarter of the 0.001 that is
 # allowed in an estimate.
 TOLERANCE = 2.5e-4
-ROUGH = 0.005  # an error that shows in a risk's second digit, and so is worth a warning
 _ERRORS_SUMMED = 3  # of the rule over time, that over the effects, and the surface
 # Rules over time are compared at these multiples of a posterior SD, along the diagonal of z. They
 # span most of the posterior, and leave out the far tails, which weigh little.

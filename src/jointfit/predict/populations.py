@@ -31,12 +31,11 @@ from jointfit.data.study import Study
 from jointfit.errors import InputError
 from jointfit.latent.draws import Draws
 from jointfit.latent.ladder import Ladder, summarised
-from jointfit.latent.posterior import first_block
+from jointfit.latent.posterior import ROUGH, first_block
 from jointfit.latent.summary import Scale
 from jointfit.likelihood.effects import EffectsDistribution
 from jointfit.likelihood.population import Population
 from jointfit.posterior.intervals import tabulated
-from jointfit.predict.conditional import ROUGH
 from jointfit.predict.setup import frozen_for, time_rules
 from jointfit.progress import shown
 from jointfit.quadrature.effects import sobol
